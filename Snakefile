@@ -1,0 +1,24 @@
+"""study.yaml -> recipes -> jobs -> store -> tables -> statistics -> figures"""
+
+
+include: "workflow/rules/common.smk"
+
+
+rule all:
+    input:
+        launch.targets(),
+
+
+rule published:
+    input:
+        outputs.outputs("published"),
+
+
+include: "workflow/rules/train.smk"
+include: "workflow/rules/tables.smk"
+include: "workflow/rules/figures.smk"
+
+
+onstart:
+    with one_message():
+        launch.begin()

@@ -1,0 +1,74 @@
+localrules:
+    adopt_manifest,
+    horizon_runs,
+    variants_tables,
+    oom_tables,
+    published_tables,
+    horizon_fit,
+
+
+# Every file of a part descends from its manifest, so a new manifest remakes them all.
+rule adopt_manifest:
+    input:
+        proposed_manifest,
+    output:
+        current_path("{part}"),
+    log:
+        "results/logs/manifest-{part}.log",
+    shell:
+        "cp {input:q} {output:q} &> {log:q}"
+
+
+rule horizon_runs:
+    input:
+        receipts("horizon"),
+        manifest=current_path("horizon"),
+    output:
+        "results/tables/horizon_runs.csv",
+    log:
+        "results/logs/tables-horizon.log",
+    shell:
+        "{TRUNKLINE} tabulate {input.manifest:q} results &> {log:q}"
+
+
+use rule horizon_runs as variants_tables with:
+    input:
+        receipts("variants"),
+        manifest=current_path("variants"),
+    output:
+        outputs.tables(outputs.RESULTS, "variants"),
+    log:
+        "results/logs/tables-variants.log",
+
+
+use rule horizon_runs as oom_tables with:
+    input:
+        receipts("oom"),
+        manifest=current_path("oom"),
+    output:
+        outputs.tables(outputs.RESULTS, "oom"),
+    log:
+        "results/logs/tables-oom.log",
+
+
+rule published_tables:
+    input:
+        current_path("published"),
+    output:
+        expand("results/published/tables/{name}.csv", name=["horizon_runs", "variants", "oom_pairs"]),
+    log:
+        "results/published/logs/tables.log",
+    shell:
+        "{TRUNKLINE} tabulate {input:q} results/published &> {log:q}"
+
+
+rule horizon_fit:
+    input:
+        "{folder}/tables/horizon_runs.csv",
+    output:
+        best="{folder}/tables/horizon_best.csv",
+        fit="{folder}/tables/horizon_fit.csv",
+    log:
+        "{folder}/logs/fit-horizon.log",
+    shell:
+        "{TRUNKLINE} analyse {wildcards.folder} &> {log:q}"

@@ -1,0 +1,35 @@
+# The only declared outputs are receipts. The work itself goes into the store.
+
+
+rule prepare:
+    output:
+        touch(LAUNCHES / "{launch}/{identity}.prepared"),
+    log:
+        "results/logs/{identity}.{launch}.log",
+    # First, so that unusable data stops a study before anything is trained.
+    priority: 1
+    threads: job_threads
+    params:
+        job=str(LAUNCHES / "{launch}/{identity}.json"),
+        label=job_label,
+    message:
+        "{params.label} (log: {log})"
+    shell:
+        "RAYON_NUM_THREADS={threads} {TRUNKLINE} run {params.job:q} &> {log:q}"
+
+
+rule train:
+    input:
+        lambda wildcards: launch.prerequisites(wildcards.identity),
+    output:
+        touch(LAUNCHES / "{launch}/{identity}.stored"),
+    log:
+        "results/logs/{identity}.{launch}.log",
+    threads: job_threads
+    params:
+        job=str(LAUNCHES / "{launch}/{identity}.json"),
+        label=job_label,
+    message:
+        "train {params.label} (log: {log})"
+    shell:
+        "{TRUNKLINE} run {params.job:q} &> {log:q}"

@@ -1,0 +1,1 @@
+"""Controlled studies of language-model training."""

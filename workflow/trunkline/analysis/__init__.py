@@ -1,0 +1,1 @@
+"""Winners, fits, paired statistics, and the summary that puts them into words."""

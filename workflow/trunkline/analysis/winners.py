@@ -1,0 +1,36 @@
+"""The best configuration of each method at each horizon."""
+
+import pandas as pd
+
+from trunkline.tables.horizon import TUNED
+
+COLUMNS = ["method", "horizon", "tokens", *TUNED, "seeds", "loss_mean", "loss_sd", "at_grid_edge"]
+
+
+def winners(runs: pd.DataFrame) -> pd.DataFrame:
+    """The lowest mean loss, among configurations that completed with every seed.
+
+    A mean over the surviving seeds alone would favour a rate at which some seeds diverge.
+    """
+    rows = []
+    for (method, horizon), stage in runs.groupby(["method", "horizon"], sort=False):
+        completed = stage[stage["status"] == "completed"]
+        scores = completed.groupby(TUNED)["loss"].agg(
+            seeds="count", loss_mean="mean", loss_sd="std"
+        )
+        scores = scores[scores["seeds"] == stage["seed"].nunique()].reset_index()
+        if scores.empty:
+            continue
+        best = scores.nsmallest(1, "loss_mean").to_dict("records")[0]
+        edge = best["lr"] in (stage["lr"].min(), stage["lr"].max())
+        stats = {"tokens": stage["tokens"].iloc[0], "at_grid_edge": edge}
+        rows.append({"method": method, "horizon": horizon, **best, **stats})
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def winning_losses(runs: pd.DataFrame, best: pd.DataFrame, method: str) -> pd.DataFrame:
+    """One method's winning runs, with a row for each token count and a column for each seed."""
+    keys = ["method", "horizon", *TUNED]
+    chosen = best.loc[best["method"] == method, keys]
+    won = runs.merge(chosen, on=keys) if len(chosen) else runs.iloc[:0]
+    return won.pivot(index="tokens", columns="seed", values="loss")

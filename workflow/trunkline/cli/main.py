@@ -1,0 +1,23 @@
+"""The `trunkline` command."""
+
+import typer
+
+from trunkline.cli import plan, records, run, steps
+from trunkline.errors import exit_on_error
+
+app = typer.Typer(
+    help="Controlled studies of language-model training. Run a study with `snakemake`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (plan.plan, records.show, records.diff, records.forget):
+    app.command()(command)
+# What the rules call.
+for step in (run.run, steps.tabulate, steps.analyse, steps.draw, steps.summarize):
+    app.command(hidden=True)(step)
+
+
+def main() -> None:
+    with exit_on_error():
+        app(prog_name="trunkline")

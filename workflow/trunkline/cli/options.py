@@ -1,0 +1,35 @@
+"""The options that commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trunkline.errors import InputError
+from trunkline.plan.planner import read_study
+from trunkline.spec.load import overlay, parse_yaml
+from trunkline.spec.study import Study
+
+ConfigFiles = Annotated[
+    list[Path] | None, typer.Option("--configfile", help="A study, in place of the default one.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--config", metavar="KEY=VALUE", help="Change one key, as with snakemake."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def chosen_study(configfiles: list[Path] | None, overrides: list[str] | None) -> tuple[Study, str]:
+    changes: dict[str, Any] = {}
+    for entry in overrides or []:
+        key, equals, value = entry.partition("=")
+        if not equals:
+            raise InputError(f'--config: expected KEY=VALUE, not "{entry}"')
+        changes = overlay(changes, {key: parse_yaml(value, f"--config {key}")})
+    return read_study(configfiles or [], changes)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=2))

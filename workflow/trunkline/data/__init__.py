@@ -1,0 +1,1 @@
+"""Tokenizing, token streams, chat rows and tasks."""

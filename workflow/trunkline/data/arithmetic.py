@@ -1,0 +1,37 @@
+"""The built-in GRPO task: generated sums with a checked answer, one token for each character."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trunkline.data.order import random_bits
+from trunkline.spec.parts import Arithmetic
+
+ALPHABET = "0123456789+= "
+
+
+class Problem(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+
+
+def encode(text: str) -> list[int]:
+    return [ALPHABET.index(character) for character in text]
+
+
+def problems(task: Arithmetic, count: int, seed: int, step: int) -> list[Problem]:
+    """Numbers have leading zeros, so all prompts are equally long, and so are all answers."""
+    width = len(str(task.largest))
+    operands = (random_bits(2 * count, seed, step) % (task.largest + 1)).reshape(count, 2).tolist()
+    return [
+        Problem(encode(f"{a:0{width}}+{b:0{width}}="), encode(f"{a + b:0{task.answer_length}}"))
+        for a, b in operands
+    ]
+
+
+def prompt_length(task: Arithmetic) -> int:
+    return 2 * len(str(task.largest)) + 2
+
+
+def reward(problem: Problem, response: Sequence[int]) -> float:
+    """One if the response opens with the answer. What follows it is free."""
+    return float(list(response[: len(problem.answer)]) == problem.answer)

@@ -1,0 +1,85 @@
+"""Prepared conversations as batches for fine-tuning: cut, shuffled, and padded or packed."""
+
+import bisect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trunkline.data.order import permutation
+from trunkline.data.stream import map_tokens
+
+# The target of a position that has no loss.
+IGNORED = -100
+
+
+class Arrays(NamedTuple):
+    """Each is [rows, length]. Targets are already shifted, and positions restart per document."""
+
+    inputs: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    positions: NDArray[np.int64]
+
+
+def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Best fit decreasing: the longest item first, into the fullest bin that takes it."""
+    bins: list[list[int]] = []
+    room: list[tuple[int, int]] = []
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        best = bisect.bisect_left(room, (lengths[item], 0))
+        if best == len(room):
+            free, number = capacity, len(bins)
+            bins.append([])
+        else:
+            free, number = room.pop(best)
+        bins[number].append(item)
+        if free > lengths[item]:
+            bisect.insort(room, (free - lengths[item], number))
+    return bins
+
+
+class ChatRows:
+    def __init__(self, folder: Path, max_length: int, packing: bool, seed: int) -> None:
+        self.tokens = map_tokens(folder, "tokens")
+        self.mask = np.memmap(folder / "mask.bin", dtype=bool, mode="r")
+        ends = np.fromfile(folder / "ends.bin", "<i8").tolist()
+        spans = [slice(a, min(b, a + max_length)) for a, b in zip(ends, ends[1:], strict=False)]
+        kept = [span for span in spans if self.mask[span][1:].any()]
+        self.counts = {
+            "conversations": len(spans),
+            "cut": int((np.diff(ends) > max_length).sum()),
+            "without_targets": len(spans) - len(kept),
+        }
+        if packing:
+            bins = pack([span.stop - span.start for span in kept], max_length)
+            self.rows = [[kept[item] for item in items] for items in bins]
+        else:
+            self.rows = [[span] for span in kept]
+        self.seed = seed
+        self._epoch, self._order = -1, np.empty(0, np.intp)
+
+    def _row_at(self, position: int) -> list[slice]:
+        epoch, within = divmod(position, len(self.rows))
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, permutation(len(self.rows), self.seed, epoch)
+        return self.rows[self._order[within]]
+
+    def take(self, position: int, count: int) -> Arrays:
+        """Padding goes on the right, where a causal model never looks, and is masked by position."""
+        rows = [self._row_at(position + offset) for offset in range(count)]
+        length = max(sum(span.stop - span.start for span in row) for row in rows)
+        inputs, positions = np.zeros((2, count, length), np.int64)
+        targets = np.full((count, length), IGNORED, np.int64)
+        for number, row in enumerate(rows):
+            at = 0
+            for span in row:
+                tokens = self.tokens[span].astype(np.int64)
+                end = at + len(tokens)
+                inputs[number, at:end] = tokens
+                # Shifted within the document, so none predicts the first token of the next.
+                targets[number, at : end - 1] = np.where(self.mask[span], tokens, IGNORED)[1:]
+                positions[number, at:] = np.arange(length - at)
+                at = end
+        return Arrays(inputs, targets, positions)

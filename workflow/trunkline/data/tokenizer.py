@@ -1,0 +1,88 @@
+"""Tokenizers: a byte-level BPE trained on the corpus, or one from the Hub.
+
+Either is made once and kept in the store for good, since identities name it by its specification.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from trunkline.data.documents import check_unchanged
+from trunkline.errors import InfrastructureError, InputError
+from trunkline.plan.jobs import DataJob
+from trunkline.progress import say
+from trunkline.spec.recipes import HubSource, TrainedTokenizer
+from trunkline.store.entries import check_entry, new_entry, read_json, write_json
+from trunkline.store.store import Store
+
+EOS = "<|endoftext|>"
+
+
+class Encoder:
+    def __init__(self, folder: Path) -> None:
+        check_entry(folder)
+        self.folder = folder
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        # A document that spells out a special token is still only text.
+        self.tokenizer.encode_special_tokens = True
+        self.eos: int = read_json(folder, "meta.json")["eos"]
+        self.vocab_size: int = self.tokenizer.get_vocab_size()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encoded]
+
+
+def ensure_tokenizer(job: DataJob, sample: Callable[[int], Iterable[str]]) -> Encoder:
+    """`sample` gives about the asked number of bytes of training text."""
+    store, spec, place = Store(job.store), job.recipe.tokenizer, job.place
+    path = store.tokenizer_path(spec.identity)
+    with store.lock(spec.identity):
+        if not path.is_dir():
+            with new_entry(path) as folder:
+                if isinstance(spec, HubSource):
+                    eos = _fetch(spec, folder, place)
+                else:
+                    eos = _train(spec, sample(spec.sample_bytes), folder, place)
+                    check_unchanged(job.files)
+                write_json(folder / "meta.json", {"recipe": spec.plain(), "eos": eos})
+    return Encoder(path)
+
+
+def _train(spec: TrainedTokenizer, texts: Iterable[str], folder: Path, place: str) -> int:
+    say(f"training a tokenizer of {spec.vocab_size:,} tokens")
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=spec.vocab_size,
+        special_tokens=[EOS],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    if (size := tokenizer.get_vocab_size()) != spec.vocab_size:
+        raise InputError(
+            f"{place}: the corpus is too small for a vocabulary of {spec.vocab_size:,}: it gives "
+            f'{size:,} tokens. Add text, or lower the tokenizer\'s "vocab_size".'
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return int(tokenizer.token_to_id(EOS))
+
+
+def _fetch(spec: HubSource, folder: Path, place: str) -> int:
+    from transformers import AutoTokenizer
+
+    say(f"fetching the tokenizer of {spec.hub}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(spec.hub, revision=spec.revision)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise InfrastructureError(f"{place}: cannot fetch {spec.hub}: {cause}") from None
+    if tokenizer.eos_token_id is None:
+        raise InputError(f"{place}: the tokenizer of {spec.hub} has no end-of-text token")
+    tokenizer.save_pretrained(folder)
+    return int(tokenizer.eos_token_id)

@@ -1,0 +1,53 @@
+"""One look for every figure, and the same bytes from the same table."""
+
+import textwrap
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib.style
+import seaborn as sns
+from matplotlib.figure import Figure
+
+PALETTE = sns.color_palette("colorblind").as_hex()
+BLUE, ORANGE, GREEN, RED, GREY = (PALETTE[index] for index in (0, 1, 2, 3, 7))
+METHOD_COLOURS = {"sync": BLUE, "awc8": ORANGE}
+# The text width of a two-column paper, in inches.
+WIDTH = 7.0
+SETTINGS = {
+    "font.family": "DejaVu Sans",
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "legend.fontsize": 7,
+    "legend.frameon": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "lines.linewidth": 1.2,
+    "pdf.fonttype": 42,
+    # A name such as $x_1$ stays as it was typed.
+    "text.parse_math": False,
+}
+
+
+def method_colour(method: str) -> str:
+    """It follows from the name alone, so a method keeps its colour from study to study."""
+    others = PALETTE[2:]
+    return str(METHOD_COLOURS.get(method, others[zlib.crc32(method.encode()) % len(others)]))
+
+
+def wrap(name: str, width: int = 26) -> str:
+    return textwrap.fill(name, width, max_lines=2, placeholder="…")
+
+
+@contextmanager
+def figure(stem: Path, height: float) -> Iterator[Figure]:
+    """Yield a figure to draw on, then save it as `stem`.pdf and `stem`.png."""
+    # Starting from the defaults keeps a user's matplotlibrc out.
+    with matplotlib.style.context(["default", SETTINGS]):
+        canvas = Figure(figsize=(WIDTH, height), layout="constrained")
+        yield canvas
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        canvas.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
+        canvas.savefig(stem.with_suffix(".png"), dpi=200)

@@ -1,0 +1,1 @@
+"""From a study to recipes, and from recipes to the jobs that the store still needs."""

@@ -1,0 +1,66 @@
+"""Pinning Hub names to commits, once, in a lock file."""
+
+import json
+import re
+from pathlib import Path
+
+from trunkline.errors import InputError, warn
+from trunkline.spec.recipes import HubSource
+from trunkline.store.entries import write_json
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
+# Stands for a commit that could not be looked up. No job ever runs with it.
+UNPINNED = "unpinned"
+TIMEOUT_SECONDS = 10
+
+
+def _look_up(name: str, revision: str, place: str) -> str | None:
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        url = hf_hub_url(name, "tokenizer_config.json", revision=revision)
+        return get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).commit_hash
+    except (
+        errors.HFValidationError,
+        errors.RepositoryNotFoundError,
+        errors.RevisionNotFoundError,
+        errors.RemoteEntryNotFoundError,
+    ):
+        raise InputError(
+            f'{place}: the Hub has no tokenizer at "{name}", revision "{revision}", '
+            "that you may read. Check the name, or log in with `hf auth login`."
+        ) from None
+    except Exception:  # The client's network errors share no class across its versions.
+        return None
+
+
+class Pins:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.unreachable: set[str] = set()
+
+    def _read(self) -> dict[str, str]:
+        try:
+            pins = dict(json.loads(self.path.read_text(encoding="utf-8-sig")))
+            if all(COMMIT.fullmatch(commit) for commit in pins.values()):
+                return pins
+        except FileNotFoundError:
+            return {}
+        except (ValueError, TypeError):
+            pass
+        raise InputError(f"{self.path}: expected JSON that maps NAME@REVISION to a commit")
+
+    def pin(self, name: str, revision: str | None, place: str) -> HubSource:
+        revision = revision or "main"
+        if COMMIT.fullmatch(revision):
+            return HubSource(hub=name, revision=revision)
+        key = f"{name}@{revision}"
+        pins = self._read()
+        if key not in pins and key not in self.unreachable:
+            if commit := _look_up(name, revision, place):
+                pins[key] = commit
+                write_json(self.path, pins)
+            else:
+                self.unreachable.add(key)
+                warn(f"{place}: cannot reach {key} on the Hub, so its runs count as not cached")
+        return HubSource(hub=name, revision=pins.get(key, UNPINNED))

@@ -1,0 +1,121 @@
+"""What the rules ask of a plan during one start of Snakemake.
+
+Each launch has a folder of its own for job files and receipts. So a receipt is never left over from
+another store or a dropped run, and a study that is edited cannot reach jobs that already wait.
+Rules ask for receipts only of runs that the store lacks: nothing that Snakemake decides, with
+`--forceall` or without, can retrain or delete a finished run.
+"""
+
+import atexit
+import contextlib
+import os
+import secrets
+import shutil
+import time
+from pathlib import Path
+
+from trunkline.errors import InputError
+from trunkline.plan import outputs
+from trunkline.plan.context import WORK
+from trunkline.plan.jobs import DataJob, Job, PairJob, read_job, write_job
+from trunkline.plan.manifests import current_path, manifests, outdated_parts
+from trunkline.plan.planner import Plan
+from trunkline.store.entries import write_json
+
+LAUNCHES = WORK / "launches"
+
+
+class Launch:
+    """The view from inside a cluster job, which parses the rules again but never the study."""
+
+    def job(self, launch: str, identity: str) -> Job:
+        return read_job(LAUNCHES / launch / f"{identity}.json")
+
+    def threads(self, launch: str, identity: str, local_cores: int | None) -> int:
+        """A job that takes all of this machine's cores has the machine to itself."""
+        job = self.job(launch, identity)
+        if isinstance(job, DataJob):
+            return local_cores or 1
+        if isinstance(job, PairJob):
+            return local_cores or job.recipe.threads
+        return (local_cores or job.threads) if job.recipe.device == "cuda" else job.threads
+
+    def targets(self) -> list[Path]:
+        return []
+
+    def prerequisites(self, identity: str) -> list[Path]:
+        return []
+
+
+class HeadLaunch(Launch):
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.folder = LAUNCHES / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        self.missing = {run.identity: run for run in plan.runs if not run.cached}
+        self.jobs: dict[str, Job] = {key: run.job for key, run in self.missing.items()}
+        self.jobs |= plan.to_prepare
+        self.asked: set[str] = set()
+        parts = manifests(plan)
+        self.outdated = outdated_parts(plan, parts)
+        atexit.register(shutil.rmtree, self.folder.absolute(), ignore_errors=True)
+        self._propose()
+        for part in self.outdated:
+            # Snakemake compares time stamps, and this one may lie in the future.
+            with contextlib.suppress(FileNotFoundError):
+                os.utime(current_path(part), (0, 0))
+
+    def _propose(self) -> None:
+        for part, manifest in manifests(self.plan).items():
+            write_json(self.folder / f"{part}.json", manifest)
+
+    def job(self, launch: str, identity: str) -> Job:
+        return self.jobs[identity]
+
+    def targets(self) -> list[Path]:
+        parts = [*self.plan.sections, "summary"] if self.plan.sections else []
+        parts += ["published"] if self.plan.study.published else []
+        return [file for part in parts for file in outputs.outputs(part)]
+
+    def prerequisites(self, identity: str) -> list[Path]:
+        run = self.missing[identity]
+        data = [self.folder / f"{key}.prepared" for key in run.data if key in self.plan.to_prepare]
+        return data + ([self.folder / f"{run.parent}.stored"] if run.parent else [])
+
+    def receipts(self, section: str) -> list[Path]:
+        self._require(section)
+        return [
+            self.folder / f"{run.identity}.stored" for run in self.plan.sections[section].missing
+        ]
+
+    def proposal(self, part: str) -> Path:
+        """The manifest that a part should have."""
+        self._require(part)
+        self.asked.add(part)
+        return self.folder / f"{part}.json"
+
+    def _require(self, part: str) -> None:
+        if part in outputs.SECTIONS and part not in self.plan.sections:
+            raise InputError(f'{self.plan.origin}: this target needs a "{part}" section')
+
+    def begin(self) -> None:
+        """Called once Snakemake holds its lock and is about to run jobs."""
+        cleared = self.outdated & {"published"} & self.asked
+        if self.asked - {"published"}:
+            self._write_jobs()
+            absent = set(outputs.SECTIONS) - set(self.plan.sections)
+            cleared |= absent | (self.outdated - {"published"})
+        # What another study left must not pass for this one's, even if this launch then fails.
+        for part in cleared:
+            for path in (current_path(part), *outputs.outputs(part)):
+                path.unlink(missing_ok=True)
+
+    def _write_jobs(self) -> None:
+        if self.plan.unpinned:
+            raise InputError(
+                f"{self.plan.origin}: cannot run until {', '.join(sorted(self.plan.unpinned))} is "
+                'pinned. Run `trunkline plan` where the Hub can be reached, or give a "revision".'
+            )
+        self.plan.store.create()
+        self._propose()  # A new store has an id only now.
+        for identity, job in self.jobs.items():
+            write_job(self.folder / f"{identity}.json", job)

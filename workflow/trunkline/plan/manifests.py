@@ -1,0 +1,65 @@
+"""Manifests: for each part of the results, all that its files are made from.
+
+A part is up to date only if its manifest is unchanged and the store has all its runs. The test
+rests on content, so it holds whatever has become of time stamps and of `.snakemake/`.
+"""
+
+import functools
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from trunkline import assets
+from trunkline.plan.context import WORK
+from trunkline.plan.planner import Plan
+from trunkline.spec.base import digest
+from trunkline.store.entries import file_digest
+
+CURRENT = WORK / "current"
+ANALYSIS_CODE = ("tables/*.py", "analysis/*.py", "figures/*.py", "cli/steps.py")
+
+
+def _content(files: Iterable[Path]) -> str:
+    return digest(sorted(map(file_digest, files)))
+
+
+@functools.cache
+def _code() -> str:
+    return _content(file for pattern in ANALYSIS_CODE for file in assets.PACKAGE.glob(pattern))
+
+
+def manifests(plan: Plan) -> dict[str, dict[str, Any]]:
+    store = {"path": str(plan.store.root), "header": plan.store.header()}
+    parts: dict[str, dict[str, Any]] = {
+        name: {
+            "code": _code(),
+            "store": store,
+            "runs": [{"identity": run.identity, **run.names} for run in section.runs],
+        }
+        for name, section in plan.sections.items()
+    }
+    parts["summary"] = {
+        "code": _code(),
+        "sections": {name: digest(part) for name, part in parts.items()},
+        "demonstration": plan.study.demonstration,
+    }
+    parts["published"] = {"code": _code(), "tables": _content(assets.PUBLISHED.glob("*.csv"))}
+    return parts
+
+
+def current_path(part: str) -> Path:
+    return CURRENT / f"{part}.json"
+
+
+def outdated_parts(plan: Plan, parts: dict[str, dict[str, Any]]) -> set[str]:
+    incomplete = {name for name, section in plan.sections.items() if section.missing}
+    changed = {part for part, manifest in parts.items() if _current(part) != manifest}
+    return incomplete | changed | ({"summary"} if incomplete else set())
+
+
+def _current(part: str) -> Any:
+    try:
+        return json.loads(current_path(part).read_text())
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,61 @@
+"""The plan of a whole study."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trunkline import assets
+from trunkline.plan.context import Context
+from trunkline.plan.horizon import plan_horizon
+from trunkline.plan.jobs import DataJob
+from trunkline.plan.pairs import plan_oom, plan_variants
+from trunkline.plan.section import Run, Section
+from trunkline.spec.load import load_study
+from trunkline.spec.study import Study
+from trunkline.store.prepared import prepared_meta
+from trunkline.store.store import Store
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    origin: str
+    store: Store
+    sections: dict[str, Section]
+    # Data that a missing run needs and the store lacks, by identity.
+    to_prepare: dict[str, DataJob]
+    # Hub names that could not be pinned. Such a plan can be shown, but not run.
+    unpinned: set[str]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for section in self.sections.values() for run in section.runs]
+
+
+def read_study(configfiles: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
+    """Given files replace the default study, which a working directory may have its own of."""
+    local = Path("config/config.yaml")
+    default = local if local.exists() else assets.DEFAULT_STUDY
+    return load_study(configfiles or [default], overrides)
+
+
+def make_plan(study: Study, origin: str) -> Plan:
+    context = Context(study, origin)
+    context.store.header()
+    sections = {}
+    if study.horizon:
+        sections["horizon"] = plan_horizon(context, study.horizon)
+    if study.variants:
+        sections["variants"] = plan_variants(context, study.variants)
+    if study.oom:
+        sections["oom"] = plan_oom(context, study.oom)
+    to_prepare = {}
+    for section in sections.values():
+        wanted = {identity for run in section.missing for identity in run.data}
+        for identity, job in section.data.items():
+            if meta := prepared_meta(context.store, identity):
+                job.check(meta)
+            elif identity in wanted:
+                to_prepare[identity] = job
+    return Plan(study, origin, context.store, sections, to_prepare, context.pins.unreachable)

@@ -1,0 +1,30 @@
+"""Lines for a job's log, so that `tail -f` shows how far a long job has come."""
+
+import time
+from datetime import timedelta
+
+REPORT_SECONDS = 5.0
+
+
+def say(message: str) -> None:
+    print(f"[{time.strftime('%H:%M:%S')}] {message}", flush=True)
+
+
+class Progress:
+    """Counts from `start` to `total`, with a line at most every few seconds and one at the end."""
+
+    def __init__(self, unit: str, total: int, start: int = 0) -> None:
+        self.unit, self.total, self.start = unit, total, start
+        self.began = self.reported = time.monotonic()
+
+    def due(self, done: int) -> bool:
+        return done == self.total or time.monotonic() - self.reported >= REPORT_SECONDS
+
+    def report(self, done: int, detail: str = "") -> None:
+        if not self.due(done):
+            return
+        self.reported = time.monotonic()
+        rate = (done - self.start) / max(self.reported - self.began, 1e-9)
+        left = timedelta(seconds=round((self.total - done) / max(rate, 1e-9)))
+        parts = [f"{self.unit} {done:,}/{self.total:,}", detail, f"{rate:,.1f}/s", f"{left} left"]
+        say("  ".join(part for part in parts if part))

@@ -1,0 +1,1 @@
+"""The study file, recipes and their identities."""

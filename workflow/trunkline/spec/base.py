@@ -1,0 +1,127 @@
+"""What every model of the study and of a recipe has in common: strict keys and plain types."""
+
+import difflib
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+# Words that other tools use, and that no spelling distance would lead to ours.
+SYNONYMS = {
+    "learning_rate": "lr",
+    "wd": "weight_decay",
+    "path": "files",
+    "max_grad_norm": "clip",
+    "hidden_size": "width",
+    "seq_len": "context",
+    "max_steps": "steps",
+    "gradient_accumulation_steps": "accumulation",
+}
+
+
+def digest(value: Any) -> str:
+    """The SHA-256 of a value's canonical JSON."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A nested mapping's values, under dotted names."""
+    found = {}
+    for key, value in tree.items():
+        nested = isinstance(value, Mapping)
+        found |= leaves(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return found
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    keys = list(known)
+    nearest = difflib.get_close_matches(SYNONYMS.get(key.lower(), key.lower()), keys, n=1)
+    hint = f'Did you mean "{nearest[0]}"?' if nearest else f"The keys here are {', '.join(keys)}."
+    return f'unknown key "{key}". {hint}'
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            for key in value:
+                if key not in cls.model_fields:
+                    raise ValueError(unknown_key(str(key), cls.model_fields))
+        return value
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def values(self, shared_with: type["Spec"]) -> dict[str, Any]:
+        """The fields that this model has in common with another."""
+        return {name: value for name, value in self if name in shared_with.model_fields}
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """Accept 20, "20", 20.0, 2e1 and 1_000 alike."""
+    if not isinstance(_number(value), str | float):
+        return value
+    try:
+        number = Decimal(str(value))
+        if abs(number) < 2**63 and number == number.to_integral_value():
+            return int(number)
+    except (InvalidOperation, ArithmeticError):
+        pass
+    raise ValueError(f'expected a whole number, not "{value}"')
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    if not values:
+        raise ValueError("the list is empty")
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise ValueError(f"{value} is listed twice")
+        seen.add(value)
+    return values
+
+
+def _one_line(text: str) -> str:
+    if not text.strip() or re.search(r"[\x00-\x1f]", text):
+        raise ValueError("expected one line of text")
+    return text
+
+
+# Adding 0.0 turns -0.0 into 0.0, which would otherwise hash differently.
+Real = Annotated[float, BeforeValidator(_number), AfterValidator(lambda value: value + 0.0)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Beta = Annotated[Real, Field(ge=0, lt=1)]
+Share = Annotated[Real, Field(gt=0, lt=1)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
+Text = Annotated[
+    str,
+    BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value),
+    AfterValidator(_one_line),
+]
+Device = Literal["cpu", "cuda"]
+Precision = Literal["fp32", "bf16"]
+LossName = Literal["nll", "chunked_nll"]
+
+# Mark a list whose items must differ, and which may be written as a single value.
+LISTED = BeforeValidator(_listed)
+DISTINCT = AfterValidator(_distinct)

@@ -1,0 +1,124 @@
+"""Reading a study file, with errors that name the file, the place and the cause."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from trunkline.errors import InputError
+from trunkline.spec.base import Spec
+from trunkline.spec.study import Study
+from trunkline.textfile import open_text
+
+SpecT = TypeVar("SpecT", bound=Spec)
+
+SOURCE_KEYS = {"files", "builtin", "hub"}
+MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the models to type: YAML reads 010 as 8, and `no` as false."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [pair for pair in pairs if pair[0] in ("tag:yaml.org,2002:null", MERGE_TAG)]
+        for first, pairs in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != MERGE_TAG:
+                if key.value in seen:
+                    problem = f'the key "{key.value}" is written twice'
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        raise InputError(f"{origin}: {place}{error.problem}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{origin}: not YAML: {str(error).splitlines()[0]}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    origin = short_path(path)
+    try:
+        with open_text(path) as file:
+            content = parse_yaml(file.read(), origin)
+    except OSError as error:
+        raise InputError(f"{origin}: cannot read the study: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"{origin}: not UTF-8 text. Save it as UTF-8.") from None
+    if not isinstance(content, dict):
+        raise InputError(f'{origin}: expected a study, with keys such as "horizon"')
+    return content
+
+
+def short_path(path: Path) -> str:
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def overlay(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings merge key by key, but one that names a source replaces the one that it meets."""
+    merged = copy.deepcopy(dict(base))
+    for key, value in change.items():
+        old = merged.get(key)
+        if isinstance(value, Mapping) and isinstance(old, dict) and not SOURCE_KEYS & set(value):
+            merged[key] = overlay(old, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def _describe(error: ErrorDetails, place: str) -> str:
+    path = [part for part in error["loc"] if part != "[key]"]
+    given = error["input"]
+    if error["type"] == "missing":
+        cause = f'the key "{path.pop()}" is missing'
+    elif error["type"] == "value_error":
+        cause = str(error["ctx"]["error"])
+    elif given is None:
+        cause = "no value is given"
+    elif error["type"] in ("model_type", "dict_type"):
+        cause = "expected keys with values"
+    else:
+        cause = error["msg"].replace("Input should be", "expected").split(", unable")[0]
+        cause += f', not "{given}"' if isinstance(given, str | int | float) else ""
+    place += "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    return f"{place.lstrip('.')}: {cause}" if place else cause
+
+
+def validate(model: type[SpecT], content: Any, origin: str, place: str = "") -> SpecT:
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{origin}: {_describe(error.errors()[0], place)}") from None
+
+
+def load_study(paths: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
+    """The study, and how to name it in a message."""
+    content: dict[str, Any] = {}
+    for path in paths:
+        content = overlay(content, _read(path))
+    origin = ", ".join(map(short_path, paths)) + (" with --config" if overrides else "")
+    content = overlay(content, overrides)
+    for section in ("horizon", "variants", "oom"):
+        # Snakemake hands over `--config oom=null` as text.
+        if content.get(section) in ("null", "~", ""):
+            content[section] = None
+    study = validate(Study, content, origin)
+    if not (study.horizon or study.variants or study.oom or study.published):
+        raise InputError(f'{origin}: nothing to do. Add "horizon", "variants" or "oom".')
+    return study, origin

@@ -1,0 +1,139 @@
+"""Recipes: all that decides a result, and nothing else.
+
+An identity is the SHA-256 of a recipe's canonical JSON, and identities are stored for good. So a
+field added to any model here, or in `parts`, must stay out of the JSON at the value that keeps the
+old behaviour: `Field(default=OLD, exclude_if=lambda value: value == OLD)`.
+"""
+
+from typing import Any, Literal
+
+from trunkline.spec.base import Device, LossName, Precision, Spec, digest
+from trunkline.spec.parts import (
+    FinetuneSettings,
+    FreshModel,
+    GrpoSettings,
+    Optimizer,
+    PretrainModel,
+    Wsd,
+)
+from trunkline.spec.schedule import WsdSchedule, steps_for
+
+# Raise a version with any change that moves the numbers of that kind of run.
+NUMERICS = {"tokenizer": 1, "data": 1, "pretrain": 1, "finetune": 1, "grpo": 1}
+
+Arm = Literal["a", "b"]
+
+
+def trunk_of(recipe: dict[str, Any]) -> str:
+    """The name of what a pretraining run shares with every other horizon."""
+    return digest({name: value for name, value in recipe.items() if name != "horizon"})
+
+
+class Recipe(Spec):
+    @property
+    def identity(self) -> str:
+        return digest(self.plain())
+
+
+class Corpus(Spec):
+    """Local files by their content. Neither their names nor their order count."""
+
+    sha256: str
+    text_field: str | None
+    validation_fraction: float
+
+
+class HubSource(Recipe):
+    hub: str
+    revision: str
+
+
+class TrainedTokenizer(Recipe):
+    numerics: int = NUMERICS["tokenizer"]
+    corpus: Corpus
+    sample_bytes: int
+    vocab_size: int
+
+
+class DataRecipe(Recipe):
+    kind: Literal["stream", "chat"]
+    numerics: int = NUMERICS["data"]
+    corpus: Corpus
+    tokenizer: TrainedTokenizer | HubSource
+
+
+class PretrainRecipe(Recipe):
+    kind: Literal["pretrain"] = "pretrain"
+    numerics: int = NUMERICS["pretrain"]
+    data: DataRecipe
+    model: PretrainModel
+    vocab_size: int
+    parameters: int
+    method: str
+    optimizer: Optimizer
+    schedule: Wsd
+    horizon: float
+    batch_size: int
+    micro_batch: int
+    loss: LossName
+    loss_chunk: int
+    seed: int
+    precision: Precision
+    device: Device
+    deterministic: bool
+    world_size: int = 1
+
+    @property
+    def trunk(self) -> str:
+        return trunk_of(self.plain())
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.batch_size * self.model.context
+
+    @property
+    def wsd(self) -> WsdSchedule:
+        steps = steps_for(self.horizon, self.parameters, self.batch_tokens)
+        return WsdSchedule(steps, self.schedule.warmup_steps, self.schedule.decay_percent)
+
+    @property
+    def tokens(self) -> int:
+        return self.wsd.steps * self.batch_tokens
+
+
+class FinetuneRecipe(FinetuneSettings):
+    kind: Literal["finetune"] = "finetune"
+    numerics: int = NUMERICS["finetune"]
+    data: DataRecipe
+    model: FreshModel | HubSource
+    seed: int
+    device: Device
+    world_size: int = 1
+
+
+class GrpoRecipe(GrpoSettings):
+    kind: Literal["grpo"] = "grpo"
+    numerics: int = NUMERICS["grpo"]
+    release: bool
+    seed: int
+    device: Device
+    world_size: int = 1
+
+
+class Pair(Recipe):
+    """Two arms whose memory and time are the result, so what they run on counts too."""
+
+    kind: Literal["pair"] = "pair"
+    a: FinetuneRecipe | GrpoRecipe
+    b: FinetuneRecipe | GrpoRecipe
+    first: Arm
+    hardware: str
+    threads: int
+    libraries: dict[str, str]
+
+    @property
+    def order(self) -> tuple[Arm, Arm]:
+        return ("a", "b") if self.first == "a" else ("b", "a")
+
+    def arm(self, name: Arm) -> FinetuneRecipe | GrpoRecipe:
+        return self.a if name == "a" else self.b

@@ -1,0 +1,43 @@
+"""Step counts and learning rates. Updates count from 1."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+
+def steps_for(horizon: float, parameters: int, batch_tokens: int) -> int:
+    """The whole number of steps nearest to `horizon` tokens per parameter."""
+    return (2 * Fraction(str(horizon)) * parameters + batch_tokens) // (2 * batch_tokens)
+
+
+@dataclass(frozen=True)
+class WsdSchedule:
+    """Linear warm-up, a stable rate, then a 1 - sqrt decay that reaches zero at the last step."""
+
+    steps: int
+    warmup_steps: int
+    decay_percent: int
+
+    @property
+    def undecayed_steps(self) -> int:
+        # Integers, because a product such as 0.7 * 90 lands just below the whole number.
+        return self.steps * (100 - self.decay_percent) // 100
+
+    @property
+    def fork(self) -> int:
+        """The last step that every longer horizon shares with this one."""
+        return max(self.warmup_steps, self.undecayed_steps)
+
+    def factor(self, step: int) -> float:
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        if step <= self.fork:
+            return 1.0
+        # In hundredths of a step, since the decay may begin between two updates.
+        start = max(100 * self.warmup_steps, self.steps * (100 - self.decay_percent))
+        return 1.0 - math.sqrt((100 * step - start) / (100 * self.steps - start))
+
+
+def linear_factor(step: int, steps: int) -> float:
+    """The full rate at the first step, falling evenly to zero just after the last."""
+    return (steps - step + 1) / steps

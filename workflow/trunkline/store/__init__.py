@@ -1,0 +1,1 @@
+"""Finished runs, trunk states, prepared data and locks."""

@@ -1,0 +1,102 @@
+"""An entry is a folder that appears whole, by one rename after fsync, and never changes."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trunkline.errors import InfrastructureError
+
+CHECKSUMS = "checksums.json"
+
+
+class DamagedEntryError(InfrastructureError):
+    pass
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _scratch_name(path: Path) -> Path:
+    # Not tempfile: its private modes would lock other users out of a shared store.
+    return path.with_name(f".tmp-{uuid.uuid4().hex}")
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Replace a file in one step."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = _scratch_name(path)
+    try:
+        scratch.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n")
+        _fsync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_entry(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which then becomes `path`, unless another writer got there first."""
+    scratch = _scratch_name(path)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        files = sorted(file for file in scratch.rglob("*") if file.is_file())
+        sums = {file.relative_to(scratch).as_posix(): file_digest(file) for file in files}
+        write_json(scratch / CHECKSUMS, sums)
+        for file in files:
+            # Some libraries save with a private mode. Give every file the umask's.
+            shutil.copymode(scratch / CHECKSUMS, file)
+            _fsync(file)
+        _fsync(scratch)
+        try:
+            scratch.rename(path)
+        except OSError:
+            if not path.is_dir():
+                raise
+        _fsync(path.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_entry(path: Path) -> None:
+    """Take an entry out in one step, so that nobody sees half of it."""
+    scratch = _scratch_name(path)
+    try:
+        path.rename(scratch)
+    except FileNotFoundError:
+        return
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def check_entry(path: Path, *names: str) -> None:
+    """Compare the named files, or all of them, with the checksums that they were written with."""
+    try:
+        sums = json.loads((path / CHECKSUMS).read_text())
+        for name in names or sums:
+            if file_digest(path / name) != sums[name]:
+                raise DamagedEntryError(f"{path / name} is damaged: its checksum has changed")
+    except FileNotFoundError as error:
+        raise DamagedEntryError(f"{path} is damaged: {error.filename} is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise DamagedEntryError(f"{path / CHECKSUMS} is damaged: it cannot be read") from None
+
+
+def read_json(entry: Path, name: str) -> Any:
+    check_entry(entry, name)
+    return json.loads((entry / name).read_text())

@@ -1,0 +1,47 @@
+"""Where and with what a result was made."""
+
+import os
+import platform
+import subprocess
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+from trunkline import assets
+
+LIBRARIES = ("trunkline", "torch", "transformers", "tokenizers", "numpy")
+
+
+def versions(names: Iterable[str]) -> dict[str, str]:
+    """Installed versions, found without importing anything."""
+    found = {}
+    for name in names:
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = "not installed"
+    return found
+
+
+def _commit() -> str | None:
+    # An installed wheel may lie inside somebody else's repository.
+    if not (assets.ROOT / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        done = subprocess.run(command, cwd=assets.ROOT, capture_output=True, text=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.strip() or None
+
+
+def provenance(device_name: str) -> dict[str, Any]:
+    return {
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "libraries": {"python": platform.python_version(), **versions(LIBRARIES)},
+        "commit": _commit(),
+        "device_name": device_name,
+        "host": platform.node(),
+        "job_id": os.environ.get("SLURM_JOB_ID"),
+    }

@@ -1,0 +1,139 @@
+"""The store. `docs/store.md` describes its layout.
+
+Snakemake deletes declared outputs when a job fails or reruns, so nothing in here is ever one.
+"""
+
+import json
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trunkline.errors import InputError
+from trunkline.progress import say
+from trunkline.store.entries import (
+    DamagedEntryError,
+    new_entry,
+    read_json,
+    remove_entry,
+    write_json,
+)
+from trunkline.store.provenance import provenance
+
+FORMAT = 1
+IDENTITY = re.compile(r"[0-9a-f]{64}")
+
+
+@dataclass(frozen=True)
+class Record:
+    """A finished run. The recipe stays plain JSON, so that every later version can read it."""
+
+    identity: str
+    recipe: dict[str, Any]
+    result: dict[str, Any]
+    provenance: dict[str, Any]
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._marker = root / "store.json"
+
+    def header(self) -> dict[str, Any] | None:
+        """The format, the id and a generation that rises with each drop; None for a new store."""
+        if self.root.exists() and not self.root.is_dir():
+            raise InputError(f"{self.root}: the store must be a folder, and this is a file")
+        try:
+            header: dict[str, Any] = json.loads(self._marker.read_text())
+            newer = header["format"] > FORMAT
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{self._marker} is damaged. Delete it: it is written anew, and no run is lost."
+            ) from None
+        if newer:
+            raise InputError(
+                f"{self.root}: this store has format {header['format']}, and this Trunkline "
+                f"reads up to {FORMAT}. Upgrade Trunkline."
+            )
+        return header
+
+    def create(self) -> None:
+        if self.header() is None:
+            with self.lock("store"):
+                if self.header() is None:
+                    self._write_header(uuid.uuid4().hex, 0)
+
+    def _write_header(self, name: str, generation: int) -> None:
+        write_json(self._marker, {"format": FORMAT, "id": name, "generation": generation})
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[None]:
+        """The system frees the lock when its holder dies, so none is ever left over."""
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.root / "locks" / name)
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            say(f"waiting for another job that works on {name[:12]}")
+            lock.acquire(poll_interval=1)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def run_path(self, identity: str) -> Path:
+        return self.root / "runs" / identity
+
+    def data_path(self, identity: str) -> Path:
+        return self.root / "data" / identity
+
+    def tokenizer_path(self, identity: str) -> Path:
+        return self.root / "tokenizers" / identity
+
+    def states_path(self, owner: str) -> Path:
+        return self.root / "states" / owner
+
+    def has(self, identity: str) -> bool:
+        return self.run_path(identity).is_dir()
+
+    def identities(self) -> list[str]:
+        names = (path.name for path in (self.root / "runs").glob("*"))
+        return sorted(name for name in names if IDENTITY.fullmatch(name))
+
+    @contextmanager
+    def new_run(
+        self, identity: str, recipe: dict[str, Any], result: dict[str, Any], device_name: str
+    ) -> Iterator[Path]:
+        """Yield the run's folder, for any files that go beside its record."""
+        record = Record(identity, recipe, result, provenance(device_name))
+        with new_entry(self.run_path(identity)) as folder:
+            write_json(folder / "record.json", vars(record))
+            yield folder
+
+    def read(self, identity: str) -> Record:
+        try:
+            record = Record(**read_json(self.run_path(identity), "record.json"))
+            if record.identity != identity:
+                raise DamagedEntryError(f"{self.run_path(identity)} holds another run's record")
+        except DamagedEntryError as error:
+            raise DamagedEntryError(
+                f"{error}. Restore it, or drop it with `trunkline forget {identity[:12]}`."
+            ) from None
+        return record
+
+    def drop(self, identity: str) -> None:
+        self.create()
+        with self.lock(identity), self.lock("store"):
+            # First, so that no table built from this run can pass as current after a crash.
+            header = self.header()
+            assert header is not None
+            self._write_header(header["id"], header["generation"] + 1)
+            remove_entry(self.states_path(identity))
+            remove_entry(self.run_path(identity))

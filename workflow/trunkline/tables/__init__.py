@@ -1,0 +1,1 @@
+"""The store and the published results, as tidy tables."""

@@ -1,0 +1,40 @@
+"""Our own CSV files: numbers read back exactly, and names stay text, in a spreadsheet too."""
+
+from pathlib import Path
+
+import pandas as pd
+
+# Columns that hold text even when it looks like a number or like "NA".
+TEXT_COLUMNS = (
+    *("identity", "method", "status", "note"),
+    *("variant", "status_a", "status_b", "verdict", "arm_a", "arm_b"),
+    *("pair_id", "model_family", "dataset", "risk_tier", "source_config_id", "arm", "phase"),
+    *("release_failure_kind", "resident_failure_kind"),
+)
+# A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
+FORMULA_START = r"^([=+\-@\t\r'])"
+
+
+def write_table(table: pd.DataFrame, path: Path) -> None:
+    guarded = {
+        name: table[name].fillna("").astype(str).str.replace(FORMULA_START, r"'\1", regex=True)
+        for name in TEXT_COLUMNS
+        if name in table
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table.assign(**guarded).to_csv(path, index=False, lineterminator="\n")
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    columns = pd.read_csv(path, nrows=0).columns
+    return pd.read_csv(
+        path,
+        converters=dict.fromkeys(TEXT_COLUMNS, lambda cell: cell.removeprefix("'")),
+        keep_default_na=False,
+        na_values={name: ["", "nan"] for name in columns if name not in TEXT_COLUMNS},
+        float_precision="round_trip",
+    )
+
+
+def whole_where_possible(column: "pd.Series[float]") -> "pd.Series[float] | pd.Series[int]":
+    return column.astype(int) if (column % 1 == 0).all() else column

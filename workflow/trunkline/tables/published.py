@@ -1,0 +1,38 @@
+"""The published results in the shape of our own, so that one analysis serves both."""
+
+import pandas as pd
+
+from trunkline import assets
+from trunkline.tables import horizon, variants
+from trunkline.tables.csvfile import read_table
+
+ARMS = {"a": "nll", "b": "chunked_nll"}
+RUN_NAME = r"^(?:qwen3-1\.7b-)?(?P<stem>.+?)-(?P<loss>nll|chunked_nll)(?P<suffix>-\d+)?$"
+
+
+def published_tables() -> dict[str, pd.DataFrame]:
+    runs = read_table(assets.PUBLISHED / "horizon_runs.csv")
+    return {
+        "horizon_runs": runs.assign(identity="", status="completed")[horizon.COLUMNS],
+        "variants": _variants(),
+        "oom_pairs": read_table(assets.PUBLISHED / "oom_pairs.csv"),
+    }
+
+
+def _variants() -> pd.DataFrame:
+    """Every verdict is `incomplete`: ours needs the first gradient, which was not published."""
+    runs = read_table(assets.PUBLISHED / "variant_runs.csv")
+    parts = runs["name"].str.extract(RUN_NAME)
+    runs = runs.assign(variant=parts["stem"] + parts["suffix"].fillna(""), loss=parts["loss"])
+    table = pd.DataFrame(index=pd.Index(runs["variant"].unique(), name="variant"))
+    for arm, loss in ARMS.items():
+        steps = runs[runs["loss"] == loss].set_index("variant")["last_step"].reindex(table.index)
+        status = pd.Series("stopped", table.index).mask(
+            steps == runs["last_step"].max(), "completed"
+        )
+        table[f"status_{arm}"] = status.mask(steps.isna(), "missing")
+        table[f"steps_{arm}"] = steps.fillna(0).astype(int)
+        table[f"arm_{arm}"] = f"loss={loss}"
+    ratios = read_table(assets.PUBLISHED / "variant_ratios.csv").set_index("variant")
+    table = table.join(ratios).assign(verdict="incomplete").reset_index()
+    return table.reindex(columns=variants.COLUMNS)

@@ -1,0 +1,118 @@
+"""The one training loop. Pretraining, fine-tuning and GRPO differ in their batches and loss."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from trunkline.progress import Progress
+from trunkline.spec.base import Precision
+from trunkline.spec.parts import Optimizer
+from trunkline.train.adamw import AdamW
+from trunkline.train.device import autocast
+
+# Looking at a loss makes a GPU wait, so the loop looks only this often.
+CHECK_EVERY = 50
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A micro-batch. Targets are already shifted, and `count` of them have a loss."""
+
+    inputs: Tensor
+    targets: Tensor
+    count: int
+    extras: tuple[Tensor, ...] = ()
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: nn.Module,
+        summed_loss: Callable[[Batch], Tensor],
+        optimizer: Optimizer,
+        precision: Precision,
+        steps: int,
+    ) -> None:
+        self.model, self.summed_loss, self.precision = model, summed_loss, precision
+        self.device = next(model.parameters()).device
+        self.optimizer = AdamW(model.named_parameters(), optimizer)
+        self.step = 0
+        # [steps, 2]: each step's loss, and its gradient's norm before clipping.
+        self._history = torch.zeros(steps, 2, device=self.device)
+
+    @property
+    def history(self) -> Tensor:
+        return self._history[: self.step]
+
+    def backward(self, batches: Sequence[Batch]) -> Tensor:
+        """Add up one step's gradient, and return its mean loss per target."""
+        # One division for the whole step: a mean of means would overweight short micro-batches.
+        count = max(1, sum(batch.count for batch in batches))
+        total = torch.zeros((), device=self.device)
+        for batch in batches:
+            with autocast(self.device, self.precision):
+                loss = self.summed_loss(batch) / count
+            loss.backward()
+            total += loss.detach()
+        return total
+
+    def update(self, batches: Sequence[Batch], rate_factor: float = 1.0) -> None:
+        settings = self.optimizer.settings
+        loss = self.backward(batches)
+        norm = nn.utils.clip_grad_norm_(
+            self.optimizer.weights.values(), settings.clip, foreach=True
+        )
+        self._history[self.step] = torch.stack([loss, norm])
+        self.step += 1
+        self.optimizer.update(self.step, settings.lr * rate_factor)
+        for weight in self.optimizer.weights.values():
+            weight.grad = None
+
+    def diverged_at(self) -> int | None:
+        """The first step whose loss or gradient was not finite."""
+        bad = (~self.history.isfinite().all(1)).nonzero()
+        return int(bad[0]) + 1 if len(bad) else None
+
+    def run(
+        self, batches: Callable[[int], Sequence[Batch]], rate_factor: Callable[[int], float]
+    ) -> Iterator[int]:
+        """Train to the last step, or until the run diverges. Yields after each step."""
+        steps = len(self._history)
+        progress = Progress("step", steps, self.step)
+        while (step := self.step + 1) <= steps:
+            self.update(batches(step), rate_factor(step))
+            if step % CHECK_EVERY == 0 and self.diverged_at():
+                return
+            yield step
+            if progress.due(step):
+                progress.report(step, f"loss {float(self.history[-1, 0]):.4f}")
+
+    def _state(self) -> dict[str, Tensor]:
+        weights = {f"model.{name}": value for name, value in self.model.state_dict().items()}
+        return weights | self.optimizer.moments | {"history": self.history}
+
+    def save(self, path: Path) -> None:
+        save_tensors(self._state(), path)
+
+    def load(self, path: Path) -> None:
+        """The step is the length of the history, and the data's position follows from the step."""
+        saved = load_file(path)
+        self.step = len(saved["history"])
+        self.optimizer.allocate()
+        for name, tensor in self._state().items():
+            tensor.copy_(saved[name])
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    # Written by Python, so that a full disk is an OSError with its usual cause.
+    path.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}))
+
+
+def finite(values: Iterable[float]) -> list[float | None]:
+    """JSON has no NaN."""
+    return [value if math.isfinite(value) else None for value in values]

@@ -1,0 +1,126 @@
+"""Capping and metering memory: the process's own on a Linux CPU, the allocator's on CUDA.
+
+Figures count from a baseline, which is taken after imports and a warm-up.
+"""
+
+import ctypes
+import errno
+import gc
+import re
+import resource
+from pathlib import Path
+
+import torch
+
+from trunkline.errors import InputError
+
+MIB = 2**20
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGEST_MMAP_THRESHOLD = 32 * MIB
+CLEAR_REFS = Path("/proc/self/clear_refs")
+CPU_EXHAUSTED = re.compile(r"DefaultCPUAllocator|std::bad_alloc")
+CUDA_EXHAUSTED = re.compile(r"CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED", re.I)
+
+
+def _status_bytes(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found, field
+    return int(found[1]) * 1024
+
+
+class CpuMemory:
+    """Repeatable only in a process that was started with `pair.PINNED_ALLOCATOR`."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+        self.libc = ctypes.CDLL(None)
+        if not (CLEAR_REFS.exists() and hasattr(self.libc, "malloc_trim")):
+            raise InputError(
+                f"{place}: on a CPU, memory can be capped and metered only on Linux with glibc. "
+                'Leave "variants" and "oom" out of the study on this machine.'
+            )
+        self.limits = resource.getrlimit(resource.RLIMIT_DATA)
+        self.baseline = 0
+
+    def settle(self) -> None:
+        gc.collect()
+        self.libc.malloc_trim(0)
+        self.baseline = _status_bytes("VmRSS")
+        self.reset_peak()
+
+    def reset_peak(self) -> None:
+        CLEAR_REFS.write_text("5")
+
+    def peak_mib(self) -> float:
+        return (_status_bytes("VmHWM") - self.baseline) / MIB
+
+    def cap(self, mib: int) -> None:
+        limit, hard = _status_bytes("VmData") + mib * MIB, self.limits[1]
+        total = resource.getpagesize() * self.libc.get_phys_pages()
+        if mib * MIB > total or (hard != resource.RLIM_INFINITY and limit > hard):
+            raise InputError(f"{self.place}: cap_mib {mib} is more than this machine allows")
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+        try:
+            torch.empty((mib + 16) * MIB, dtype=torch.uint8)
+        except RuntimeError:
+            return
+        raise InputError(f"{self.place}: this system does not enforce a memory cap (RLIMIT_DATA)")
+
+    def lift(self) -> None:
+        resource.setrlimit(resource.RLIMIT_DATA, self.limits)
+
+    def unpin(self) -> None:
+        """Let malloc reuse freed blocks again, as it does by default, so that times are true."""
+        self.libc.mallopt(M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
+        self.libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGEST_MMAP_THRESHOLD)
+
+    def ran_out(self, error: BaseException) -> bool:
+        if isinstance(error, OSError):
+            return error.errno == errno.ENOMEM
+        return isinstance(error, MemoryError) or bool(CPU_EXHAUSTED.search(str(error)))
+
+
+class CudaMemory:
+    def __init__(self, device: torch.device, place: str) -> None:
+        self.device, self.place = device, place
+        self.baseline = 0
+
+    def settle(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.baseline = torch.cuda.memory_allocated(self.device)
+        self.reset_peak()
+
+    def reset_peak(self) -> None:
+        torch.cuda.synchronize(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+
+    def peak_mib(self) -> float:
+        return (torch.cuda.max_memory_allocated(self.device) - self.baseline) / MIB
+
+    def cap(self, mib: int) -> None:
+        free, total = torch.cuda.mem_get_info(self.device)
+        if mib * MIB > free:
+            raise InputError(
+                f"{self.place}: cap_mib {mib} is more than the {free // MIB:,} MiB free on this GPU"
+            )
+        limit = torch.cuda.memory_reserved(self.device) + mib * MIB
+        torch.cuda.set_per_process_memory_fraction(limit / total, self.device)
+
+    def lift(self) -> None:
+        torch.cuda.set_per_process_memory_fraction(1.0, self.device)
+
+    def unpin(self) -> None:
+        """CUDA's allocator is metered as it is, so there is nothing to undo."""
+
+    def ran_out(self, error: BaseException) -> bool:
+        """The host running out is a fault of the machine, not a result."""
+        return bool(CUDA_EXHAUSTED.search(str(error)))
+
+
+Memory = CpuMemory | CudaMemory
+
+
+def open_memory(device: torch.device, place: str) -> Memory:
+    return CudaMemory(device, place) if device.type == "cuda" else CpuMemory(place)
