@@ -1,4 +1,4 @@
-"""study.yaml -> recipes -> jobs -> store -> tables -> statistics -> figures"""
+# study.yaml -> recipes -> jobs -> store -> tables -> statistics -> figures
 
 
 include: "workflow/rules/common.smk"

@@ -14,9 +14,9 @@ horizon:
   batch_size: 16
   schedule: {warmup_steps: 20, decay_percent: 10}
   methods: [sync]
-  horizons: [5, 10, 20, 40, 80] # tokens per parameter
+  horizons: [3, 6, 12, 24, 48] # tokens per parameter
   grid:
-    lr: [0.005, 0.01, 0.02]
+    lr: [0.0025, 0.005, 0.01]
   seeds: [42, 43]
   prune: none
 
@@ -56,5 +56,5 @@ oom:
   configurations:
     micro-batch-2: {actor_micro_batch: 2}
     micro-batch-16: {actor_micro_batch: 16}
-    micro-batch-32: {actor_micro_batch: 32}
+    long-responses: {actor_micro_batch: 32, response_length: 64}
   seeds: [42, 43]

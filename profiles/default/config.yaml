@@ -6,5 +6,6 @@ __definitions__:
 rerun-triggers: [mtime, params]
 scheduler: greedy
 show-failed-logs: true
+quiet: [host, reason]
 ?if not (os.environ.get("SNAKEMAKE_PROFILE") or any(word.startswith("--profile") for word in sys.argv)):
   cores: all

@@ -55,7 +55,9 @@ rule published_tables:
     input:
         current_path("published"),
     output:
-        expand("results/published/tables/{name}.csv", name=["horizon_runs", "variants", "oom_pairs"]),
+        expand(
+            "results/published/tables/{name}.csv", name=["horizon_runs", "variants", "oom_pairs"]
+        ),
     log:
         "results/published/logs/tables.log",
     shell:

@@ -12,8 +12,8 @@ from trunkline.analysis.pairs import by_configuration, configuration_labels, sig
 Tables = Callable[[str], pd.DataFrame]
 
 DEMONSTRATION = (
-    "**This study is a demonstration.** Its models, budgets and memory caps were sized to show each "
-    "kind of outcome on a laptop, so its numbers are no evidence about training at scale."
+    "**This study is a demonstration.** Its models, budgets and memory caps were sized to show "
+    "each kind of outcome on a laptop, so its numbers are no evidence about training at scale."
 )
 CREDIT = (
     "These are other people's results, put through Trunkline's analysis: the WSD horizon study of "
@@ -51,7 +51,10 @@ def _fit_sentences(fit: dict[Any, Any]) -> Iterator[str]:
         high = "no upper limit" if math.isinf(fit["alpha_high"]) else f"{fit['alpha_high']:.3f}"
         yield f"The 95% interval for alpha runs from {fit['alpha_low']:.3f} to {high}."
     if not math.isnan(fit["holdout_error"]):
-        yield f"Fitted without the longest horizon, it misses that by {fit['holdout_error']:+.2g} nats."
+        yield (
+            "With the longest horizon held out, its predicted loss is off by "
+            f"{fit['holdout_error']:+.2g} nats."
+        )
     if not math.isnan(fit["E_without_shortest"]):
         yield (
             f"Without the shortest, E is {fit['E_without_shortest']:.3f} "
@@ -66,8 +69,9 @@ def horizon_section(tables: Tables) -> Iterator[str]:
     diverged = int((runs["status"] == "diverged").sum())
     yield "## Loss against tokens"
     yield (
-        f"The sweep has {_count(len(runs), 'run')}, of which {diverged or 'none'} diverged. A winner "
-        "has the lowest mean validation loss among the configurations that completed with every seed."
+        f"The sweep has {_count(len(runs), 'run')}, of which {diverged or 'none'} diverged. "
+        "A winner has the lowest mean validation loss among the configurations that completed "
+        "with every seed."
     )
     yield _table(
         ["method", "horizon", "tokens", "lr", "beta1", "beta2", "seeds", "loss", "sd"],
@@ -86,13 +90,13 @@ def horizon_section(tables: Tables) -> Iterator[str]:
     caveats = []
     if fits["alpha"].notna().any():
         caveats.append(
-            "The interval assumes that the curve has this form. E and alpha trade off closely: trust "
-            "near predictions more than either, and read no difference into two methods' floors."
+            "An interval assumes that the curve has this form. E and alpha trade off closely: "
+            "trust near predictions more than either, and read no difference into two floors."
         )
     if edges := int(best["at_grid_edge"].sum()):
         caveats.append(
-            f"In {edges} of {len(best)} rows the winner has the lowest or highest lr that was tried "
-            "(edge), so a better one may lie outside the grid."
+            f"In {edges} of {len(best)} rows the winner has the lowest or highest lr that was "
+            "tried (edge), so a better one may lie outside the grid."
         )
     if lacking := runs.groupby(["method", "horizon"]).ngroups - len(best):
         caveats.append(f"No winner at {_count(lacking, 'horizon')}: every configuration diverged.")
@@ -116,11 +120,17 @@ def variants_section(tables: Tables) -> Iterator[str]:
     pairs = tables("variants")
     verdicts = pairs["verdict"].value_counts()
     yield "## Variants"
+    published = (pairs["identity"] == "").all()
+    judged = (
+        "No first gradient was published, so no pair can be given a verdict."
+        if published
+        else "A verdict compares the first step's loss and gradient. It is "
+        + ", ".join(f'"{verdict}" for {_count(n, "pair")}' for verdict, n in verdicts.items())
+        + "."
+    )
     yield (
-        f"Arm a is {escape(pairs['arm_a'].iloc[0])}, and arm b is {escape(pairs['arm_b'].iloc[0])}. "
-        f"Of {_count(len(pairs), 'pair')}, {verdicts.get('agrees', 0)} agree in the first step's loss "
-        f"and gradient, {verdicts.get('differs', 0)} differ, and {verdicts.get('incomplete', 0)} are "
-        "incomplete. Ratios are b over a."
+        f"Arm a is {escape(pairs['arm_a'].iloc[0])}, and arm b is "
+        f"{escape(pairs['arm_b'].iloc[0])}. Ratios are b over a. {judged}"
     )
     yield _table(
         ["variant", "seed", "peak memory", "time", "largest loss gap", "verdict"],
@@ -134,10 +144,8 @@ def variants_section(tables: Tables) -> Iterator[str]:
             for pair in pairs.to_dict("records")
         ),
     )
-    if (pairs["identity"] == "").all():
-        yield "- No first gradient was published, so no pair can be given a verdict."
-    else:
-        yield "- Each ratio is one measurement, with no interval. Times vary with the machine's load."
+    if not published:
+        yield "- Each ratio is one measurement, with no interval. Times vary with other load."
 
 
 def oom_section(tables: Tables) -> Iterator[str]:
@@ -170,8 +178,8 @@ def oom_section(tables: Tables) -> Iterator[str]:
         peak = joint["resident_minus_release_peak_mib"].mean().mean()
         seconds = joint["resident_minus_release_elapsed_seconds"].mean().mean()
         yield (
-            f"Where both arms finished, resident less release is {peak:+,.1f} MiB in peak memory and "
-            f"{seconds:+.2f} s in time: means over {_count(joint.ngroups, 'configuration')}."
+            f"Where both finished, resident minus release is {peak:+,.1f} MiB in peak memory "
+            f"and {seconds:+.2f} s in time: means over {_count(joint.ngroups, 'configuration')}."
         )
     yield "- A short trial that fits does not show that a long job will."
 

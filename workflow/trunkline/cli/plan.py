@@ -16,20 +16,20 @@ def plan(
 ) -> None:
     """Show what is cached, and what the rest will cost. Trains nothing."""
     planned = make_plan(*chosen_study(configfile, config))
+    listed = planned.sections if runs else {}
     if as_json:
         costs = {name: section.cost() for name, section in planned.sections.items()}
-        for name, section in planned.sections.items() if runs else ():
+        for name, section in listed.items():
             costs[name]["list"] = [
                 {"identity": run.identity, "label": run.job.label, "cached": run.cached}
                 for run in section.runs
             ]
         print_json(costs)
         return
-    for name, section in planned.sections.items() if runs else ():
+    for name, section in listed.items():
         for run in section.runs:
-            print(
-                f"{run.identity[:12]}  {'cached' if run.cached else 'to run'}  {name}  {run.job.label}"
-            )
+            state = "cached" if run.cached else "to run"
+            print(f"{run.identity[:12]}  {state}  {name}  {run.job.label}")
     _print_costs(planned)
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trunkline.plan.jobs import DataJob, PretrainJob, read_job
 from trunkline.progress import say
+from trunkline.startup import large_imports
 from trunkline.store.store import Store
 
 
@@ -23,7 +24,8 @@ def run(job_file: Path) -> None:
         if store.has(identity):
             say("already in the store")
         elif isinstance(job, PretrainJob):
-            from trunkline.train.pretrain import pretrain
+            with large_imports():
+                from trunkline.train.pretrain import pretrain
 
             pretrain(job)
         else:

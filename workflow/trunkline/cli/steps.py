@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trunkline.startup import large_imports
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -21,6 +23,7 @@ def _write(folder: Path, tables: "dict[str, pd.DataFrame]") -> None:
         write_table(table, folder / "tables" / f"{name}.csv")
 
 
+@large_imports()
 def tabulate(manifest: Path, folder: Path) -> None:
     """Write the tables of the part that a manifest describes."""
     from trunkline.tables import horizon, oom, published, stored, variants
@@ -36,6 +39,7 @@ def tabulate(manifest: Path, folder: Path) -> None:
     _write(folder, makers[manifest.stem](stored.stored_runs(json.loads(manifest.read_text()))))
 
 
+@large_imports()
 def analyse(folder: Path) -> None:
     """Find a sweep's winners, and fit them."""
     from trunkline.analysis.scaling import fit_table
@@ -46,6 +50,7 @@ def analyse(folder: Path) -> None:
     _write(folder, {"horizon_best": best, "horizon_fit": fit_table(runs, best)})
 
 
+@large_imports()
 def draw(section: str, folder: Path) -> None:
     """Draw a section's figure."""
     stem = folder / "figures" / section
@@ -66,6 +71,7 @@ def draw(section: str, folder: Path) -> None:
         )
 
 
+@large_imports()
 def summarize(manifest: Path, folder: Path) -> None:
     """Write the findings in sentences."""
     from trunkline.analysis.summary import CREDIT, DEMONSTRATION, SECTIONS, summary

@@ -1,6 +1,7 @@
 """Prepared conversations as batches for fine-tuning: cut, shuffled, and padded or packed."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -45,7 +46,7 @@ class ChatRows:
         self.tokens = map_tokens(folder, "tokens")
         self.mask = np.memmap(folder / "mask.bin", dtype=bool, mode="r")
         ends = np.fromfile(folder / "ends.bin", "<i8").tolist()
-        spans = [slice(a, min(b, a + max_length)) for a, b in zip(ends, ends[1:], strict=False)]
+        spans = [slice(a, min(b, a + max_length)) for a, b in itertools.pairwise(ends)]
         kept = [span for span in spans if self.mask[span][1:].any()]
         self.counts = {
             "conversations": len(spans),
@@ -67,7 +68,7 @@ class ChatRows:
         return self.rows[self._order[within]]
 
     def take(self, position: int, count: int) -> Arrays:
-        """Padding goes on the right, where a causal model never looks, and is masked by position."""
+        """Padding is on the right, where a causal model never looks, and masked by position."""
         rows = [self._row_at(position + offset) for offset in range(count)]
         length = max(sum(span.stop - span.start for span in row) for row in rows)
         inputs, positions = np.zeros((2, count, length), np.int64)

@@ -70,7 +70,7 @@ def _train(spec: TrainedTokenizer, texts: Iterable[str], folder: Path, place: st
             f'{size:,} tokens. Add text, or lower the tokenizer\'s "vocab_size".'
         )
     tokenizer.save(str(folder / "tokenizer.json"))
-    return int(tokenizer.token_to_id(EOS))
+    return int(tokenizer.get_vocab()[EOS])
 
 
 def _fetch(spec: HubSource, folder: Path, place: str) -> int:

@@ -31,7 +31,7 @@ def draw_horizon(runs: pd.DataFrame, best: pd.DataFrame, stem: Path) -> None:
         axes["loss"].legend(loc="upper right")
         _mark_diverged(axes["loss"], runs)
         if "residual" in axes:
-            axes["residual"].set_ylabel("Loss less fit (nats)")
+            axes["residual"].set_ylabel("Distance from the fit (nats)")
         if "gap" in axes:
             _draw_gaps(axes["gap"], drawn)
         for axis in axes.values():
@@ -41,7 +41,7 @@ def draw_horizon(runs: pd.DataFrame, best: pd.DataFrame, stem: Path) -> None:
 
 def _tokens_label(tokens: float, _: object = None) -> str:
     scale, unit = next((pair for pair in UNITS if tokens >= pair[0]), UNITS[-1])
-    return f"{tokens / scale:.{3 if tokens / scale >= 99.5 else 2}g}{unit}"
+    return f"{tokens / scale:.{1 if tokens / scale < 9.95 else 0}f}{unit}"
 
 
 def _token_axis(axis: Axes, tokens: Array) -> None:
@@ -104,7 +104,7 @@ def _draw_gaps(axis: Axes, methods: list[Scaling]) -> None:
             axis.plot(tokens, gaps.mean(axis=1), color=colour)
             _draw_points(axis, tokens, gaps.to_numpy(float), colour, other.method)
     subject = others[0].method if len(others) == 1 else "Loss"
-    axis.set_ylabel(f"{subject} less {first.method} (nats)")
+    axis.set_ylabel(f"{subject} minus {first.method} (nats)")
 
 
 def _mark_diverged(axis: Axes, runs: pd.DataFrame) -> None:

@@ -7,11 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import matplotlib.style
-import seaborn as sns
 from matplotlib.figure import Figure
 
-PALETTE = sns.color_palette("colorblind").as_hex()
-BLUE, ORANGE, GREEN, RED, GREY = (PALETTE[index] for index in (0, 1, 2, 3, 7))
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED, PINK, SKY = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+)
+GREY = "#8C8C8C"
 METHOD_COLOURS = {"sync": BLUE, "awc8": ORANGE}
 # The text width of a two-column paper, in inches.
 WIDTH = 7.0
@@ -33,8 +40,8 @@ SETTINGS = {
 
 def method_colour(method: str) -> str:
     """It follows from the name alone, so a method keeps its colour from study to study."""
-    others = PALETTE[2:]
-    return str(METHOD_COLOURS.get(method, others[zlib.crc32(method.encode()) % len(others)]))
+    others = (GREEN, PINK, SKY, "black")
+    return METHOD_COLOURS.get(method, others[zlib.crc32(method.encode()) % len(others)])
 
 
 def wrap(name: str, width: int = 26) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 from trunkline.analysis.summary import variant_trouble
 from trunkline.figures.style import BLUE, GREY, RED, figure, wrap
@@ -44,6 +44,7 @@ def _draw_ratios(axis: Axes, pairs: pd.DataFrame, column: str) -> None:
     axis.plot(repeated[column], repeated["row"], ".", color="black", markersize=3)
     axis.axvline(1, color=GREY, linewidth=0.8, zorder=0)
     axis.set_xlim(0, 1.25 * max([1.0, *known[column]]))
+    axis.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     box = {"color": "white", "pad": 0.5}
     for row, mean, most in means.itertuples():
         axis.annotate(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 
 from trunkline.errors import InputError
 from trunkline.plan.context import Context
@@ -31,7 +31,7 @@ def plan_horizon(context: Context, study: HorizonStudy) -> Section:
 
 def _check_horizons(context: Context, study: HorizonStudy) -> Demand:
     """Refuse horizons that cannot be trained as written, and return the longest."""
-    lists = [study.methods, study.horizons, study.seeds, *study.grid.axes.values()]
+    lists: list[Sized] = [study.methods, study.horizons, study.seeds, *study.grid.axes.values()]
     if (count := math.prod(map(len, lists))) > MOST_RUNS:
         raise InputError(
             f"{context.place('horizon')}: the sweep has {count:,} runs, "
@@ -54,7 +54,8 @@ def _check_horizons(context: Context, study: HorizonStudy) -> Demand:
         raise InputError(
             f"{context.place('horizon.schedule.warmup_steps')}: a warm-up of {first.warmup_steps} "
             f"steps is longer than the first fork: horizon {shortest:g} starts to decay after "
-            f"step {first.undecayed_steps} of {first.steps}. Shorten the warm-up or drop that horizon."
+            f"step {first.undecayed_steps} of {first.steps}. "
+            "Shorten the warm-up or drop that horizon."
         )
     return Demand(horizon=max(steps), tokens=max(steps.values()) * batch_tokens)
 
@@ -78,7 +79,9 @@ def _trunks(
     ):
         optimizer = Optimizer(**(study.optimizer.plain() | dict(zip(axes, point, strict=True))))
         fields = shared | {"method": method, "optimizer": optimizer, "seed": seed}
-        yield [PretrainRecipe(horizon=horizon, **fields) for horizon in sorted(study.horizons)]
+        yield [
+            PretrainRecipe.model_validate(fields | {"horizon": h}) for h in sorted(study.horizons)
+        ]
 
 
 def _chain(context: Context, study: HorizonStudy, trunk: list[PretrainRecipe]) -> Iterator[Run]:

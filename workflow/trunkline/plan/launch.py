@@ -60,9 +60,9 @@ class HeadLaunch(Launch):
         atexit.register(shutil.rmtree, self.folder.absolute(), ignore_errors=True)
         self._propose()
         for part in self.outdated:
-            # Snakemake compares time stamps, and this one may lie in the future.
+            # Snakemake compares time stamps, and this one may lie in the future. It ignores zero.
             with contextlib.suppress(FileNotFoundError):
-                os.utime(current_path(part), (0, 0))
+                os.utime(current_path(part), (1, 1))
 
     def _propose(self) -> None:
         for part, manifest in manifests(self.plan).items():

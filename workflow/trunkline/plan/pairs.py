@@ -27,7 +27,7 @@ ArmRecipe = FinetuneRecipe | GrpoRecipe
 def plan_variants(context: Context, study: VariantsStudy) -> Section:
     libraries = versions(["torch", "transformers"])
     data: dict[str, DataJob] = {}
-    runs = []
+    runs: list[Run] = []
     for name, change in study.changes.items():
         keys = f"variants.changes.{name}"
         arms = []
@@ -47,7 +47,7 @@ def plan_variants(context: Context, study: VariantsStudy) -> Section:
 
 def plan_oom(context: Context, study: OomStudy) -> Section:
     libraries = versions(["torch"])
-    runs = []
+    runs: list[Run] = []
     for name, change in study.configurations.items():
         keys = f"oom.configurations.{name}"
         setup = _layered(context, OomSetup, {"oom.base": study.base, keys: change})

@@ -31,7 +31,7 @@ def digest(value: Any) -> str:
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A nested mapping's values, under dotted names."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in tree.items():
         nested = isinstance(value, Mapping)
         found |= leaves(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}

@@ -32,7 +32,6 @@ def read_table(path: Path) -> pd.DataFrame:
         converters=dict.fromkeys(TEXT_COLUMNS, lambda cell: cell.removeprefix("'")),
         keep_default_na=False,
         na_values={name: ["", "nan"] for name in columns if name not in TEXT_COLUMNS},
-        float_precision="round_trip",
     )
 
 

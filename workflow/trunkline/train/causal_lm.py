@@ -1,10 +1,8 @@
 """A Transformers causal LM, and its plain and chunked losses."""
 
-from typing import Any
-
 import torch
-import transformers
 from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, logging
 
 from trunkline.errors import InfrastructureError, InputError
 from trunkline.spec.recipes import FinetuneRecipe, HubSource
@@ -15,22 +13,22 @@ from trunkline.train.loss import chunked_nll, plain_nll
 AFTER_THE_HEAD = {"final_logit_softcapping": None, "logit_scale": 1, "logits_scaling": 1}
 
 
-def load_model(recipe: FinetuneRecipe, vocab_size: int, place: str) -> Any:
+def load_model(recipe: FinetuneRecipe, vocab_size: int, place: str) -> PreTrainedModel:
     """On the CPU and in fp32, whatever the checkpoint's type: bf16 is a matter of autocast."""
     torch.manual_seed(recipe.seed)
     options = {"dtype": torch.float32, "attn_implementation": "sdpa"}
     source = recipe.model
     if isinstance(source, HubSource):
-        transformers.logging.disable_progress_bar()
+        logging.disable_progress_bar()
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(
+            model = AutoModelForCausalLM.from_pretrained(
                 source.hub, revision=source.revision, **options
             )
         except (OSError, ValueError) as error:
             kind = InputError if isinstance(error, ValueError) else InfrastructureError
             raise kind(f"{place}: cannot load {source.hub}: {str(error).splitlines()[0]}") from None
     else:
-        config = transformers.AutoConfig.for_model(
+        config = AutoConfig.for_model(
             source.architecture,
             vocab_size=vocab_size,
             num_hidden_layers=source.layers,
@@ -42,7 +40,7 @@ def load_model(recipe: FinetuneRecipe, vocab_size: int, place: str) -> Any:
             max_position_embeddings=recipe.max_length,
             tie_word_embeddings=True,
         )
-        model = transformers.AutoModelForCausalLM.from_config(config, **options)
+        model = AutoModelForCausalLM.from_config(config, **options)
     limit = getattr(model.config, "max_position_embeddings", None)
     if limit and recipe.max_length > limit:
         raise InputError(f"{place}: max_length {recipe.max_length} is over the model's {limit}")
@@ -53,12 +51,12 @@ def load_model(recipe: FinetuneRecipe, vocab_size: int, place: str) -> Any:
     if recipe.loss == "chunked_nll":
         check_head(model, place)
     if recipe.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
     return model.train()
 
 
 @torch.no_grad()
-def check_head(model: Any, place: str) -> None:
+def check_head(model: PreTrainedModel, place: str) -> None:
     """The chunked loss goes around the model's own head, so that must be a bare linear map."""
     causes = [
         f"its config sets {name}"
@@ -74,7 +72,7 @@ def check_head(model: Any, place: str) -> None:
         raise InputError(f'{place}: this model cannot use "loss: chunked_nll": {causes[0]}')
 
 
-def summed_loss(model: Any, recipe: FinetuneRecipe, batch: Batch) -> Tensor:
+def summed_loss(model: PreTrainedModel, recipe: FinetuneRecipe, batch: Batch) -> Tensor:
     # Transformers keeps packed documents apart only with positions, no mask and no cache.
     inputs = {"input_ids": batch.inputs, "position_ids": batch.extras[0], "use_cache": False}
     if recipe.loss == "nll":

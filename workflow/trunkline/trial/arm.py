@@ -10,17 +10,20 @@ from typing import Any
 from trunkline.errors import exit_on_error
 from trunkline.plan.jobs import PairJob, read_job
 from trunkline.spec.recipes import Arm, GrpoRecipe
+from trunkline.startup import large_imports
 from trunkline.store.entries import write_json
 from trunkline.store.prepared import require_prepared
 from trunkline.store.store import Store
-from trunkline.train.device import device_name, open_device
-from trunkline.trial.grpo_arm import run_grpo_arm
-from trunkline.trial.memory import open_memory
 
 PR_SET_PDEATHSIG = 1
 
 
 def run_arm(job: PairJob, arm: Arm) -> dict[str, Any]:
+    with large_imports():
+        from trunkline.train.device import device_name, open_device
+        from trunkline.trial.grpo_arm import run_grpo_arm
+        from trunkline.trial.memory import open_memory
+
     recipe = job.recipe.arm(arm)
     device = open_device(recipe.device, job.recipe.threads, job.place)
     memory = open_memory(device, job.place)
@@ -28,7 +31,8 @@ def run_arm(job: PairJob, arm: Arm) -> dict[str, Any]:
         result = run_grpo_arm(recipe, device, memory)
     else:
         # Transformers takes seconds to import, which a GRPO arm is spared.
-        from trunkline.trial.finetune_arm import run_finetune_arm
+        with large_imports():
+            from trunkline.trial.finetune_arm import run_finetune_arm
 
         data, _ = require_prepared(Store(job.store), recipe.data.identity)
         result = run_finetune_arm(recipe, data, device, memory, job.place)

@@ -46,14 +46,16 @@ class CpuMemory:
     def settle(self) -> None:
         gc.collect()
         self.libc.malloc_trim(0)
-        self.baseline = _status_bytes("VmRSS")
+        self.baseline = _status_bytes("RssAnon")
         self.reset_peak()
 
     def reset_peak(self) -> None:
         CLEAR_REFS.write_text("5")
 
     def peak_mib(self) -> float:
-        return (_status_bytes("VmHWM") - self.baseline) / MIB
+        # Pages of mapped files, such as library code, come and go as the system likes.
+        mapped = _status_bytes("RssFile") + _status_bytes("RssShmem")
+        return (_status_bytes("VmHWM") - mapped - self.baseline) / MIB
 
     def cap(self, mib: int) -> None:
         limit, hard = _status_bytes("VmData") + mib * MIB, self.limits[1]

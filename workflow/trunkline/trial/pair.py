@@ -34,9 +34,9 @@ def run_pair(job: PairJob) -> None:
             "Plan and run in the same environment."
         )
     with tempfile.TemporaryDirectory() as folder:
-        result = {arm: _run_arm(job, arm, Path(folder)) for arm in pair.order}
+        result: dict[str, Any] = {arm: _run_arm(job, arm, Path(folder)) for arm in pair.order}
     name = result["a"]["device_name"]
-    with Store(job.store).new_run(pair.identity, pair.plain(), {**result}, name):
+    with Store(job.store).new_run(pair.identity, pair.plain(), result, name):
         say("storing the pair")
 
 

@@ -1,0 +1,8 @@
+# For machines whose Python is too old: create this environment, activate it, and run `make`.
+name: trunkline
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - make

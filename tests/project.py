@@ -1,0 +1,75 @@
+"""A copy of the workflow in a folder of its own, driven through real Snakemake."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+
+from studies import CORPUS, ROOT, write
+
+RUNS = "results/tables/horizon_runs.csv"
+FIGURE = "results/figures/horizon.pdf"
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root
+
+    @classmethod
+    def create(cls, root):
+        ignore = shutil.ignore_patterns("__pycache__")
+        for name in ("workflow", "profiles", "config", "resources"):
+            shutil.copytree(ROOT / name, root / name, ignore=ignore)
+        shutil.copy(ROOT / "Snakefile", root)
+        shutil.copy(CORPUS, root)
+        return cls(root)
+
+    def copy(self, root):
+        return Project(shutil.copytree(self.root, root))
+
+    def set_study(self, study):
+        write(study, self.root / "config" / "config.yaml")
+
+    def call(self, module, *arguments, **variables):
+        # The copy's own package comes first, so that a test can edit its code.
+        environment = os.environ | {"PYTHONPATH": str(self.root / "workflow")} | variables
+        return subprocess.run(
+            [sys.executable, "-m", module, *arguments],
+            cwd=self.root,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=900,
+        )
+
+    def entries(self):
+        """Each stored run, with what would change if it were written again."""
+        records = self.root.glob("*/**/runs/*/record.json")
+        return {path: (path.stat().st_ino, path.read_bytes()) for path in records}
+
+    def run(self, *arguments):
+        """Run Snakemake. Sets `output`, and returns the labels of the training jobs it started."""
+        before = self.entries()
+        done = self.call("snakemake", *arguments)
+        self.output = done.stdout
+        assert done.returncode == 0, done.stdout
+        trained = sorted(re.findall(r"^Job \d+: train (.*) \(log: ", done.stdout, re.MULTILINE))
+        after = self.entries()
+        assert before.items() <= after.items(), "a stored run was changed or lost"
+        if "-n" not in arguments:
+            assert len(after) - len(before) == len(trained)
+        return trained
+
+    def refusal(self, *arguments, **variables):
+        done = self.call("snakemake", *arguments, **variables)
+        assert done.returncode != 0
+        assert "Traceback" not in done.stdout, done.stdout
+        assert not self.entries()
+        return done.stdout
+
+    def table(self, name):
+        return pd.read_csv(self.root / "results" / "tables" / f"{name}.csv")

@@ -1,0 +1,96 @@
+"""Small studies, and ways to plan and run them without Snakemake."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from trunkline.cli.run import run
+from trunkline.plan.jobs import write_job
+from trunkline.plan.planner import make_plan, read_study
+from trunkline.spec.load import overlay
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+OUTSIDE = ROOT.parent / "shared" / "outside"
+CORPUS, CHAT = FIXTURES / "corpus.jsonl", FIXTURES / "chat.jsonl"
+
+
+def horizon(**changes):
+    base = {
+        "data": {"files": [str(CORPUS)]},
+        "tokenizer": {"vocab_size": 300},
+        "model": {"layers": 1, "width": 8, "heads": 2, "ffn_width": 16, "context": 16},
+        "batch_size": 4,
+        "schedule": {"warmup_steps": 5},
+        "horizons": [1, 2],
+        "grid": {"lr": [0.01]},
+    }
+    return {"horizon": overlay(base, changes)}
+
+
+def variants(base=None, **changes):
+    own = {
+        "data": {"files": [str(CHAT)]},
+        "tokenizer": {"vocab_size": 300},
+        "model": {"layers": 2, "width": 16, "heads": 2, "ffn_width": 32},
+        "steps": 4,
+        "batch_size": 4,
+        "max_length": 96,
+        "loss_chunk": 50,
+        "optimizer": {"lr": 0.01},
+    }
+    return {"variants": {"base": overlay(own, base or {}), **changes}}
+
+
+def oom(base=None, **changes):
+    own = {
+        "model": {"layers": 2, "width": 32, "heads": 2, "ffn_width": 64},
+        "response_length": 4,
+        "cap_mib": 32,
+    }
+    return {"oom": {"base": overlay(own, base or {}), **changes}}
+
+
+def write(study, path="study.yaml"):
+    text = study if isinstance(study, str) else yaml.safe_dump(study, sort_keys=False)
+    Path(path).write_text(text, encoding="utf-8")
+    return Path(path)
+
+
+def plan(study, **overrides):
+    return make_plan(*read_study([write(study)], overrides))
+
+
+def identities(study, **overrides):
+    return [run.identity for run in plan(study, **overrides).runs]
+
+
+def job_file(job):
+    path = Path(f"{job.recipe.identity}.json")
+    write_job(path, job)
+    return path
+
+
+def prepared(study, **overrides):
+    planned = plan(study, **overrides)
+    for job in planned.to_prepare.values():
+        run(job_file(job))
+    return planned
+
+
+def train(study, **overrides):
+    """Run what is missing, and return every run's record."""
+    planned = prepared(study, **overrides)
+    for missing in (item for item in planned.runs if not item.cached):
+        run(job_file(missing.job))
+    return [planned.store.read(item.identity) for item in planned.runs]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "trunkline", *map(str, arguments)]
+
+
+def trunkline(*arguments):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300)

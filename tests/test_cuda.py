@@ -1,0 +1,36 @@
+"""The CUDA path. These need a GPU, and no Snakemake."""
+
+import pytest
+import torch
+
+from studies import horizon, oom, train, variants
+from trunkline.tables.variants import compare
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_deterministic_chain_equals_the_run_from_scratch(precision):
+    settings = {"deterministic": True, "precision": precision}
+    _, chained = train(horizon(**settings), device="cuda")
+    (alone,) = train(horizon(horizons=[2], **settings), device="cuda", store="other")
+    assert chained.result["start_tokens"] > alone.result["start_tokens"] == 0
+    assert chained.result["loss"] == alone.result["loss"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_losses_agree(precision):
+    (pair,) = train(variants({"precision": precision, "packing": True}), device="cuda")
+    assert compare(pair.result["a"], pair.result["b"], {precision})["verdict"] == "agrees"
+
+
+def test_a_resident_pool_runs_a_capped_gpu_out_of_memory():
+    model = {"layers": 4, "width": 256, "heads": 4, "ffn_width": 704}
+    sizes = {
+        "response_length": 128,
+        "actor_micro_batch": 32,
+        "cap_mib": 1024,
+        "engine_fraction": 0.8,
+    }
+    (pair,) = train(oom({"model": model, **sizes}), device="cuda")
+    assert [pair.result[arm]["status"] for arm in "ab"] == ["completed", "actor_update_oom"]

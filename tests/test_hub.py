@@ -1,0 +1,93 @@
+"""Tokenizers and models from the Hub. Tests that need it skip where it cannot be reached."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from project import Project
+from studies import CHAT, CORPUS, horizon, plan, prepared, train, trunkline, variants, write
+from trunkline.data.rows import ChatRows
+from trunkline.data.stream import map_tokens
+from trunkline.errors import InputError
+from trunkline.plan.hub import Pins
+from trunkline.train.finetune import Finetuning
+
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def with_gpt2(vocab_size=50_257):
+    tokenizer = {"hub": GPT2, "vocab_size": vocab_size}
+    return horizon(tokenizer=tokenizer, horizons=[0.002])
+
+
+def from_hub(name, **base):
+    return variants({"model": {"hub": name}, "tokenizer": None, **base})
+
+
+def need(name):
+    pins = Pins(Path("probe.lock"))
+    try:
+        pins.pin(name, None, "")
+    except InputError:
+        pytest.skip(f"the Hub does not serve {name} here")
+    if pins.unreachable:
+        pytest.skip("the Hub cannot be reached")
+
+
+def test_a_hub_tokenizer_is_pinned_once_and_gives_transformers_tokens(monkeypatch):
+    need(GPT2)
+    (record,) = train(with_gpt2())
+    (commit,) = json.loads(Path("trunkline.lock").read_text()).values()
+    assert record.recipe["data"]["tokenizer"] == {"hub": GPT2, "revision": commit}
+    (folder,) = Path("results/store/data").iterdir()
+    stream = [token for name in ("train", "validation") for token in map_tokens(folder, name)]
+    peer = AutoTokenizer.from_pretrained(GPT2)
+    texts = [json.loads(line)["text"] for line in CORPUS.read_text(encoding="utf-8").splitlines()]
+    assert sorted(stream) == sorted(t for text in texts for t in [*peer.encode(text), 50_256])
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    done = trunkline("plan", "--configfile", "study.yaml", "--json")
+    assert (json.loads(done.stdout)["horizon"]["cached"], done.stderr) == (1, "")
+    with pytest.raises(InputError, match='Set its "vocab_size" to 50257'):
+        plan(with_gpt2(50_000))
+
+
+def test_without_the_hub_a_dry_run_warns_and_a_real_one_stops(tmp_path):
+    project = Project.create(tmp_path / "project")
+    project.set_study(with_gpt2())
+    dry = project.call("snakemake", "-n", HF_HUB_OFFLINE="1")
+    assert dry.returncode == 0
+    assert "its runs count as not cached" in dry.stdout
+    assert f"cannot run until {GPT2}@main is pinned" in project.refusal(HF_HUB_OFFLINE="1")
+    assert not (project.root / "trunkline.lock").exists()
+
+
+def test_a_name_that_is_no_repository_is_refused():
+    write(from_hub("not a/valid/name"))
+    done = trunkline("plan", "--configfile", "study.yaml")
+    assert done.returncode == 2
+    assert re.search(r"variants.base.model: the Hub has no tokenizer", done.stderr)
+
+
+def test_a_chat_templates_assistant_turns_are_the_targets():
+    need(SMOL)
+    prepared(from_hub(SMOL))
+    (folder,) = Path("results/store/data").iterdir()
+    decode = AutoTokenizer.from_pretrained(SMOL).decode
+    taught = [decode(row[row >= 0]) for row in ChatRows(folder, 512, False, 0).take(0, 48).targets]
+    rows = [json.loads(line)["messages"] for line in CHAT.read_text(encoding="utf-8").splitlines()]
+    spoken = ["".join(turn["content"] + "<|im_end|>\n" for turn in row[1::2]) for row in rows]
+    assert sorted(taught) == sorted(spoken)
+
+
+def test_a_pretrained_model_gets_the_same_gradient_from_both_losses():
+    need(GPT2)
+    planned = prepared(from_hub(GPT2, batch_size=2, max_length=32))
+    pair = planned.runs[0].job.recipe
+    data, cpu = planned.store.data_path(pair.a.data.identity), torch.device("cpu")
+    a, b = (torch.tensor(Finetuning(r, data, cpu, "").first_gradient()) for r in (pair.a, pair.b))
+    assert (a - b).norm() < 1e-4 * a.norm()

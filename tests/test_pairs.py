@@ -1,0 +1,103 @@
+"""Pairs in real processes, under real caps."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from studies import command, job_file, oom, plan, train, trunkline
+from trunkline.tables.oom import PHASES, oom_tables
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory caps need Linux")
+
+SIZED = {
+    "model": {"layers": 2, "width": 128, "heads": 4, "ffn_width": 352},
+    "response_length": 32,
+    "cap_mib": 48,
+}
+
+
+def pair(**base):
+    study = oom(SIZED | base)
+    (record,) = train(study)
+    return record.result["a"], record.result["b"], oom_tables([(record, plan(study).runs[0].names)])
+
+
+def test_both_arms_give_the_same_weights_and_release_saves_the_pool():
+    release, resident, tables = pair(actor_micro_batch=2)
+    assert release["status"] == resident["status"] == "completed"
+    assert min(release["grad_norms"]) > 0
+    assert release["weights_sha256"] == resident["weights_sha256"]
+    assert tuple(release["peaks_mib"]) == tuple(resident["peaks_mib"]) == PHASES
+    # The engine's share is half of the cap.
+    saved = {phase: resident["peaks_mib"][phase] - release["peaks_mib"][phase] for phase in PHASES}
+    assert saved["actor_update"] == pytest.approx(24, abs=3)
+    assert saved["initializing"] == pytest.approx(0, abs=1)
+    assert tables["oom_pairs"]["both_success"].item() == 1
+
+
+def test_an_arm_that_runs_out_is_a_result_with_its_phase():
+    release, resident, tables = pair(actor_micro_batch=32)
+    assert (release["status"], resident["status"]) == ("completed", "actor_update_oom")
+    assert resident["failed_step"] == 1
+    assert resident["peaks_mib"]["actor_update"] == pytest.approx(48, abs=3)
+    assert tables["oom_pairs"]["release_rescues_failure"].item() == 1
+    assert tables["oom_pairs"]["resident_minus_release_peak_mib"].isna().all()
+    assert list(tables["oom_phases"].query("ran_out")["phase"]) == ["actor_update"]
+
+
+@pytest.mark.parametrize(
+    ("fraction", "status"), [(0.02, "rollout_init_memory"), (0.99, "initializing_oom")]
+)
+def test_an_engine_that_cannot_start_fails_in_both_arms(fraction, status):
+    release, resident, _ = pair(engine_fraction=fraction)
+    assert release["status"] == resident["status"] == status
+
+
+def started_arm():
+    planned = plan(oom({"steps": 100_000}))
+    job = subprocess.Popen(
+        command("run", job_file(planned.runs[0].job)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert any(" step " in line for line in job.stdout)
+    return job, int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text()), planned.store
+
+
+def test_a_killed_arm_is_no_result():
+    job, arm, store = started_arm()
+    os.kill(arm, signal.SIGKILL)
+    assert "arm a was killed by signal 9" in job.communicate(timeout=60)[0]
+    assert job.returncode == 3
+    assert store.identities() == []
+
+
+def test_an_arm_ends_with_its_job():
+    job, arm, _ = started_arm()
+    job.kill()
+    job.wait()
+
+    def running():
+        try:
+            return "zombie" not in Path(f"/proc/{arm}/status").read_text()
+        except OSError:
+            return False
+
+    deadline = time.monotonic() + 30
+    while running() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not running()
+
+
+def test_a_pair_planned_for_other_libraries_is_refused():
+    job = plan(oom()).runs[0].job
+    other = job.recipe.model_copy(update={"libraries": {"torch": "0.1"}})
+    done = trunkline("run", job_file(job.model_copy(update={"recipe": other})))
+    assert done.returncode == 2
+    assert "planned for {'torch': '0.1'}" in done.stderr
