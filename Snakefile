@@ -20,5 +20,5 @@ include: "workflow/rules/figures.smk"
 
 
 onstart:
-    with one_message():
+    with exit_on_error():
         launch.begin()

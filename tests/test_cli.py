@@ -43,6 +43,12 @@ def test_show_and_diff_know_stored_and_planned_runs():
     assert as_json("diff", planned, planned)["differences"] == []
 
 
+def test_a_name_prints_in_any_locale(monkeypatch):
+    write(oom(configurations={"größer": {}}))
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert r"gr\xf6\xdfer seed=42" in trunkline("plan", "--runs", *STUDY).stdout
+
+
 def test_forget_drops_the_run_and_its_trunk():
     short, long = train(horizon())
     assert as_json("forget", long.identity[:8]) == {"forgotten": [long.identity]}

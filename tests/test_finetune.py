@@ -174,6 +174,12 @@ def test_a_bad_conversation_is_named(row, message):
         arm(data={"files": ["chat.jsonl"]})
 
 
+def test_roles_may_be_typed_in_any_case():
+    Path("chat.jsonl").write_text('{"messages": [{"role": "User ", "content": "Hi"}]}')
+    file = SourceFile(path=Path("chat.jsonl"), format="jsonl", sha256="", size=0)
+    assert [turns for _, turns in conversations([file])] == [[("user", "Hi")]]
+
+
 def test_a_limit_that_leaves_no_targets_is_refused():
     with pytest.raises(InputError, match="no conversation has an assistant's token"):
         arm(max_length=4)

@@ -52,9 +52,9 @@ def test_the_chunked_loss_agrees_in_less_memory(project):
 
 
 def test_an_arm_runs_out_of_memory_and_the_summary_calls_it_a_demonstration(project):
-    pairs = project.table("oom_pairs").fillna("")
+    pairs = project.table("oom_pairs")
     assert list(pairs["release_success"]) == [1, 1]
-    assert list(pairs["resident_failure_kind"]) == ["", "actor_update_oom"]
+    assert list(pairs["resident_failure_kind"].fillna("")) == ["", "actor_update_oom"]
     assert "This study is a demonstration" in (project.root / "results/summary.md").read_text()
 
 

@@ -57,7 +57,7 @@ def test_cuda_without_a_gpu_never_falls_back(project):
 
 def test_a_target_of_an_absent_section_is_named(project):
     project.set_study(horizon())
-    assert 'this target needs a "oom" section' in project.refusal("results/figures/oom.pdf")
+    assert 'this target needs the "oom" section' in project.refusal("results/figures/oom.pdf")
 
 
 def test_a_diverged_run_is_a_result_and_the_sweep_goes_on(project):

@@ -1,5 +1,3 @@
-import contextlib
-import os
 import shlex
 import sys
 
@@ -13,15 +11,9 @@ from trunkline.plan.planner import make_plan, read_study
 TRUNKLINE = f"{shlex.quote(sys.executable)} -m trunkline"
 
 
-@contextlib.contextmanager
-def one_message():
-    with exit_on_error():
-        yield
-
-
 if workflow.is_main_process:
     # Not `config`: Snakemake would merge a given study into the default one.
-    with one_message():
+    with exit_on_error():
         given = workflow.config_settings
         launch = HeadLaunch(make_plan(*read_study(given.configfiles, given.config)))
 else:
@@ -45,13 +37,13 @@ def job_threads(wildcards):
 
 
 def proposed_manifest(wildcards):
-    with one_message():
+    with exit_on_error():
         path = str(launch.proposal(wildcards.part))
     return path if wildcards.part in launch.outdated else ancient(path)
 
 
 def receipts(section):
-    return lambda wildcards: launch.receipts(section)
+    return exit_on_error()(lambda wildcards: launch.receipts(section))
 
 
 def section_tables(wildcards):

@@ -1,5 +1,8 @@
 """The `trunkline` command."""
 
+import io
+import sys
+
 import typer
 
 from trunkline.cli import plan, records, run, steps
@@ -19,5 +22,8 @@ for step in (run.run, steps.tabulate, steps.analyse, steps.draw, steps.summarize
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A study's names must not end a job on a node whose locale cannot spell them.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with exit_on_error():
         app(prog_name="trunkline")

@@ -39,7 +39,10 @@ def _turns(row: dict[str, Any], place: str) -> list[Turn]:
     messages = row["messages"]
     if not isinstance(messages, list) or not all(isinstance(item, dict) for item in messages):
         raise InputError(f'{place}: "messages" must be a list of objects with "role" and "content"')
-    turns = [Turn(text_of(m, "role", place), text_of(m, "content", place)) for m in messages]
+    turns = [
+        Turn(text_of(item, "role", place).strip().lower(), text_of(item, "content", place))
+        for item in messages
+    ]
     for turn in turns:
         if turn.role not in ROLES:
             raise InputError(f'{place}: unknown role "{turn.role}". Use {", ".join(ROLES)}.')

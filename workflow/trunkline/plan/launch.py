@@ -95,7 +95,7 @@ class HeadLaunch(Launch):
 
     def _require(self, part: str) -> None:
         if part in outputs.SECTIONS and part not in self.plan.sections:
-            raise InputError(f'{self.plan.origin}: this target needs a "{part}" section')
+            raise InputError(f'{self.plan.origin}: this target needs the "{part}" section')
 
     def begin(self) -> None:
         """Called once Snakemake holds its lock and is about to run jobs."""

@@ -73,7 +73,7 @@ class CpuMemory:
         resource.setrlimit(resource.RLIMIT_DATA, self.limits)
 
     def unpin(self) -> None:
-        """Let malloc reuse freed blocks again, as it does by default, so that times are true."""
+        """Let malloc reuse freed blocks again, up to the largest that it would keep by itself."""
         self.libc.mallopt(M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
         self.libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGEST_MMAP_THRESHOLD)
 

@@ -1,0 +1,38 @@
+"""How often the fit's 95% intervals hold the truth, on simulated sweeps like the published one."""
+
+import numpy as np
+
+from trunkline.analysis.fit import Array, Curve, Fit
+
+TOKENS = 20_403_520 * np.array([20.0, 40, 80, 120, 160])
+TRUTH = Curve(3.15, 1800.0, 0.42)
+SWEEPS = 2000
+OWN_SD, SHARED_SD = 0.002, 0.004
+NOISES = ("independent", "shared shift", "shared slope", "walk along the trunk")
+
+
+def noise(kind: str, seeds: int, generator: np.random.Generator) -> Array:
+    own = generator.normal(0, OWN_SD, (len(TOKENS), seeds))
+    shared = generator.normal(0, SHARED_SD, seeds)
+    slope = np.linspace(1, -1, len(TOKENS))[:, None]
+    return dict(zip(NOISES, (own, own + shared, own + slope * shared, own.cumsum(0)), strict=True))[
+        kind
+    ]
+
+
+def coverage(kind: str, seeds: int) -> Array:
+    generator, hits = np.random.default_rng(1), np.zeros(2)
+    for _ in range(SWEEPS):
+        fit = Fit(TOKENS, TRUTH(TOKENS)[:, None] + noise(kind, seeds, generator))
+        (low, high), (below, above) = fit.alpha_interval(), fit.band(TOKENS[-1:])[:, 0]
+        hits += [low <= TRUTH.alpha <= high, below <= TRUTH(TOKENS)[-1] <= above]
+    return hits / SWEEPS
+
+
+if __name__ == "__main__":
+    for kind in NOISES:
+        for seeds in (1, 2, 3):
+            alpha, band = coverage(kind, seeds)
+            print(
+                f"{kind:21} {seeds} seed(s)  alpha {alpha:.1%}  longest horizon's loss {band:.1%}"
+            )
