@@ -1,18 +1,25 @@
 PYTHON ?= python3
+# For an older driver: TORCH=installed takes the torch that $(PYTHON) has, TORCH=2.8.0 another
+# version, and TORCH_INDEX=URL another build.
+TORCH ?= 2.13.0
+TORCH_INDEX ?=
+
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
+PIP := $(BIN)/python -m pip install --quiet
+SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+TORCH_FOLDER := import os, torch; print(os.path.dirname(torch.__path__[0]))
 
 .PHONY: run setup test lint bench
 
 # Extra flags go to Snakemake: make ARGS="--configfile config/tiny.yaml"
 run: setup
-	$(BIN)/snakemake $(ARGS)
+	$(BIN)/python -m snakemake $(ARGS)
 
 setup: $(VENV)/.installed
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.linters
 	$(BIN)/ruff check .
@@ -24,13 +31,24 @@ lint: $(VENV)/.linters
 bench: setup
 	$(BIN)/python benchmarks/workflow_times.py
 	$(BIN)/python benchmarks/interval_coverage.py
+	$(BIN)/python benchmarks/faults.py
 
-$(VENV)/.installed: pyproject.toml envs/constraints.txt
+# Torch is chosen once. To choose again, delete .venv.
+$(VENV)/.torch:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Trunkline needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(PIP) --editable '.[test]'
+	$(PYTHON) -m venv $(VENV)
+ifeq ($(TORCH),installed)
+	@$(PYTHON) -c 'import importlib.util, sys; importlib.util.find_spec("torch") or sys.exit("TORCH=installed, but " + sys.executable + " has no torch")'
+	$(PYTHON) -c '$(TORCH_FOLDER)' > "$$($(BIN)/python -c '$(SITE_PACKAGES)')/installed-torch.pth"
+else
+	$(PIP) torch==$(TORCH) $(if $(TORCH_INDEX),--index-url '$(TORCH_INDEX)')
+endif
+	touch $@
+
+$(VENV)/.installed: pyproject.toml envs/constraints.txt | $(VENV)/.torch
+	$(PIP) --constraint envs/constraints.txt --editable '.[test]'
 	touch $@
 
 $(VENV)/.linters: $(VENV)/.installed
-	$(PIP) --editable '.[lint]'
+	$(PIP) --constraint envs/constraints.txt --editable '.[lint]'
 	touch $@

@@ -15,6 +15,7 @@ rule published:
 
 
 include: "workflow/rules/train.smk"
+include: "workflow/rules/cluster.smk"
 include: "workflow/rules/tables.smk"
 include: "workflow/rules/figures.smk"
 

@@ -1,4 +1,14 @@
+import os
+from pathlib import Path
+
 import pytest
+
+# No test may reach a real cluster. Those that need one start their own.
+os.environ["SLURM_CONF"] = str(Path(__file__).with_name("no-cluster.conf"))
+for name in ("SLURM_JOB_ID", "SNAKEMAKE_PROFILE"):
+    os.environ.pop(name, None)
+# Tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -28,7 +28,7 @@ class Project:
         return cls(root)
 
     def copy(self, root):
-        return Project(shutil.copytree(self.root, root))
+        return type(self)(shutil.copytree(self.root, root))
 
     def set_study(self, study):
         write(study, self.root / "config" / "config.yaml")

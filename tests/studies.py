@@ -6,10 +6,10 @@ from pathlib import Path
 
 import yaml
 
-from trunkline.cli.run import run
 from trunkline.plan.jobs import write_job
 from trunkline.plan.planner import make_plan, read_study
 from trunkline.spec.load import overlay
+from trunkline.worker.runner import run_job
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -68,7 +68,7 @@ def identities(study, **overrides):
 
 
 def job_file(job):
-    path = Path(f"{job.recipe.identity}.json")
+    path = Path(f"{job.identity}.json")
     write_job(path, job)
     return path
 
@@ -76,7 +76,7 @@ def job_file(job):
 def prepared(study, **overrides):
     planned = plan(study, **overrides)
     for job in planned.to_prepare.values():
-        run(job_file(job))
+        run_job(job_file(job))
     return planned
 
 
@@ -84,8 +84,17 @@ def train(study, **overrides):
     """Run what is missing, and return every run's record."""
     planned = prepared(study, **overrides)
     for missing in (item for item in planned.runs if not item.cached):
-        run(job_file(missing.job))
+        run_job(job_file(missing.job))
     return [planned.store.read(item.identity) for item in planned.runs]
+
+
+def outcome(record, store="results/store"):
+    """All of a sweep's run that must not depend on how it was trained."""
+    files = {
+        path.name: path.read_bytes()
+        for path in Path(store).glob(f"*/{record.identity}/*.safetensors")
+    }
+    return record.identity, record.result["status"], record.result["loss"], files
 
 
 def command(*arguments):

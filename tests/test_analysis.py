@@ -73,6 +73,7 @@ def test_a_rate_at_which_one_seed_diverged_cannot_win():
         ([3.0, 3.1, 3.2, 3.3], False, "the loss does not fall at every horizon"),
         ([3.0, 3.0, 3.0, 3.0], False, "the loss does not fall at every horizon"),
         ([4.0, 3.9, 3.7, 3.3, 2.5], True, "E is at its bound"),
+        ([5.2, 4.6, 3.9, 3.5, 3.3], True, "the form predicts the longest horizon poorly"),
         ([4.0, 3.0, 3.01, 3.0, 3.01], True, "alpha is at its bound"),
     ],
 )

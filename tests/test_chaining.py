@@ -9,15 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from studies import command, horizon, job_file, plan, prepared, train
+from studies import command, horizon, job_file, outcome, plan, prepared, train
 from trunkline.store.states import saved_states
 from trunkline.train.pretrain import Pretraining
-
-
-def outcome(record, store="results/store"):
-    folder = Path(store, "runs", record.identity)
-    files = {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
-    return record.identity, record.result["status"], record.result["loss"], files
+from trunkline.train.ranks import Ranks
 
 
 def from_scratch(length, **changes):
@@ -116,9 +111,9 @@ def test_a_diverged_chain_equals_the_diverged_run_from_scratch(lr):
 
 def test_the_result_is_the_mean_over_every_validation_token():
     (record,) = train(horizon(horizons=[1]))
-    run = Pretraining(plan(horizon(horizons=[1])).runs[0].job)
+    run = Pretraining(plan(horizon(horizons=[1])).runs[0].job, torch.device("cpu"), Ranks())
     run.model.load_state_dict(
-        load_file(f"results/store/runs/{record.identity}/weights.safetensors")
+        load_file(f"results/store/weights/{record.identity}/weights.safetensors")
     )
     stream = torch.frombuffer(
         bytearray((run.data / "validation.bin").read_bytes()), dtype=torch.int16

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from studies import horizon, oom, train, variants
+from studies import horizon, job_file, oom, prepared, train, variants
+from trunkline.store.rates import known_rate
 from trunkline.tables.variants import compare
+from trunkline.worker.runner import run_job
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -22,6 +24,18 @@ def test_a_deterministic_chain_equals_the_run_from_scratch(precision):
 def test_the_losses_agree(precision):
     (pair,) = train(variants({"precision": precision, "packing": True}), device="cuda")
     assert compare(pair.result["a"], pair.result["b"], {precision})["verdict"] == "agrees"
+
+
+def test_a_pilot_passes_and_measures():
+    planned = prepared(horizon(deterministic=True, precision="bf16"), device="cuda")
+    run_job(job_file(job := planned.runs[0].job.as_pilot()))
+    assert known_rate(planned.store, job.rate_key)["tokens_per_second"] > 0
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_match_one():
+    one, two = (train(horizon(horizons=[0.5], ranks=n), device="cuda")[0] for n in (1, 2))
+    assert two.result["loss"] == pytest.approx(one.result["loss"], abs=1e-4)
 
 
 def test_a_resident_pool_runs_a_capped_gpu_out_of_memory():

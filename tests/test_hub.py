@@ -5,16 +5,28 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 from transformers import AutoTokenizer
 
 from project import Project
-from studies import CHAT, CORPUS, horizon, plan, prepared, train, trunkline, variants, write
+from studies import (
+    CHAT,
+    CORPUS,
+    horizon,
+    job_file,
+    plan,
+    prepared,
+    train,
+    trunkline,
+    variants,
+    write,
+)
 from trunkline.data.rows import ChatRows
 from trunkline.data.stream import map_tokens
 from trunkline.errors import InputError
 from trunkline.plan.hub import Pins
-from trunkline.train.finetune import Finetuning
+from trunkline.plan.tasks import Tasks
+from trunkline.spec.site import Site
+from trunkline.tables.variants import compare
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -84,10 +96,14 @@ def test_a_chat_templates_assistant_turns_are_the_targets():
     assert sorted(taught) == sorted(spoken)
 
 
-def test_a_pretrained_model_gets_the_same_gradient_from_both_losses():
+def test_after_the_fetch_step_a_pair_needs_no_network(monkeypatch, tmp_path):
     need(GPT2)
-    planned = prepared(from_hub(GPT2, batch_size=2, max_length=32))
-    pair = planned.runs[0].job.recipe
-    data, cpu = planned.store.data_path(pair.a.data.identity), torch.device("cpu")
-    a, b = (torch.tensor(Finetuning(r, data, cpu, "").first_gradient()) for r in (pair.a, pair.b))
-    assert (a - b).norm() < 1e-4 * a.norm()
+    tasks = Tasks(plan(from_hub(GPT2, steps=1, batch_size=1, max_length=32)), Site())
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty cache"))
+    for task in tasks.by_identity.values():
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0" if task.stage == "fetch" else "1")
+        done = trunkline("run", job_file(task.jobs[0]))
+        assert done.returncode == 0, done.stderr
+    result = tasks.plan.store.read(task.identity).result
+    assert compare(result["a"], result["b"], {"fp32"})["verdict"] == "agrees"
+    assert result["b"]["losses"][0] < 8  # A model that was not loaded would be at 10.8.

@@ -1,44 +1,83 @@
+import argparse
+import os
 import shlex
 import sys
 
-from trunkline.errors import exit_on_error
-from trunkline.plan import outputs
-from trunkline.plan.launch import LAUNCHES, HeadLaunch, Launch
+from snakemake.cli import get_profile_dir
+
+from trunkline.errors import InputError, exit_on_error
+from trunkline.plan import outputs, resources as slurm
+from trunkline.plan.cluster import ClusterLaunch, JobSide
+from trunkline.plan.launch import LAUNCHES, HeadLaunch
 from trunkline.plan.manifests import current_path
 from trunkline.plan.planner import make_plan, read_study
+from trunkline.spec.site import load_site
 
 # Snakemake's own interpreter, so that its environment need not be activated.
 TRUNKLINE = f"{shlex.quote(sys.executable)} -m trunkline"
 
 
-if workflow.is_main_process:
+def site_of_profile():
+    """A profile with a site.yaml beside it is a cluster's. Snakemake does not say which it loaded."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--profile", action="append")
+    named = parser.parse_known_args()[0].profile or [os.environ.get("SNAKEMAKE_PROFILE")]
+    for name in filter(None, reversed(named)):
+        # With --directory, we are no longer where the name was typed.
+        found = get_profile_dir(name) or get_profile_dir(os.path.join(os.getenv("PWD", ""), name))
+        if found and (found[0] / "site.yaml").exists():
+            return load_site(found[0] / "site.yaml")
+
+
+def start_launch():
     # Not `config`: Snakemake would merge a given study into the default one.
-    with exit_on_error():
-        given = workflow.config_settings
-        launch = HeadLaunch(make_plan(*read_study(given.configfiles, given.config)))
-else:
-    launch = Launch()
+    given = workflow.config_settings
+    plan = make_plan(*read_study(given.configfiles, given.config))
+    # Cluster jobs would otherwise open the study again, in whatever state it is by then.
+    given.configfiles, given.config_args = [], None
+    site = site_of_profile()
+    return ClusterLaunch(plan, site) if site else HeadLaunch(plan)
+
+
+with exit_on_error():
+    launch = start_launch() if workflow.is_main_process else JobSide()
+
+if type(launch) is not HeadLaunch:
+    # Snakemake puts this into each cluster job's command line without quotes.
+    sys.executable = shlex.quote(sys.executable)
 
 
 wildcard_constraints:
     identity="[0-9a-f]{64}",
     launch="[0-9a-f-]+",
+    stage="prepare|pilot|train",
     folder="results|results/published",
     section="|".join(outputs.SECTIONS),
 
 
 def job_label(wildcards):
-    return launch.job(wildcards.launch, wildcards.identity).label
+    return launch.jobs[wildcards.identity].label
 
 
+@exit_on_error()
 def job_threads(wildcards):
-    local = workflow.is_main_process and workflow.local_exec
-    return launch.threads(wildcards.launch, wildcards.identity, workflow.cores if local else None)
+    if workflow.non_local_exec and not workflow.dryrun:
+        raise InputError("a cluster needs a profile with a site.yaml: --profile profiles/slurm")
+    return launch.threads(wildcards.identity, workflow.cores)
 
 
+def task_resources():
+    def getter(name):
+        return lambda wildcards, attempt: launch.resource(
+            name, wildcards.launch, wildcards.identity, attempt
+        )
+
+    return {name: getter(name) for name in slurm.NAMES}
+
+
+@exit_on_error()
 def proposed_manifest(wildcards):
-    with exit_on_error():
-        path = str(launch.proposal(wildcards.part))
+    path = str(launch.proposal(wildcards.part))
     return path if wildcards.part in launch.outdated else ancient(path)
 
 

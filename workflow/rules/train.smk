@@ -1,4 +1,4 @@
-# The only declared outputs are receipts. The work itself goes into the store.
+# Training on this machine. The only declared outputs are receipts: the work goes into the store.
 
 
 rule prepare:
@@ -15,7 +15,7 @@ rule prepare:
     message:
         "{params.label} (log: {log})"
     shell:
-        "RAYON_NUM_THREADS={threads} {TRUNKLINE} run {params.job:q} &> {log:q}"
+        "RAYON_NUM_THREADS={threads} {TRUNKLINE} run {params.job:q} --log {log:q} &> {log:q}"
 
 
 rule train:
@@ -32,4 +32,4 @@ rule train:
     message:
         "train {params.label} (log: {log})"
     shell:
-        "{TRUNKLINE} run {params.job:q} &> {log:q}"
+        "{TRUNKLINE} run {params.job:q} --log {log:q} &> {log:q}"

@@ -1,24 +1,39 @@
 """Failures that the user is told about in one message, with no traceback."""
 
+import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class TrunklineError(Exception):
-    exit_code: int
+    exit_code = 3
+    # Whether running the same job again could end otherwise.
+    worth_a_retry = True
 
 
 class InputError(TrunklineError):
     """What the user gave cannot be used. The message says where, what, and what to do."""
 
     exit_code = 2
+    worth_a_retry = False
 
 
 class InfrastructureError(TrunklineError):
     """The machine failed, not the recipe. Nothing is cached, and another attempt may succeed."""
 
-    exit_code = 3
+
+class DiskFullError(TrunklineError):
+    worth_a_retry = False
+
+
+class OutOfTimeError(TrunklineError):
+    """The job's time is nearly up. Its work is saved, and the next job carries on."""
+
+
+class StalledError(OutOfTimeError):
+    """Time ran out with nothing gained, so a job of the same length would not help."""
 
 
 def warn(message: str) -> None:
@@ -26,13 +41,26 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def exit_on_error() -> Iterator[None]:
+def naming_os_errors(writing: Path | None = None) -> Iterator[None]:
+    """A failed write does not know its file, so `writing` says what was being made."""
     try:
         yield
+    except OSError as error:
+        path = writing or error.filename
+        place = f"{path}: " if path else ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFullError(
+                f"{place}the disk is full, or its quota is used up. What was stored before is "
+                "whole. Free some space (see `trunkline gc`) and start again."
+            ) from None
+        raise InfrastructureError(f"{place}{error.strerror or error}") from error
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    try:
+        with naming_os_errors():
+            yield
     except TrunklineError as error:
         print(error, file=sys.stderr, flush=True)
         sys.exit(error.exit_code)
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        print(f"{place}{error.strerror or error}", file=sys.stderr, flush=True)
-        sys.exit(InfrastructureError.exit_code)

@@ -1,9 +1,15 @@
 """Lines for a job's log, so that `tail -f` shows how far a long job has come."""
 
+import json
+import os
 import time
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 REPORT_SECONDS = 5.0
+# Names a file for the latest report, which `trunkline status` reads.
+FILE_VARIABLE = "TRUNKLINE_PROGRESS"
 
 
 def say(message: str) -> None:
@@ -28,3 +34,13 @@ class Progress:
         left = timedelta(seconds=round((self.total - done) / max(rate, 1e-9)))
         parts = [f"{self.unit} {done:,}/{self.total:,}", detail, f"{rate:,.1f}/s", f"{left} left"]
         say("  ".join(part for part in parts if part))
+        if name := os.environ.get(FILE_VARIABLE):
+            at = {
+                "unit": self.unit,
+                "done": done,
+                "total": self.total,
+                "seconds_left": left.total_seconds(),
+            }
+            with suppress(OSError):
+                Path(f"{name}.new").write_text(json.dumps(at))
+                Path(f"{name}.new").replace(name)

@@ -13,6 +13,8 @@ COLUMNS = [
     *("method", "E", "A", "alpha", "alpha_low", "alpha_high", "holdout_error"),
     *("horizons", "E_without_shortest", "alpha_without_shortest", "note"),
 ]
+# A held-out error, as a share of what the longest horizon gained over the one before.
+POOR_PREDICTION = 0.25
 
 
 class Scaling:
@@ -45,6 +47,10 @@ class Scaling:
             notes.append("three points fit exactly and prove nothing")
         if self.fit and self.fit.at_bound:
             notes.append(f"{'alpha' if self.fit.curve.E else 'E'} is at its bound")
+        if self.without_longest and abs(self.holdout_error) > POOR_PREDICTION * abs(
+            self.mean[-2] - self.mean[-1]
+        ):
+            notes.append("the form predicts the longest horizon poorly")
         if self.fit and self.losses.shape[1] == 1:
             notes.append("with one seed, noise that the horizons share is not in the interval")
         return notes

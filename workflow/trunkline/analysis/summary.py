@@ -15,6 +15,10 @@ DEMONSTRATION = (
     "**This study is a demonstration.** Its models, budgets and memory caps were sized to show "
     "each kind of outcome on a laptop, so its numbers are no evidence about training at scale."
 )
+PARTIAL_WARNING = (
+    "**These results are partial** ({counts}). Winners, fits and counts can change as more runs "
+    "finish, and those that finish first are no fair sample. Do not publish them."
+)
 CREDIT = (
     "These are other people's results, put through Trunkline's analysis: the WSD horizon study of "
     "WangZesen/tiny-llm, the benchmark runs of huggingface/trl pull requests 5575 and 5676, and "
@@ -99,7 +103,9 @@ def horizon_section(tables: Tables) -> Iterator[str]:
             "tried (edge), so a better one may lie outside the grid."
         )
     if lacking := runs.groupby(["method", "horizon"]).ngroups - len(best):
-        caveats.append(f"No winner at {_count(lacking, 'horizon')}: every configuration diverged.")
+        caveats.append(
+            f"No winner at {_count(lacking, 'horizon')}: nothing completed with every seed."
+        )
     if "passes" in runs and (passes := runs["passes"].max()) > 1:
         caveats.append(
             f"The longest runs read the corpus {passes:.2f} times, which bends the curve."

@@ -28,9 +28,15 @@ def winners(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def winning_losses(runs: pd.DataFrame, best: pd.DataFrame, method: str) -> pd.DataFrame:
-    """One method's winning runs, with a row for each token count and a column for each seed."""
+def winning_runs(runs: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
     keys = ["method", "horizon", *TUNED]
-    chosen = best.loc[best["method"] == method, keys]
-    won = runs.merge(chosen, on=keys) if len(chosen) else runs.iloc[:0]
-    return won.pivot(index="tokens", columns="seed", values="loss")
+    return runs.merge(best[keys], on=keys) if len(best) else runs.iloc[:0]
+
+
+def winning_losses(runs: pd.DataFrame, best: pd.DataFrame, method: str) -> pd.DataFrame:
+    """One method's winning runs, with a row for each token count and a column for each seed.
+
+    In an unfinished sweep, only the seeds that every horizon has.
+    """
+    won = winning_runs(runs, best[best["method"] == method])
+    return won.pivot(index="tokens", columns="seed", values="loss").dropna(axis=1).dropna(how="all")

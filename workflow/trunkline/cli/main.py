@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from trunkline.cli import plan, records, run, steps
+from trunkline.cli import partial, plan, records, run, status, steps, upkeep
 from trunkline.errors import exit_on_error
 
 app = typer.Typer(
@@ -14,10 +14,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (plan.plan, records.show, records.diff, records.forget):
+for command in (
+    *(plan.plan, status.status, partial.partial, records.show, records.diff),
+    *(upkeep.verify, upkeep.gc, upkeep.forget),
+):
     app.command()(command)
 # What the rules call.
-for step in (run.run, steps.tabulate, steps.analyse, steps.draw, steps.summarize):
+for step in (run.run, run.task, steps.tabulate, steps.analyse, steps.draw, steps.summarize):
     app.command(hidden=True)(step)
 
 

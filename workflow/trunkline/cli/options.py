@@ -1,4 +1,4 @@
-"""The options that commands share."""
+"""The options and the ways of printing that commands share."""
 
 import json
 from pathlib import Path
@@ -29,6 +29,19 @@ def chosen_study(configfiles: list[Path] | None, overrides: list[str] | None) ->
             raise InputError(f'--config: expected KEY=VALUE, not "{entry}"')
         changes = overlay(changes, {key: parse_yaml(value, f"--config {key}")})
     return read_study(configfiles or [], changes)
+
+
+def only_match(prefix: str, identities: list[str]) -> str | None:
+    found = [identity for identity in identities if identity.startswith(prefix.lower())]
+    if len(found) > 1 or not prefix:
+        raise InputError(f'"{prefix}" is the start of {len(found)} identities. Give more of it.')
+    return found[0] if found else None
+
+
+def size(count: Any) -> str:
+    from rich.filesize import decimal
+
+    return decimal(int(count))
 
 
 def print_json(content: Any) -> None:

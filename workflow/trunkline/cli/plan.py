@@ -1,10 +1,11 @@
 """`trunkline plan`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
+from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json, size
+from trunkline.plan.cost import section_cost
 from trunkline.plan.planner import Plan, make_plan
 
 
@@ -16,32 +17,35 @@ def plan(
 ) -> None:
     """Show what is cached, and what the rest will cost. Trains nothing."""
     planned = make_plan(*chosen_study(configfile, config))
-    listed = planned.sections if runs else {}
+    costs = {name: section_cost(planned.store, part) for name, part in planned.sections.items()}
+    for name, section in planned.sections.items() if runs else ():
+        costs[name]["list"] = [
+            {"identity": run.identity, "label": run.job.label, "cached": run.cached}
+            for run in section.runs
+        ]
     if as_json:
-        costs = {name: section.cost() for name, section in planned.sections.items()}
-        for name, section in listed.items():
-            costs[name]["list"] = [
-                {"identity": run.identity, "label": run.job.label, "cached": run.cached}
-                for run in section.runs
-            ]
         print_json(costs)
-        return
-    for name, section in listed.items():
-        for run in section.runs:
-            state = "cached" if run.cached else "to run"
-            print(f"{run.identity[:12]}  {state}  {name}  {run.job.label}")
-    _print_costs(planned)
+    else:
+        _print_costs(planned, costs)
 
 
-def _print_costs(planned: Plan) -> None:
+def _print_costs(planned: Plan, costs: dict[str, dict[str, Any]]) -> None:
     import rich
     from rich.table import Column, Table
 
-    titles = ("runs", "cached", "tokens to train", "all, from scratch")
+    unit = "gpu" if planned.study.device == "cuda" else "cpu"
+    titles = ("runs", "cached", "tokens to train", "from scratch", f"{unit.upper()}-hours", "disk")
     table = Table("section", *(Column(title, justify="right") for title in titles), box=None)
-    for name, section in planned.sections.items():
-        table.add_row(name, *(f"{value:,}" for value in section.cost().values()))
+    for name, cost in costs.items():
+        for run in cost.get("list", ()):
+            state = "cached" if run["cached"] else "to run"
+            print(f"{run['identity'][:12]}  {state}  {name}  {run['label']}")
+        counts = (f"{cost[key]:,}" for key in planned.sections[name].cost())
+        table.add_row(name, *counts, f"{cost[f'{unit}_hours']:,.2f}", size(cost["disk_bytes"]))
     print(f"study: {planned.origin}\nstore: {planned.store.root}")
     rich.print(table)
-    if "variants" in planned.sections:
+    for name, cost in costs.items():
+        if cost["rate_sources"]:
+            print(f"The rate for {name} is {', or '.join(cost['rate_sources'])}.")
+    if "variants" in costs:
         print("Variants count every row at max_length, so their tokens are an upper bound.")

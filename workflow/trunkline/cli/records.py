@@ -1,37 +1,35 @@
-"""`trunkline show`, `diff` and `forget`: commands on single runs."""
+"""`trunkline show` and `diff`."""
 
 import json
 from typing import Annotated, Any
 
 import typer
 
-from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
+from trunkline.cli.options import (
+    AsJson,
+    ConfigFiles,
+    Overrides,
+    chosen_study,
+    only_match,
+    print_json,
+)
 from trunkline.errors import InputError
 from trunkline.plan.planner import make_plan
 from trunkline.spec.base import leaves
-from trunkline.spec.recipes import trunk_of
 from trunkline.spec.study import Study
-from trunkline.store.entries import DamagedEntryError, remove_entry
 from trunkline.store.store import Store
 
 Identity = Annotated[str, typer.Argument(metavar="ID", help="An identity, or the start of one.")]
 LONGEST_LIST_SHOWN = 6
 
 
-def _only_match(prefix: str, identities: list[str]) -> str | None:
-    found = [identity for identity in identities if identity.startswith(prefix.lower())]
-    if len(found) > 1 or not prefix:
-        raise InputError(f'"{prefix}" is the start of {len(found)} identities. Give more of it.')
-    return found[0] if found else None
-
-
 def _find(prefix: str, study: Study, origin: str) -> dict[str, Any]:
     """A stored run, or else one that the study plans."""
     store = Store(study.store_path)
-    if identity := _only_match(prefix, store.identities()):
+    if identity := only_match(prefix, store.identities()):
         return {**vars(store.read(identity)), "path": str(store.run_path(identity))}
     planned = {run.identity: run.job.recipe for run in make_plan(study, origin).runs}
-    if identity := _only_match(prefix, list(planned)):
+    if identity := only_match(prefix, list(planned)):
         return {"identity": identity, "recipe": planned[identity].plain(), "result": None}
     raise InputError(
         f'no run "{prefix}" in {store.root} or in {origin}. `trunkline plan --runs` lists them.'
@@ -84,27 +82,3 @@ def diff(
         print(f"{row['field']}: {_brief(row['a'])} -> {_brief(row['b'])}")
     if not differences:
         print("These are the same recipe.")
-
-
-def forget(
-    identity: Identity,
-    configfile: ConfigFiles = None,
-    config: Overrides = None,
-    as_json: AsJson = False,
-) -> None:
-    """Drop a stored run and its trunk's states, so that the next start trains it anew."""
-    store = Store(chosen_study(configfile, config)[0].store_path)
-    found = _only_match(identity, store.identities())
-    if found is None:
-        raise InputError(f'no run "{identity}" in {store.root}')
-    try:
-        recipe = store.read(found).recipe
-    except DamagedEntryError:
-        recipe = {}
-    store.drop(found)
-    if recipe.get("kind") == "pretrain":
-        remove_entry(store.states_path(trunk_of(recipe)))
-    if as_json:
-        print_json({"forgotten": [found]})
-    else:
-        print(f"forgot {found}")

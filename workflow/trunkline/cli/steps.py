@@ -10,33 +10,36 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def _read(folder: Path, name: str) -> "pd.DataFrame":
+def read(folder: Path, name: str) -> "pd.DataFrame":
     from trunkline.tables.csvfile import read_table
 
     return read_table(folder / "tables" / f"{name}.csv")
 
 
-def _write(folder: Path, tables: "dict[str, pd.DataFrame]") -> None:
+def write(folder: Path, tables: "dict[str, pd.DataFrame]") -> None:
     from trunkline.tables.csvfile import write_table
 
     for name, table in tables.items():
         write_table(table, folder / "tables" / f"{name}.csv")
 
 
+def write_summary(folder: Path, title: str, preface: str, sections: list[str]) -> None:
+    from trunkline.analysis.summary import summary
+
+    text = summary(title, preface, sections, lambda name: read(folder, name))
+    (folder / "summary.md").write_text(text, encoding="utf-8")
+
+
 @large_imports()
 def tabulate(manifest: Path, folder: Path) -> None:
     """Write the tables of the part that a manifest describes."""
-    from trunkline.tables import horizon, oom, published, stored, variants
+    from trunkline.tables.published import published_tables
+    from trunkline.tables.stored import section_tables, stored_runs
 
     if manifest.stem == "published":
-        _write(folder, published.published_tables())
-        return
-    makers = {
-        "horizon": horizon.horizon_tables,
-        "variants": variants.variants_tables,
-        "oom": oom.oom_tables,
-    }
-    _write(folder, makers[manifest.stem](stored.stored_runs(json.loads(manifest.read_text()))))
+        write(folder, published_tables())
+    else:
+        write(folder, section_tables(manifest.stem, stored_runs(json.loads(manifest.read_text()))))
 
 
 @large_imports()
@@ -45,9 +48,11 @@ def analyse(folder: Path) -> None:
     from trunkline.analysis.scaling import fit_table
     from trunkline.analysis.winners import winners
 
-    runs = _read(folder, "horizon_runs")
+    runs = read(folder, "horizon_runs")
     best = winners(runs)
-    _write(folder, {"horizon_best": best, "horizon_fit": fit_table(runs, best)})
+    mark = {"partial": runs["partial"].iloc[0]} if "partial" in runs else {}
+    tables = {"horizon_best": best, "horizon_fit": fit_table(runs, best)}
+    write(folder, {name: table.assign(**mark) for name, table in tables.items()})
 
 
 @large_imports()
@@ -57,30 +62,26 @@ def draw(section: str, folder: Path) -> None:
     if section == "horizon":
         from trunkline.figures.horizon import draw_horizon
 
-        draw_horizon(_read(folder, "horizon_runs"), _read(folder, "horizon_best"), stem)
+        draw_horizon(read(folder, "horizon_runs"), read(folder, "horizon_best"), stem)
     elif section == "variants":
         from trunkline.figures.variants import draw_variants
 
-        draw_variants(_read(folder, "variants"), stem)
+        draw_variants(read(folder, "variants"), stem)
     else:
         from trunkline.figures.oom import draw_oom
 
         measured = (folder / "tables" / "oom_phases.csv").exists()
-        draw_oom(
-            _read(folder, "oom_pairs"), _read(folder, "oom_phases") if measured else None, stem
-        )
+        draw_oom(read(folder, "oom_pairs"), read(folder, "oom_phases") if measured else None, stem)
 
 
 @large_imports()
 def summarize(manifest: Path, folder: Path) -> None:
     """Write the findings in sentences."""
-    from trunkline.analysis.summary import CREDIT, DEMONSTRATION, SECTIONS, summary
+    from trunkline.analysis.summary import CREDIT, DEMONSTRATION, SECTIONS
 
     if manifest.stem == "published":
-        title, preface, sections = "Published results", CREDIT, list(SECTIONS)
+        write_summary(folder, "Published results", CREDIT, list(SECTIONS))
     else:
         study = json.loads(manifest.read_text())
-        title, sections = "Results", list(study["sections"])
         preface = DEMONSTRATION if study["demonstration"] else ""
-    text = summary(title, preface, sections, lambda name: _read(folder, name))
-    (folder / "summary.md").write_text(text, encoding="utf-8")
+        write_summary(folder, "Results", preface, list(study["sections"]))

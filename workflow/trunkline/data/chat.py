@@ -43,7 +43,7 @@ def write_chat(job: DataJob, folder: Path) -> dict[str, int]:
             progress.report(done)
     if not ends[-1]:
         raise InputError(f"{job.place}: the corpus is empty: its conversations have no turns")
-    np.array(ends, "<i8").tofile(folder / "ends.bin")
+    (folder / "ends.bin").write_bytes(np.array(ends, "<i8").tobytes())
     return {"vocab_size": encoder.vocab_size, "rows": len(rows), "train_tokens": ends[-1]}
 
 

@@ -17,20 +17,19 @@ from trunkline.store.store import Store
 
 
 def prepare(job: DataJob) -> None:
-    store, identity = Store(job.store), job.recipe.identity
-    path = store.data_path(identity)
-    with store.lock(identity):
-        try:
-            check_entry(path)
-        except DamagedEntryError:
-            remove_entry(path)
+    """The caller holds the data's lock."""
+    path = Store(job.store).data_path(job.identity)
+    try:
+        check_entry(path)
+    except DamagedEntryError:
+        remove_entry(path)
+        check_unchanged(job.files)
+        with new_entry(path) as folder:
+            counts = (write_stream if job.recipe.kind == "stream" else write_chat)(job, folder)
+            sizes = {file.name: file.stat().st_size for file in folder.glob("*.bin")}
+            meta = {"recipe": job.recipe.plain(), "bytes": sizes, **counts}
+            write_json(folder / "meta.json", meta)
             check_unchanged(job.files)
-            with new_entry(path) as folder:
-                counts = (write_stream if job.recipe.kind == "stream" else write_chat)(job, folder)
-                sizes = {file.name: file.stat().st_size for file in folder.glob("*.bin")}
-                meta = {"recipe": job.recipe.plain(), "bytes": sizes, **counts}
-                write_json(folder / "meta.json", meta)
-                check_unchanged(job.files)
     meta = read_json(path, "meta.json")
     job.check(meta)
     say(f"ready: {meta['train_tokens']:,} training tokens")

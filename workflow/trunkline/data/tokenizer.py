@@ -12,7 +12,7 @@ from trunkline.data.documents import check_unchanged
 from trunkline.errors import InfrastructureError, InputError
 from trunkline.plan.jobs import DataJob
 from trunkline.progress import say
-from trunkline.spec.recipes import HubSource, TrainedTokenizer
+from trunkline.spec.recipes import HubSource, Recipe, TrainedTokenizer
 from trunkline.store.entries import check_entry, new_entry, read_json, write_json
 from trunkline.store.store import Store
 
@@ -36,20 +36,32 @@ class Encoder:
         return [encoding.ids for encoding in encoded]
 
 
-def ensure_tokenizer(job: DataJob, sample: Callable[[int], Iterable[str]]) -> Encoder:
-    """`sample` gives about the asked number of bytes of training text."""
-    store, spec, place = Store(job.store), job.recipe.tokenizer, job.place
+def _stored(store: Store, spec: Recipe, make: Callable[[Path], int]) -> Encoder:
+    """`make` fills a folder, and returns the id of the end-of-text token."""
     path = store.tokenizer_path(spec.identity)
     with store.lock(spec.identity):
         if not path.is_dir():
             with new_entry(path) as folder:
-                if isinstance(spec, HubSource):
-                    eos = _fetch(spec, folder, place)
-                else:
-                    eos = _train(spec, sample(spec.sample_bytes), folder, place)
-                    check_unchanged(job.files)
-                write_json(folder / "meta.json", {"recipe": spec.plain(), "eos": eos})
+                write_json(folder / "meta.json", {"recipe": spec.plain(), "eos": make(folder)})
     return Encoder(path)
+
+
+def fetch_tokenizer(store: Store, spec: HubSource, place: str) -> Encoder:
+    return _stored(store, spec, lambda folder: _fetch(spec, folder, place))
+
+
+def ensure_tokenizer(job: DataJob, sample: Callable[[int], Iterable[str]]) -> Encoder:
+    """`sample` gives about the asked number of bytes of training text."""
+    store, spec = Store(job.store), job.recipe.tokenizer
+    if isinstance(spec, HubSource):
+        return fetch_tokenizer(store, spec, job.place)
+
+    def make(folder: Path) -> int:
+        eos = _train(spec, sample(spec.sample_bytes), folder, job.place)
+        check_unchanged(job.files)
+        return eos
+
+    return _stored(store, spec, make)
 
 
 def _train(spec: TrainedTokenizer, texts: Iterable[str], folder: Path, place: str) -> int:
@@ -69,7 +81,7 @@ def _train(spec: TrainedTokenizer, texts: Iterable[str], folder: Path, place: st
             f"{place}: the corpus is too small for a vocabulary of {spec.vocab_size:,}: it gives "
             f'{size:,} tokens. Add text, or lower the tokenizer\'s "vocab_size".'
         )
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     return int(tokenizer.get_vocab()[EOS])
 
 

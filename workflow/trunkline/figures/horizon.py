@@ -20,7 +20,7 @@ def draw_horizon(runs: pd.DataFrame, best: pd.DataFrame, stem: Path) -> None:
     methods = scalings(runs, best)
     drawn = [scaling for scaling in methods if len(scaling.tokens)]
     side = ["residual"] * any(s.fit for s in methods) + ["gap"] * (len(drawn) > 1)
-    with figure(stem, 3.3 if len(side) < 2 else 4.0) as canvas:
+    with figure(stem, 3.3 if len(side) < 2 else 4.0, runs) as canvas:
         rows = [["loss", name] for name in side] or [["loss"]]
         axes = canvas.subplot_mosaic(rows, width_ratios=[1.35, 1][: len(rows[0])])  # type: ignore[arg-type]
         for scaling in methods:

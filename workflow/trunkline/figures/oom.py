@@ -29,7 +29,7 @@ def draw_oom(pairs: pd.DataFrame, phases: pd.DataFrame | None, stem: Path) -> No
     heights = [0.85 + 0.27 * len(labels)]
     if phases is not None:
         heights.append(1.1 + 1.5 * math.ceil(len(labels) / PANELS_ACROSS))
-    with figure(stem, sum(heights)) as canvas:
+    with figure(stem, sum(heights), pairs) as canvas:
         parts = canvas.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
         _draw_outcomes(parts[0], pairs, labels)
         if phases is not None:

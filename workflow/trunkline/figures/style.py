@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import matplotlib.style
+import pandas as pd
 from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -49,12 +50,17 @@ def wrap(name: str, width: int = 26) -> str:
 
 
 @contextmanager
-def figure(stem: Path, height: float) -> Iterator[Figure]:
-    """Yield a figure to draw on, then save it as `stem`.pdf and `stem`.png."""
+def figure(stem: Path, height: float, table: pd.DataFrame) -> Iterator[Figure]:
+    """Yield a figure of `table` to draw on, then save it as `stem`.pdf and `stem`.png."""
     # Starting from the defaults keeps a user's matplotlibrc out.
     with matplotlib.style.context(["default", SETTINGS]):
         canvas = Figure(figsize=(WIDTH, height), layout="constrained")
         yield canvas
+        if "partial" in table:
+            mark = f"PARTIAL: {table['partial'].iloc[0]}"
+            canvas.text(
+                0.5, 0.5, mark, color=RED, alpha=0.3, size=30, rotation=15, ha="center", va="center"
+            )
         stem.parent.mkdir(parents=True, exist_ok=True)
         canvas.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
         canvas.savefig(stem.with_suffix(".png"), dpi=200)

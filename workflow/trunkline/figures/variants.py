@@ -19,7 +19,7 @@ def draw_variants(table: pd.DataFrame, stem: Path) -> None:
     pairs = table[table[[*RATIOS, *GAPS]].notna().any(axis=1) | (table["trouble"] != "")]
     names = list(pairs["variant"].unique())
     pairs = pairs.assign(row=pairs["variant"].map(names.index))
-    with figure(stem, 1.35 + 0.28 * len(names)) as canvas:
+    with figure(stem, 1.35 + 0.28 * len(names), table) as canvas:
         *ratio_axes, gap_axis = canvas.subplots(1, 3, sharey=True)
         for axis, (column, label) in zip(ratio_axes, RATIOS.items(), strict=True):
             _draw_ratios(axis, pairs, column)

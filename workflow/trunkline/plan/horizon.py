@@ -68,7 +68,8 @@ def _trunks(
         "data": data,
         "vocab_size": study.tokenizer.vocab_size,
         "parameters": study.model.parameters(study.tokenizer.vocab_size),
-        "micro_batch": study.micro_batch or study.batch_size,
+        "micro_batch": study.micro_batch or study.batch_size // study.ranks,
+        "world_size": study.ranks,
         "device": context.study.device,
         # A CPU is deterministic anyway, so there the switch must not split the cache.
         "deterministic": study.deterministic or context.study.device == "cpu",
@@ -89,9 +90,10 @@ def _chain(context: Context, study: HorizonStudy, trunk: list[PretrainRecipe]) -
     on_trunk = [state.step for state in saved_states(store, trunk[0].trunk)]
     data = (trunk[0].data.identity,)
     parent = None
-    for recipe in trunk:
-        identity, wsd = recipe.identity, recipe.wsd
-        cached = store.has(identity)
+    identities = [recipe.identity for recipe in trunk]
+    missing = [identity for identity in identities if not store.has(identity)]
+    for recipe, identity in zip(trunk, identities, strict=True):
+        wsd, cached = recipe.wsd, identity not in missing
         own = [] if cached else [state.step for state in saved_states(store, identity)]
         start = max([0, *own, *(step for step in on_trunk if step <= wsd.fork)])
         tuned = "".join(f" {name}={getattr(recipe.optimizer, name):g}" for name in study.grid.axes)
@@ -101,7 +103,10 @@ def _chain(context: Context, study: HorizonStudy, trunk: list[PretrainRecipe]) -
             place=context.place("horizon"),
             recipe=recipe,
             threads=study.threads,
+            hardware=context.study.hardware_label,
             checkpoint_seconds=context.study.checkpoint_seconds,
+            keep=context.study.keep,
+            ends_chain=missing[-1:] == [identity],
         )
         to_train = (wsd.steps - start) * recipe.batch_tokens
         yield Run(identity, job, cached, data, parent, recipe.tokens, to_train)

@@ -4,15 +4,18 @@ A job holds its recipe and what stays out of the identity: paths, threads, inter
 """
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from trunkline.errors import InputError
-from trunkline.spec.base import Spec
-from trunkline.spec.recipes import DataRecipe, Pair, PretrainRecipe
+from trunkline.spec.base import Device, Spec, digest
+from trunkline.spec.recipes import DataRecipe, HubSource, Pair, PretrainRecipe
+from trunkline.spec.study import Keep
 
 Format = Literal["text", "jsonl", "python"]
+# These leave a run's speed as it is.
+NOT_SPEED = {"horizon", "seed", "optimizer", "schedule", "numerics"}
 
 
 class SourceFile(Spec):
@@ -47,6 +50,35 @@ class BaseJob(Spec):
     # How a message names the part of the study that this job comes from.
     place: str
 
+    @property
+    def device(self) -> Device:
+        return "cpu"
+
+    @property
+    def devices(self) -> int:
+        """The GPUs or CPU threads whose time counts as training."""
+        return 0
+
+    @property
+    def uses(self) -> list[str]:
+        """The owners of the states, and the data, that it needs."""
+        return []
+
+
+class FetchJob(BaseJob):
+    kind: Literal["fetch"] = "fetch"
+    source: HubSource
+    weights: bool
+
+    @classmethod
+    def of(cls, job: BaseJob, source: HubSource, weights: bool) -> Self:
+        label = f"fetch the {'weights' if weights else 'tokenizer'} of {source.hub}"
+        return cls(store=job.store, label=label, place=job.place, source=source, weights=weights)
+
+    @property
+    def identity(self) -> str:
+        return digest(["fetch", self.source.identity, self.weights])
+
 
 class DataJob(BaseJob):
     kind: Literal["data"] = "data"
@@ -54,6 +86,14 @@ class DataJob(BaseJob):
     files: list[SourceFile]
     vocab_size: int | None
     demand: Demand | None = None
+
+    @property
+    def identity(self) -> str:
+        return self.recipe.identity
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.size for file in self.files)
 
     def check(self, prepared: dict[str, int]) -> None:
         """Refuse prepared data that cannot serve the study."""
@@ -69,16 +109,73 @@ class DataJob(BaseJob):
 class PretrainJob(BaseJob):
     kind: Literal["pretrain"] = "pretrain"
     recipe: PretrainRecipe
+    # For each rank.
     threads: int
+    hardware: str
     checkpoint_seconds: float
+    keep: Keep
+    # No longer horizon of the study waits for this run's fork.
+    ends_chain: bool
+    pilot: bool = False
+
+    def as_pilot(self) -> Self:
+        return self.model_copy(update={"pilot": True, "label": "pilot of the sweep"})
+
+    @property
+    def identity(self) -> str:
+        return digest(["pilot", self.rate_key]) if self.pilot else self.recipe.identity
+
+    @property
+    def rate_key(self) -> str:
+        """Shared by all runs that go equally fast."""
+        shape = self.recipe.model_dump(mode="json", exclude=NOT_SPEED)
+        return digest([shape, self.hardware, self.threads])
+
+    @property
+    def device(self) -> Device:
+        return self.recipe.device
+
+    @property
+    def devices(self) -> int:
+        return self.recipe.world_size * (self.threads if self.device == "cpu" else 1)
+
+    @property
+    def uses(self) -> list[str]:
+        return [self.recipe.trunk, self.recipe.identity, self.recipe.data.identity]
 
 
 class PairJob(BaseJob):
     kind: Literal["pair"] = "pair"
     recipe: Pair
 
+    @property
+    def identity(self) -> str:
+        return self.recipe.identity
 
-Job = DataJob | PretrainJob | PairJob
+    @property
+    def rate_key(self) -> str:
+        ignored = {"a": NOT_SPEED, "b": NOT_SPEED, "first": True, "libraries": True}
+        return digest(self.recipe.model_dump(mode="json", exclude=ignored))  # type: ignore[arg-type]
+
+    @property
+    def threads(self) -> int:
+        return self.recipe.threads
+
+    @property
+    def device(self) -> Device:
+        return self.recipe.a.device
+
+    @property
+    def devices(self) -> int:
+        return self.threads if self.device == "cpu" else 1
+
+    @property
+    def uses(self) -> list[str]:
+        arms = (self.recipe.a, self.recipe.b)
+        return sorted({arm.data.identity for arm in arms if arm.kind == "finetune"})
+
+
+Job = FetchJob | DataJob | PretrainJob | PairJob
 
 
 def write_job(path: Path, job: Job) -> None:

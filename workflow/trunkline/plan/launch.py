@@ -17,7 +17,7 @@ from pathlib import Path
 from trunkline.errors import InputError
 from trunkline.plan import outputs
 from trunkline.plan.context import WORK
-from trunkline.plan.jobs import DataJob, Job, PairJob, read_job, write_job
+from trunkline.plan.jobs import Job, PretrainJob, write_job
 from trunkline.plan.manifests import current_path, manifests, outdated_parts
 from trunkline.plan.planner import Plan
 from trunkline.store.entries import write_json
@@ -25,29 +25,7 @@ from trunkline.store.entries import write_json
 LAUNCHES = WORK / "launches"
 
 
-class Launch:
-    """The view from inside a cluster job, which parses the rules again but never the study."""
-
-    def job(self, launch: str, identity: str) -> Job:
-        return read_job(LAUNCHES / launch / f"{identity}.json")
-
-    def threads(self, launch: str, identity: str, local_cores: int | None) -> int:
-        """A job that takes all of this machine's cores has the machine to itself."""
-        job = self.job(launch, identity)
-        if isinstance(job, DataJob):
-            return local_cores or 1
-        if isinstance(job, PairJob):
-            return local_cores or job.recipe.threads
-        return (local_cores or job.threads) if job.recipe.device == "cuda" else job.threads
-
-    def targets(self) -> list[Path]:
-        return []
-
-    def prerequisites(self, identity: str) -> list[Path]:
-        return []
-
-
-class HeadLaunch(Launch):
+class HeadLaunch:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.folder = LAUNCHES / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
@@ -68,8 +46,10 @@ class HeadLaunch(Launch):
         for part, manifest in manifests(self.plan).items():
             write_json(self.folder / f"{part}.json", manifest)
 
-    def job(self, launch: str, identity: str) -> Job:
-        return self.jobs[identity]
+    def threads(self, identity: str, cores: int) -> int:
+        """A job that takes all of this machine's cores has the machine to itself."""
+        job = self.jobs[identity]
+        return job.devices if isinstance(job, PretrainJob) and job.device == "cpu" else cores
 
     def targets(self) -> list[Path]:
         parts = [*self.plan.sections, "summary"] if self.plan.sections else []

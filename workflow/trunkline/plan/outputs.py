@@ -4,6 +4,7 @@ from pathlib import Path
 
 RESULTS = Path("results")
 PUBLISHED = RESULTS / "published"
+PARTIAL = RESULTS / "partial"
 TABLES = {
     "horizon": ("horizon_runs", "horizon_best", "horizon_fit"),
     "variants": ("variants",),

@@ -113,7 +113,7 @@ def _pairs(
             a=a,
             b=b,
             first="b" if seed % 2 else "a",
-            hardware=context.study.hardware or context.study.device,
+            hardware=context.study.hardware_label,
             threads=study.threads,
             libraries=libraries,
         )
@@ -123,10 +123,9 @@ def _pairs(
             place=context.place(keys),
             recipe=pair,
         )
-        data = {arm.data.identity for arm in arms if isinstance(arm, FinetuneRecipe)}
         tokens = _most_tokens(a) + _most_tokens(b)
         cached = context.store.has(pair.identity)
-        yield Run(pair.identity, job, cached, tuple(sorted(data)), None, tokens, tokens, names)
+        yield Run(pair.identity, job, cached, tuple(job.uses), None, tokens, tokens, names)
 
 
 def _distinct(runs: list[Run]) -> list[Run]:

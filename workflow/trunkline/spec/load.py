@@ -51,18 +51,15 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise InputError(f"{origin}: not YAML: {str(error).splitlines()[0]}") from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> Any:
     origin = short_path(path)
     try:
         with open_text(path) as file:
-            content = parse_yaml(file.read(), origin)
+            return parse_yaml(file.read(), origin)
     except OSError as error:
-        raise InputError(f"{origin}: cannot read the study: {error.strerror}") from None
+        raise InputError(f"{origin}: cannot be read: {error.strerror}") from None
     except UnicodeError:
         raise InputError(f"{origin}: not UTF-8 text. Save it as UTF-8.") from None
-    if not isinstance(content, dict):
-        raise InputError(f'{origin}: expected a study, with keys such as "horizon"')
-    return content
 
 
 def short_path(path: Path) -> str:
@@ -111,7 +108,9 @@ def load_study(paths: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Stu
     """The study, and how to name it in a message."""
     content: dict[str, Any] = {}
     for path in paths:
-        content = overlay(content, _read(path))
+        if not isinstance(layer := read_yaml(path), dict):
+            raise InputError(f'{short_path(path)}: expected a study, with keys such as "horizon"')
+        content = overlay(content, layer)
     origin = ", ".join(map(short_path, paths)) + (" with --config" if overrides else "")
     content = overlay(content, overrides)
     for section in ("horizon", "variants", "oom"):

@@ -104,6 +104,7 @@ class HorizonStudy(Spec):
     grid: Grid = Grid()
     seeds: Seeds = [42]
     prune: Literal["none"] = "none"
+    ranks: Count = 1
     threads: Count = 1
 
     @model_validator(mode="after")
@@ -111,9 +112,11 @@ class HorizonStudy(Spec):
         for name in self.grid.axes:
             if name in self.optimizer.model_fields_set:
                 raise ValueError(f'"{name}" is in both "grid" and "optimizer": keep one')
-        if self.micro_batch and self.micro_batch > self.batch_size:
+        if self.batch_size % self.ranks:
+            raise ValueError(f"batch_size {self.batch_size} does not divide by {self.ranks} ranks")
+        if self.micro_batch and self.micro_batch > (share := self.batch_size // self.ranks):
             raise ValueError(
-                f"micro_batch {self.micro_batch} is larger than batch_size {self.batch_size}"
+                f"micro_batch {self.micro_batch} is more than a rank's share of the batch, {share}"
             )
         return self
 
@@ -162,16 +165,28 @@ class OomStudy(Spec):
     threads: Count = 1
 
 
+class Keep(Spec):
+    """What a sweep leaves in the store beside its results."""
+
+    weights: Literal["all", "winners", "none"] = "all"
+    states: Literal["forks", "last", "none"] = "forks"
+
+
 class Study(Spec):
     store: Text = "results/store"
     device: Device = "cpu"
     hardware: Text | None = None
     checkpoint_seconds: NonNegative = 600.0
+    keep: Keep = Keep()
     demonstration: bool = False
     published: bool = False
     horizon: HorizonStudy | None = None
     variants: VariantsStudy | None = None
     oom: OomStudy | None = None
+
+    @property
+    def hardware_label(self) -> str:
+        return self.hardware or self.device
 
     @property
     def store_path(self) -> Path:

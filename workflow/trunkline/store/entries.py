@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trunkline.errors import InfrastructureError
+from trunkline.errors import InfrastructureError, naming_os_errors
 
 CHECKSUMS = "checksums.json"
+SCRATCH = ".tmp-"
 
 
 class DamagedEntryError(InfrastructureError):
@@ -34,44 +35,59 @@ def _fsync(path: Path) -> None:
 
 def _scratch_name(path: Path) -> Path:
     # Not tempfile: its private modes would lock other users out of a shared store.
-    return path.with_name(f".tmp-{uuid.uuid4().hex}")
+    return path.with_name(f"{SCRATCH}{path.name[:64]}-{uuid.uuid4().hex}")
+
+
+def scratch_target(scratch: Path) -> str:
+    """The name that a scratch folder is to have."""
+    return scratch.name.removeprefix(SCRATCH).rpartition("-")[0]
+
+
+def _write_text(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
 def write_json(path: Path, content: Any) -> None:
     """Replace a file in one step."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _scratch_name(path)
-    try:
-        scratch.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n")
-        _fsync(scratch)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with naming_os_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            _write_text(scratch, content)
+            _fsync(scratch)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_entry(path: Path) -> Iterator[Path]:
     """Yield a folder to fill, which then becomes `path`, unless another writer got there first."""
     scratch = _scratch_name(path)
-    scratch.mkdir(parents=True)
     try:
-        yield scratch
-        files = sorted(file for file in scratch.rglob("*") if file.is_file())
-        sums = {file.relative_to(scratch).as_posix(): file_digest(file) for file in files}
-        write_json(scratch / CHECKSUMS, sums)
-        for file in files:
-            # Some libraries save with a private mode. Give every file the umask's.
-            shutil.copymode(scratch / CHECKSUMS, file)
-            _fsync(file)
-        _fsync(scratch)
-        try:
-            scratch.rename(path)
-        except OSError:
-            if not path.is_dir():
-                raise
-        _fsync(path.parent)
+        with naming_os_errors(path):
+            scratch.mkdir(parents=True)
+            yield scratch
+            _seal(scratch)
+            try:
+                scratch.rename(path)
+            except OSError:
+                if not path.is_dir():
+                    raise
+            _fsync(path.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _seal(folder: Path) -> None:
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    sums = {file.relative_to(folder).as_posix(): file_digest(file) for file in files}
+    _write_text(folder / CHECKSUMS, sums)
+    for file in [*files, folder / CHECKSUMS]:
+        # Some libraries save with a private mode. Give every file the umask's.
+        shutil.copymode(folder / CHECKSUMS, file)
+        _fsync(file)
+    _fsync(folder)
 
 
 def remove_entry(path: Path) -> None:
@@ -81,7 +97,10 @@ def remove_entry(path: Path) -> None:
         path.rename(scratch)
     except FileNotFoundError:
         return
-    shutil.rmtree(scratch, ignore_errors=True)
+    if scratch.is_dir():
+        shutil.rmtree(scratch, ignore_errors=True)
+    else:
+        scratch.unlink()
 
 
 def check_entry(path: Path, *names: str) -> None:

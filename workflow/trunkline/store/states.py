@@ -59,7 +59,14 @@ class RunStates:
             if not state.is_fork and state.step > since:
                 remove_entry(state.path)
 
-    def finish(self) -> None:
-        """Once the result is stored, only forks are of use."""
+    def finish(self, keep: str, ends_chain: bool) -> None:
+        """Once the result is stored only forks are of use, and the policy says which to keep."""
         self._thin(0)
         remove_entry(self.store.states_path(self.identity))
+        if keep == "forks":
+            return
+        forks = [state for state in saved_states(self.store, self.trunk) if state.is_fork]
+        for state in forks:
+            superseded = ends_chain and (keep == "none" or state != forks[-1])
+            if state.step < self.fork or (state.step == self.fork and superseded):
+                remove_entry(state.path)

@@ -3,18 +3,20 @@
 Snakemake deletes declared outputs when a job fails or reruns, so nothing in here is ever one.
 """
 
+import itertools
 import json
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trunkline.errors import InputError
+from trunkline.deadline import time_is_up
+from trunkline.errors import InputError, OutOfTimeError
 from trunkline.progress import say
 from trunkline.store.entries import (
     DamagedEntryError,
@@ -37,6 +39,10 @@ class Record:
     recipe: dict[str, Any]
     result: dict[str, Any]
     provenance: dict[str, Any]
+
+
+# A run's record, with the names that a study gave it.
+Named = tuple[Record, dict[str, str]]
 
 
 class Store:
@@ -78,18 +84,33 @@ class Store:
         """The system frees the lock when its holder dies, so none is ever left over."""
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.root / "locks" / name)
-        try:
-            lock.acquire(timeout=1)
-        except Timeout:
-            say(f"waiting for another job that works on {name[:12]}")
-            lock.acquire(poll_interval=1)
+        for round_number in itertools.count():
+            with suppress(Timeout):
+                lock.acquire(timeout=1, poll_interval=0.2)
+                break
+            if not round_number:
+                say(f"waiting for another job that works on {name[:12]}")
+            if time_is_up():
+                raise OutOfTimeError(f"the job's time is nearly up, and {name[:12]} is still taken")
         try:
             yield
         finally:
             lock.release()
 
+    def is_locked(self, name: str) -> bool:
+        if not (path := self.root / "locks" / name).is_file():
+            return False
+        try:
+            with FileLock(path, blocking=False):
+                return False
+        except (Timeout, OSError):  # A lock that we may not try could well be held.
+            return True
+
     def run_path(self, identity: str) -> Path:
         return self.root / "runs" / identity
+
+    def weights_path(self, identity: str) -> Path:
+        return self.root / "weights" / identity
 
     def data_path(self, identity: str) -> Path:
         return self.root / "data" / identity
@@ -137,3 +158,4 @@ class Store:
             self._write_header(header["id"], header["generation"] + 1)
             remove_entry(self.states_path(identity))
             remove_entry(self.run_path(identity))
+            remove_entry(self.weights_path(identity))

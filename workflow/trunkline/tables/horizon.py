@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import pandas as pd
 
+from trunkline.store.store import Named
 from trunkline.tables.csvfile import whole_where_possible
-from trunkline.tables.stored import Named
 
 TUNED = ["lr", "beta1", "beta2"]
 COLUMNS = [

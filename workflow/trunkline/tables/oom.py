@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from trunkline.tables.stored import Named
+from trunkline.store.store import Named
 
 ARMS = {"release": "a", "resident": "b"}
 PHASES = ("initializing", "rollout", "reference_logprob", "actor_update", "weight_sync", "idle")

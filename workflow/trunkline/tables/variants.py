@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trunkline.tables.stored import Named
+from trunkline.store.store import Named
 
 COLUMNS = [
     *("variant", "seed", "status_a", "status_b", "max_loss_gap", "median_loss_gap"),

@@ -22,7 +22,7 @@ def load_model(recipe: FinetuneRecipe, vocab_size: int, place: str) -> PreTraine
         logging.disable_progress_bar()
         try:
             model = AutoModelForCausalLM.from_pretrained(
-                source.hub, revision=source.revision, **options
+                source.hub, revision=source.revision, use_safetensors=True, **options
             )
         except (OSError, ValueError) as error:
             kind = InputError if isinstance(error, ValueError) else InfrastructureError

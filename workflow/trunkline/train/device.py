@@ -2,6 +2,8 @@
 
 import os
 import platform
+import resource
+import sys
 from pathlib import Path
 
 import torch
@@ -11,21 +13,28 @@ from trunkline.spec.base import Device, Precision
 
 
 def open_device(
-    name: Device, threads: int, place: str, deterministic: bool = False
+    name: Device, threads: int, place: str, deterministic: bool = False, index: int = 0
 ) -> torch.device:
     torch.set_num_threads(threads)
     if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        cause = "no GPU is visible" if torch.version.cuda else "this torch was built without CUDA"
+        cause = (
+            "no GPU is visible, or its driver is too old"
+            if torch.version.cuda
+            else "this torch was built without CUDA"
+        )
         raise InputError(
             f'{place}: the study asks for "device: cuda", but on {platform.node()} {cause}. '
             'Run it where there is a GPU, or set "device: cpu".'
         )
+    if index >= (count := torch.cuda.device_count()):
+        raise InputError(f"{place}.ranks: {platform.node()} has only {count} GPU(s) for the ranks")
+    torch.cuda.set_device(index)
     if deterministic:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
-    return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cuda", index)
 
 
 def device_name(device: torch.device) -> str:
@@ -35,6 +44,11 @@ def device_name(device: torch.device) -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = (line.split(":", 1)[1].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.machine())
+
+
+def host_peak_mb() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:

@@ -14,6 +14,7 @@ from trunkline.spec.base import Precision
 from trunkline.spec.parts import Optimizer
 from trunkline.train.adamw import AdamW
 from trunkline.train.device import autocast
+from trunkline.train.ranks import Ranks
 
 # Looking at a loss makes a GPU wait, so the loop looks only this often.
 CHECK_EVERY = 50
@@ -37,7 +38,9 @@ class Trainer:
         optimizer: Optimizer,
         precision: Precision,
         steps: int,
+        ranks: Ranks | None = None,
     ) -> None:
+        self.ranks = ranks or Ranks()
         self.model, self.summed_loss, self.precision = model, summed_loss, precision
         self.device = next(model.parameters()).device
         self.optimizer = AdamW(model.named_parameters(), optimizer)
@@ -52,13 +55,15 @@ class Trainer:
     def backward(self, batches: Sequence[Batch]) -> Tensor:
         """Add up one step's gradient, and return its mean loss per target."""
         # One division for the whole step: a mean of means would overweight short micro-batches.
-        count = max(1, sum(batch.count for batch in batches))
+        count = max(1, self.ranks.total(sum(batch.count for batch in batches)))
         total = torch.zeros((), device=self.device)
         for batch in batches:
             with autocast(self.device, self.precision):
                 loss = self.summed_loss(batch) / count
             loss.backward()
             total += loss.detach()
+        weights = self.optimizer.weights.values()
+        self.ranks.sum_([total, *(weight.grad for weight in weights if weight.grad is not None)])
         return total
 
     def update(self, batches: Sequence[Batch], rate_factor: float = 1.0) -> None:
@@ -92,19 +97,19 @@ class Trainer:
             if progress.due(step):
                 progress.report(step, f"loss {float(self.history[-1, 0]):.4f}")
 
-    def _state(self) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Tensor]:
         weights = {f"model.{name}": value for name, value in self.model.state_dict().items()}
         return weights | self.optimizer.moments | {"history": self.history}
 
     def save(self, path: Path) -> None:
-        save_tensors(self._state(), path)
+        save_tensors(self.state(), path)
 
     def load(self, path: Path) -> None:
         """The step is the length of the history, and the data's position follows from the step."""
         saved = load_file(path)
         self.step = len(saved["history"])
         self.optimizer.allocate()
-        for name, tensor in self._state().items():
+        for name, tensor in self.state().items():
             tensor.copy_(saved[name])
 
 

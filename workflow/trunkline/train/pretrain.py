@@ -1,53 +1,65 @@
 """One run of a horizon sweep: take the latest state, train to the fork, save, decay, evaluate."""
 
 import math
+import platform
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError
 from torch import Tensor
 
 from trunkline.data.stream import Samples, map_tokens, windows
-from trunkline.errors import InputError, warn
+from trunkline.deadline import time_is_up
+from trunkline.errors import InputError, OutOfTimeError, StalledError, warn
 from trunkline.plan.jobs import PretrainJob
 from trunkline.progress import Progress, say
-from trunkline.store.entries import DamagedEntryError, check_entry, remove_entry
+from trunkline.store.entries import DamagedEntryError, check_entry, new_entry, remove_entry
 from trunkline.store.prepared import require_prepared
+from trunkline.store.rates import save_rate
 from trunkline.store.states import RunStates
 from trunkline.store.store import Store
-from trunkline.train.device import autocast, device_name, open_device
+from trunkline.train.device import autocast, device_name, host_peak_mb
 from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer, save_tensors
 from trunkline.train.loss import chunked_nll, plain_nll
+from trunkline.train.ranks import Ranks
 
 STATE_FILE = "state.safetensors"
 # A run can blow up and stay finite. Ending at twice the loss of a uniform guess counts too.
 DIVERGED_OVER_UNIFORM = 2.0
+# Fewer steps say more about a job's start than about its speed.
+STEPS_FOR_A_RATE = 20
 
 
 class Pretraining:
-    def __init__(self, job: PretrainJob) -> None:
-        self.job, self.recipe = job, job.recipe
-        recipe = job.recipe
+    def __init__(self, job: PretrainJob, device: torch.device, ranks: Ranks) -> None:
+        self.job, self.device, self.ranks = job, device, ranks
+        self.recipe = recipe = job.recipe
         self.store = Store(job.store)
         self.states = RunStates(self.store, recipe)
-        self.device = open_device(recipe.device, job.threads, job.place, recipe.deterministic)
-        self.data, meta = require_prepared(self.store, recipe.data.identity)
+        self.data, self.meta = require_prepared(self.store, recipe.data.identity)
         self.samples = Samples(map_tokens(self.data, "train"), recipe.model.context, recipe.seed)
         if not self.samples.count:
             raise InputError(f"{job.place}.data: the corpus is too small to fill one context")
-        self.model = Llama(recipe.model, meta["vocab_size"]).initialize(recipe.seed).to(self.device)
+        self.model = Llama(recipe.model, self.meta["vocab_size"]).initialize(recipe.seed).to(device)
         built = sum(weight.numel() for weight in self.model.parameters())
         if built != recipe.parameters:
             raise InputError(
                 f"{job.place}: the model has {built:,} parameters with this tokenizer, "
                 f"and the recipe says {recipe.parameters:,}"
             )
-        self.trainer = Trainer(
-            self.model, self.summed_loss, recipe.optimizer, recipe.precision, recipe.wsd.steps
-        )
+        self.trainer = self.new_trainer(recipe.wsd.steps)
+        self.start = self._saved_step = 0
+        self._saved_at = time.monotonic()
+
+    def new_trainer(self, steps: int) -> Trainer:
+        optimizer, precision = self.recipe.optimizer, self.recipe.precision
+        return Trainer(self.model, self.summed_loss, optimizer, precision, steps, self.ranks)
 
     def summed_loss(self, batch: Batch) -> Tensor:
         hidden, head = self.model(batch.inputs), self.model.embed_tokens
@@ -60,45 +72,73 @@ class Pretraining:
         return Batch(tokens[:, :-1], tokens[:, 1:], tokens[:, 1:].numel())
 
     def batches(self, step: int) -> list[Batch]:
-        size, micro = self.recipe.batch_size, self.recipe.micro_batch
-        rows = self.samples.take((step - 1) * size, size)
+        size, micro = self.recipe.batch_size // self.ranks.count, self.recipe.micro_batch
+        rows = self.samples.take((step - 1) * self.recipe.batch_size + self.ranks.rank * size, size)
         return [self._batch(rows[first : first + micro]) for first in range(0, size, micro)]
 
-    def resume(self) -> None:
+    def _load_latest(self) -> str:
         for state in self.states.usable():
             try:
                 check_entry(state.path)
                 self.trainer.load(state.path / STATE_FILE)
-            except (DamagedEntryError, FileNotFoundError) as error:
-                warn(f"{error}. Going back to an earlier state.")
-                remove_entry(state.path)
-            else:
                 say(f"continuing from step {state.step:,}")
-                return
+                return str(state.path)
+            except (DamagedEntryError, FileNotFoundError) as error:
+                cause = str(error)
+            except SafetensorError:
+                cause = f"{state.path / STATE_FILE} is damaged: it is no state"
+            warn(f"{cause}. Going back to an earlier state.")
+            remove_entry(state.path)
+        return ""
+
+    def resume(self) -> None:
+        chosen = self.ranks.from_first(self._load_latest() if self.ranks.first else "")
+        if chosen and not self.ranks.first:
+            self.trainer.load(Path(chosen, STATE_FILE))
+        self.start = self._saved_step = self.trainer.step
+        self._saved_at = time.monotonic()
+
+    def checkpoint(self) -> None:
+        """Save at the fork, at intervals, and when time is up. In that case, stop."""
+        step, stop = self.trainer.step, self.ranks.total(time_is_up())
+        overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
+        due = stop or overdue or step == self.states.fork
+        if due and self.ranks.first and step > self._saved_step:
+            if not self.trainer.diverged_at():
+                with self.states.new(step) as folder:
+                    self.trainer.save(folder / STATE_FILE)
+            self._saved_step, self._saved_at = step, time.monotonic()
+        # Nobody leaves before the save is done, since the first rank to leave ends them all.
+        if stop and self.ranks.total(1):
+            if step == self.start:
+                raise StalledError(f"{self.job.place}: the job's time was too short to evaluate")
+            raise OutOfTimeError(f"the job's time is nearly up: saved at step {step:,}")
 
     def train(self) -> None:
-        wsd, trainer = self.recipe.wsd, self.trainer
-        saved = time.monotonic()
-        for step in trainer.run(self.batches, wsd.factor):
-            if step == wsd.fork or time.monotonic() - saved >= self.job.checkpoint_seconds:
-                if trainer.diverged_at():
-                    return
-                with self.states.new(step) as folder:
-                    trainer.save(folder / STATE_FILE)
-                saved = time.monotonic()
+        for _ in self.trainer.run(self.batches, self.recipe.wsd.factor):
+            self.checkpoint()
 
-    @torch.no_grad()
+    def validation(self) -> Iterator[tuple[Tensor | None, int]]:
+        """For each micro-batch of the split: its summed loss if it is this rank's, and its size."""
+        tokens = map_tokens(self.data, "validation")
+        cut = windows(tokens, self.recipe.model.context, self.recipe.micro_batch)
+        for number, rows in enumerate(cut):
+            loss = None
+            if number % self.ranks.count == self.ranks.rank:
+                with torch.no_grad(), autocast(self.device, self.recipe.precision):
+                    loss = self.summed_loss(self._batch(rows))
+            yield loss, rows[:, 1:].size
+
     def evaluate(self) -> tuple[float, int]:
         """Mean cross-entropy in nats over the whole validation split, and its number of targets."""
-        tokens = map_tokens(self.data, "validation")
-        progress = Progress("validation tokens", len(tokens) - 1)
+        progress = Progress("validation tokens", self.meta["validation_tokens"] - 1)
         total, count = torch.zeros((), dtype=torch.float64, device=self.device), 0
-        for rows in windows(tokens, self.recipe.model.context, self.recipe.micro_batch):
-            batch = self._batch(rows)
-            with autocast(self.device, self.recipe.precision):
-                total += self.summed_loss(batch)
-            count += batch.count
-            progress.report(count)
+        for number, (loss, size) in enumerate(self.validation(), 1):
+            total += 0.0 if loss is None else loss
+            progress.report(count := count + size)
+            if number % self.ranks.count == 0 and count < progress.total:
+                self.checkpoint()
+        self.ranks.sum_([total])
         return float(total) / count, count
 
     def outcome(self) -> dict[str, Any]:
@@ -111,30 +151,49 @@ class Pretraining:
             return {"status": "completed", "loss": loss, "validation_tokens": count}
         return {"status": "diverged", "loss": None, "diverged_at": self.trainer.step}
 
+    def save_rate(self, steps_per_second: float, evaluation_seconds: float, by: str) -> None:
+        measured = {
+            "tokens_per_second": steps_per_second * self.recipe.batch_tokens,
+            "evaluation_seconds": evaluation_seconds,
+            "memory_mb": host_peak_mb(),
+            "source": f"measured by {by} on {platform.node()} ({device_name(self.device)})",
+        }
+        save_rate(self.store, self.job.rate_key, measured)
 
-def pretrain(job: PretrainJob) -> None:
-    """Train the job's recipe and store it. The caller holds the run's lock."""
-    run, recipe = Pretraining(job), job.recipe
+    def keep(self, result: dict[str, Any]) -> None:
+        identity, name = self.recipe.identity, device_name(self.device)
+        # An attempt that died before its result may have left weights, which need not be these.
+        remove_entry(weights := self.store.weights_path(identity))
+        if result["status"] == "completed" and self.job.keep.weights != "none":
+            with new_entry(weights) as folder:
+                save_tensors(self.model.state_dict(), folder / "weights.safetensors")
+        with self.store.new_run(identity, self.recipe.plain(), result, name) as folder:
+            loss, norm = (column.clone() for column in self.trainer.history.T)
+            save_tensors({"loss": loss, "grad_norm": norm}, folder / "history.safetensors")
+        self.states.finish(self.job.keep.states, self.job.ends_chain)
+
+
+def pretrain(run: Pretraining) -> None:
+    """Train the recipe and store it. The caller holds the run's lock."""
+    recipe = run.recipe
     run.resume()
-    start, began = run.trainer.step, time.monotonic()
+    began = time.monotonic()
     run.train()
     trained = time.monotonic()
     result = run.outcome() | {
         "tokens": recipe.tokens,
-        "start_tokens": start * recipe.batch_tokens,
+        "start_tokens": run.start * recipe.batch_tokens,
         "passes": recipe.wsd.steps * recipe.batch_size / run.samples.count,
-        "threads": job.threads,
+        "threads": run.job.threads,
         "train_seconds": trained - began,
         "evaluation_seconds": time.monotonic() - trained,
     }
-    completed = result["status"] == "completed"
-    name = device_name(run.device)
-    with run.store.new_run(recipe.identity, recipe.plain(), result, name) as folder:
-        loss, norm = run.trainer.history.T.clone()
-        save_tensors(
-            {"loss": loss.clone(), "grad_norm": norm.clone()}, folder / "history.safetensors"
-        )
-        if completed:
-            save_tensors(run.model.state_dict(), folder / "weights.safetensors")
-    run.states.finish()
-    say(f"loss {result['loss']:.6f}" if completed else f"diverged at step {result['diverged_at']}")
+    if not run.ranks.first:
+        return
+    run.keep(result)
+    if result["status"] != "completed":
+        say(f"diverged at step {result['diverged_at']}")
+        return
+    if (steps := recipe.wsd.steps - run.start) >= STEPS_FOR_A_RATE:
+        run.save_rate(steps / result["train_seconds"], result["evaluation_seconds"], "a run")
+    say(f"loss {result['loss']:.6f}")

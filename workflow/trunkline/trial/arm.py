@@ -1,21 +1,16 @@
-"""The process of one arm: `python -m trunkline.trial.arm JOB_FILE ARM RESULT_FILE PARENT_ID`."""
+"""The process of one arm: `python -m trunkline.trial.arm FOLDER ARM`."""
 
-import ctypes
-import os
-import signal
 import sys
 from pathlib import Path
 from typing import Any
 
-from trunkline.errors import exit_on_error
 from trunkline.plan.jobs import PairJob, read_job
+from trunkline.processes import child_process
 from trunkline.spec.recipes import Arm, GrpoRecipe
 from trunkline.startup import large_imports
 from trunkline.store.entries import write_json
 from trunkline.store.prepared import require_prepared
 from trunkline.store.store import Store
-
-PR_SET_PDEATHSIG = 1
 
 
 def run_arm(job: PairJob, arm: Arm) -> dict[str, Any]:
@@ -39,21 +34,12 @@ def run_arm(job: PairJob, arm: Arm) -> dict[str, Any]:
     return result | {"device_name": device_name(device)}
 
 
-def _end_with(parent: int) -> None:
-    """An orphan would go on using the cores or the GPU that the next attempt measures."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        sys.exit(1)
-
-
-def main(job_file: str, arm: str, result_file: str, parent: str) -> None:
-    _end_with(int(parent))
-    with exit_on_error():
-        job = read_job(Path(job_file))
+def main(folder: Path, arm: Arm) -> None:
+    with child_process(folder):
+        job = read_job(folder / "job.json")
         assert isinstance(job, PairJob)
-        write_json(Path(result_file), run_arm(job, "a" if arm == "a" else "b"))
+        write_json(folder / f"{arm}.json", run_arm(job, arm))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Path(sys.argv[1]), "a" if sys.argv[2] == "a" else "b")

@@ -1,0 +1,57 @@
+# Training on a cluster. `trunkline.plan.tasks` decides what each job does, and what it waits for.
+
+
+localrules:
+    fetch,
+    confirm,
+
+
+rule fetch:
+    output:
+        touch(LAUNCHES / "{launch}/{identity}.fetched"),
+    log:
+        "results/logs/{identity}.{launch}.log",
+    params:
+        job=str(LAUNCHES / "{launch}/{identity}.json"),
+        label=job_label,
+    message:
+        "{params.label} (log: {log})"
+    shell:
+        "{TRUNKLINE} run {params.job:q} --log {log:q} &> {log:q}"
+
+
+rule cluster_job:
+    input:
+        lambda wildcards: launch.tasks_before(wildcards.identity),
+    output:
+        LAUNCHES / "{launch}/{identity}.{stage}.ended",
+    log:
+        "results/logs/{identity}.{launch}.{stage}.log",
+    threads: lambda wildcards: launch.task_threads(wildcards.launch, wildcards.identity)
+    resources:
+        **task_resources(),
+    params:
+        task=str(LAUNCHES / "{launch}/{identity}.task.json"),
+        label=lambda wildcards: launch.task_label(wildcards.launch, wildcards.identity),
+    message:
+        "{params.label} (log: {log})"
+    shell:
+        "RAYON_NUM_THREADS={threads} {TRUNKLINE} task {params.task:q} {output:q} "
+        "{resources.runtime} --log {log:q} &> {log:q}"
+
+
+# A failure that no retry can mend is written in the job's receipt, and fails here, only once.
+rule confirm:
+    input:
+        LAUNCHES / "{launch}/{identity}.{stage}.ended",
+    output:
+        touch(LAUNCHES / "{launch}/{identity}.{stage}.confirmed"),
+    log:
+        LAUNCHES / "{launch}/{identity}.{stage}.failure",
+    retries: 0
+    params:
+        label=lambda wildcards: launch.task_label(wildcards.launch, wildcards.identity),
+    message:
+        "check the end of: {params.label}"
+    shell:
+        "cp {input:q} {log:q} && test ! -s {input:q}"

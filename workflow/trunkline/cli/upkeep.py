@@ -1,0 +1,147 @@
+"""`trunkline verify`, `gc` and `forget`: looking after a store."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trunkline.cli.options import (
+    AsJson,
+    ConfigFiles,
+    Overrides,
+    chosen_study,
+    only_match,
+    print_json,
+    size,
+)
+from trunkline.errors import InputError
+from trunkline.plan.garbage import find_garbage
+from trunkline.plan.planner import Plan, make_plan
+from trunkline.spec.recipes import trunk_of
+from trunkline.spec.study import Study
+from trunkline.store.entries import DamagedEntryError, remove_entry
+from trunkline.store.query import select
+from trunkline.store.store import Store
+from trunkline.store.verify import check_store
+
+
+def _existing_store(study: Study) -> Store:
+    store = Store(study.store_path)
+    if store.header() is None and not store.identities():
+        raise InputError(f"{store.root}: no store is there")
+    return store
+
+
+def verify(
+    configfile: ConfigFiles = None, config: Overrides = None, as_json: AsJson = False
+) -> None:
+    """Check every file of the store against its checksum. Exits with 1 if any is damaged."""
+    checked = list(check_store(_existing_store(chosen_study(configfile, config)[0])))
+    damaged = [{"path": str(path), "message": message} for path, message in checked if message]
+    if as_json:
+        print_json({"entries": len(checked), "damaged": damaged})
+    else:
+        lines = [entry["message"] for entry in damaged]
+        print(*lines, f"{len(checked):,} entries checked, {len(damaged):,} damaged", sep="\n")
+    if damaged:
+        raise typer.Exit(1)
+
+
+def _contenders(plan: Plan) -> set[str]:
+    """The runs that won their horizon. Until the sweep is complete, any of them could."""
+    sweep = plan.sections.get("horizon")
+    if sweep is None or plan.study.keep.weights != "winners":
+        return set()
+    if sweep.missing:
+        return {run.identity for run in sweep.runs}
+    from trunkline.analysis.winners import winners, winning_runs
+    from trunkline.tables.horizon import horizon_tables
+
+    runs = horizon_tables((plan.store.read(run.identity), {}) for run in sweep.runs)["horizon_runs"]
+    return set(winning_runs(runs, winners(runs))["identity"])
+
+
+def gc(
+    configfile: ConfigFiles = None,
+    config: Overrides = None,
+    also: Annotated[
+        list[Path] | None, typer.Option(help="Another study on this store, whose needs count too.")
+    ] = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete what is listed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List what the study can no longer use. Results are never among it."""
+    study, origin = chosen_study(configfile, config)
+    store = _existing_store(study)
+    others = (chosen_study([path], None) for path in also or [])
+    plans = [make_plan(study, origin)]
+    plans += [make_plan(s.model_copy(update={"store": study.store}), name) for s, name in others]
+    if unpinned := {name for plan in plans for name in plan.unpinned}:
+        raise InputError(f"{origin}: what is in use is not known until {min(unpinned)} is pinned")
+    found = list(find_garbage(plans, {run for plan in plans for run in _contenders(plan)}))
+    items = [{"path": str(g.path), "bytes": g.bytes, "reason": g.reason} for g in found]
+    total = sum(garbage.bytes for garbage in found)
+    for garbage in found if delete else []:
+        remove_entry(garbage.path)
+    if as_json:
+        print_json({"deleted": delete, "bytes": total, "items": items})
+        return
+    for garbage, item in zip(found, items, strict=True):
+        print(f"{size(item['bytes']):>9}  {garbage.path.relative_to(store.root)}: {garbage.reason}")
+    print(f"freed {size(total)}" if delete else f"--delete would free {size(total)}")
+
+
+def _matching(store: Store, study: tuple[Study, str], where: list[str], whole: bool) -> list[str]:
+    found = select(store, where)
+    if whole or not found:
+        return found
+    own = {run.identity for run in make_plan(*study).runs}
+    if not own.intersection(found):
+        raise InputError(
+            f"{study[1]}: no run of this study matches, but {len(found)} in the store do. "
+            "Add --whole-store to drop those."
+        )
+    return [identity for identity in found if identity in own]
+
+
+def _drop(store: Store, identity: str) -> None:
+    recipe: dict[str, Any] = {}
+    with suppress(DamagedEntryError):
+        recipe = store.read(identity).recipe
+    store.drop(identity)
+    if recipe.get("kind") == "pretrain":
+        remove_entry(store.states_path(trunk_of(recipe)))
+
+
+def forget(
+    identity: Annotated[str | None, typer.Argument(metavar="[ID]", show_default=False)] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="The study's runs that have all of these."),
+    ] = None,
+    whole_store: Annotated[
+        bool, typer.Option("--whole-store", help="Let --where match other studies' runs too.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only list them.")] = False,
+    configfile: ConfigFiles = None,
+    config: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Drop stored runs and their trunks' states, so that the next start trains them anew."""
+    if (identity is None) == (not where):
+        raise InputError("forget: give either an ID or --where KEY=VALUE")
+    study = chosen_study(configfile, config)
+    store = Store(study[0].store_path)
+    if identity is None:
+        found = _matching(store, study, where or [], whole_store)
+    else:
+        found = list(filter(None, [only_match(identity, store.identities())]))
+    if not found:
+        raise InputError(f'no run "{identity or " and ".join(where or [])}" in {store.root}')
+    for match in [] if dry_run else found:
+        _drop(store, match)
+    if as_json:
+        print_json({"would_forget" if dry_run else "forgotten": found})
+    else:
+        print(*(f"{'would forget' if dry_run else 'forgot'} {match}" for match in found), sep="\n")

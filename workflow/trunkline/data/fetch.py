@@ -1,0 +1,43 @@
+"""The step that fetches from the Hub, so that no other one needs a network."""
+
+import json
+from pathlib import Path
+
+from trunkline.data.tokenizer import fetch_tokenizer
+from trunkline.errors import InfrastructureError, InputError
+from trunkline.plan.jobs import FetchJob
+from trunkline.progress import say
+from trunkline.store.rates import save_rate
+from trunkline.store.store import Store
+
+# No pickled weights, and none of the copies in other formats that a repository may hold.
+MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
+# Our name for a size, and the names that configs have for it.
+SIZES = {
+    "vocab_size": ("vocab_size",),
+    "width": ("hidden_size", "n_embd"),
+    "layers": ("num_hidden_layers", "n_layer"),
+}
+
+
+def fetch(job: FetchJob) -> None:
+    """A tokenizer goes into the store, and a model into the Hub client's own cache."""
+    store, source = Store(job.store), job.source
+    if not job.weights:
+        fetch_tokenizer(store, source, job.place)
+        return
+    from huggingface_hub import snapshot_download
+
+    say(f"fetching the weights of {source.hub}")
+    try:
+        folder = snapshot_download(source.hub, revision=source.revision, allow_patterns=MODEL_FILES)
+    except Exception as error:  # The client's network errors share no class across its versions.
+        cause = str(error).splitlines()[0]
+        raise InfrastructureError(f"{job.place}: cannot fetch {source.hub}: {cause}") from None
+    if not (files := list(Path(folder).glob("model*.safetensors"))):
+        raise InputError(f"{job.place}: {source.hub} has no weights in the safetensors format")
+    config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
+    sizes = {name: config[key] for name, keys in SIZES.items() for key in keys if key in config}
+    # A bound, for the jobs' memory: two bytes is the least that a weight takes.
+    parameters = sum(file.stat().st_size for file in files) // 2
+    save_rate(store, source.identity, sizes | {"parameters": parameters})

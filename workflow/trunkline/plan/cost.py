@@ -1,0 +1,129 @@
+"""What a job will need: from the rates measured on this store, or else from a rough guess."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trunkline.plan.jobs import DataJob, PairJob, PretrainJob
+from trunkline.plan.section import Run, Section
+from trunkline.spec.recipes import FinetuneRecipe, GrpoRecipe, HubSource, PretrainRecipe
+from trunkline.store.prepared import prepared_meta
+from trunkline.store.rates import known_rate
+from trunkline.store.store import Store
+
+MB = 2**20
+GUESS = "a guess from the model's size"
+# Sustained FLOP/s of one CPU thread and of one GPU, on the low side.
+FLOPS = {
+    ("cpu", "fp32"): 1e10,
+    ("cpu", "bf16"): 1e9,
+    ("cuda", "fp32"): 1e13,
+    ("cuda", "bf16"): 5e13,
+}
+SHORTEST_STEP_SECONDS = 0.005
+ARM_START_SECONDS = 15
+BYTES_PER_TOKEN = 3
+# What torch takes before it holds a model.
+RUNTIME_MB = {"cpu": 700, "cuda": 4000}
+# For a Hub model that has not been fetched yet.
+UNKNOWN_MODEL = {"parameters": 10**9, "vocab_size": 150_000, "width": 2048, "layers": 24}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds: float
+    # Host memory, for each rank.
+    memory_mb: float
+    source: str
+
+
+def estimate(store: Store, run: Run, section: Section) -> Estimate:
+    measured = known_rate(store, run.job.rate_key)
+    if isinstance(run.job, PairJob):
+        return _pair(store, run.job, run.tokens_to_train, measured)
+    job, recipe = run.job, run.job.recipe
+    memory = _pretrain_memory_mb(recipe)
+    if measured:
+        seconds = run.tokens_to_train / measured["tokens_per_second"]
+        seconds += measured["evaluation_seconds"]
+        return Estimate(seconds, max(memory, 1.3 * measured["memory_mb"]), measured["source"])
+    shape = recipe.model
+    per_token = 6 * recipe.parameters + 12 * shape.layers * shape.width * shape.context
+    speed = _flops(recipe, job.threads) * recipe.world_size / per_token
+    speed = min(speed, recipe.batch_tokens / SHORTEST_STEP_SECONDS)
+    # Evaluation has no backward pass, which is two thirds of the work.
+    held_out = _validation_tokens(store, section.data[run.data[0]])
+    return Estimate((run.tokens_to_train + held_out / 3) / speed, memory, GUESS)
+
+
+def _flops(recipe: PretrainRecipe | FinetuneRecipe | GrpoRecipe, threads: int) -> float:
+    return FLOPS[recipe.device, recipe.precision] * (threads if recipe.device == "cpu" else 1)
+
+
+def _validation_tokens(store: Store, data: DataJob) -> float:
+    if meta := prepared_meta(store, data.recipe.identity):
+        return float(meta["validation_tokens"])
+    return data.bytes / BYTES_PER_TOKEN * data.recipe.corpus.validation_fraction
+
+
+def _pretrain_memory_mb(recipe: PretrainRecipe) -> float:
+    # A state is 12 bytes for each parameter, and saving it takes two copies on the host.
+    needed = 24.0 * recipe.parameters
+    if recipe.device == "cpu":
+        shape, tokens = recipe.model, recipe.micro_batch * recipe.model.context
+        logits = 3 * tokens if recipe.loss == "nll" else min(tokens, recipe.loss_chunk)
+        needed += 16 * recipe.parameters + 4 * logits * recipe.vocab_size
+        needed += 4 * tokens * shape.layers * (16 * shape.width + 4 * shape.ffn_width)
+    return RUNTIME_MB[recipe.device] + needed / MB
+
+
+def _sizes(store: Store, arm: FinetuneRecipe | GrpoRecipe) -> dict[str, Any]:
+    if isinstance(arm.model, HubSource):
+        return UNKNOWN_MODEL | known_rate(store, arm.model.identity)
+    vocab_size = 0
+    if isinstance(arm, FinetuneRecipe):
+        vocab_size = getattr(arm.data.tokenizer, "vocab_size", UNKNOWN_MODEL["vocab_size"])
+    parameters = arm.model.parameters(vocab_size)
+    return arm.model.plain() | {"parameters": parameters, "vocab_size": vocab_size}
+
+
+def _pair(store: Store, job: PairJob, tokens: int, measured: dict[str, Any]) -> Estimate:
+    seconds, memory = 0.0, 0.0
+    for arm in (job.recipe.a, job.recipe.b):
+        sizes = _sizes(store, arm)
+        # Beside forward and backward: recomputing, or sampling and the reference; and metering.
+        work = 12 * sizes["parameters"] * tokens / 2
+        seconds += ARM_START_SECONDS + work / _flops(arm, job.recipe.threads)
+        needed = 8 * sizes["parameters"]
+        if arm.device == "cpu" and isinstance(arm, GrpoRecipe):
+            needed = arm.cap_mib * MB
+        elif arm.device == "cpu" and isinstance(arm, FinetuneRecipe):
+            per_token = 16 * sizes["vocab_size"] + 128 * sizes["layers"] * sizes["width"]
+            needed = 20 * sizes["parameters"] + arm.batch_size * arm.max_length * per_token
+        memory = max(memory, RUNTIME_MB[arm.device] + needed / MB)
+    return Estimate(measured.get("seconds", seconds), memory, measured.get("source", GUESS))
+
+
+def disk_bytes(store: Store, section: Section) -> int:
+    """What the missing runs and their data will add for good, under the keep-policy."""
+    wanted = {identity for run in section.missing for identity in run.data}
+    unprepared = [section.data[key] for key in wanted if not prepared_meta(store, key)]
+    total = sum(2 * data.bytes // BYTES_PER_TOKEN for data in unprepared)
+    for job in (run.job for run in section.missing):
+        if isinstance(job, PretrainJob):
+            states = job.keep.states == "forks" or (job.keep.states == "last" and job.ends_chain)
+            per_parameter = 4 * (job.keep.weights != "none") + 12 * states
+            total += per_parameter * job.recipe.parameters + 8 * job.recipe.wsd.steps * (1 + states)
+    return total
+
+
+def section_cost(store: Store, section: Section) -> dict[str, Any]:
+    estimates = [(run.job, estimate(store, run, section)) for run in section.missing]
+    hours = {"cpu": 0.0, "cuda": 0.0}
+    for job, needs in estimates:
+        hours[job.device] += needs.seconds * job.devices / 3600
+    return section.cost() | {
+        "gpu_hours": hours["cuda"],
+        "cpu_hours": hours["cpu"],
+        "disk_bytes": disk_bytes(store, section),
+        "rate_sources": sorted({needs.source for _, needs in estimates}),
+    }

@@ -1,0 +1,38 @@
+"""What a cluster offers and prefers: `site.yaml`, beside a Snakemake profile."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from trunkline.spec.base import Count, Spec, Text
+from trunkline.spec.load import read_yaml, short_path, validate
+
+
+class Site(Spec):
+    account: Text | None = None
+    partition: Text | None = None
+    gpu_partition: Text | None = None
+    gpu_type: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    gpu_flag: Literal["gpus", "gres"] = "gpus"
+    gpus_per_node: Count = 4
+    max_minutes: Count | None = None
+    max_memory_mb: Count | None = None
+    runs_per_job: Count = 1
+    prepare_cpus: Count = 4
+    warning_seconds: Count = 120
+    pilot: bool = True
+    sbatch_flags: Text | None = None
+
+    @model_validator(mode="after")
+    def _time_to_work(self) -> Self:
+        if self.max_minutes and self.warning_seconds >= 60 * self.max_minutes:
+            raise ValueError("warning_seconds leaves no time to work within max_minutes")
+        return self
+
+
+def load_site(path: Path) -> Site:
+    content = read_yaml(path) or {}
+    if isinstance(content, dict):
+        content = {key: value for key, value in content.items() if value is not None}
+    return validate(Site, content, short_path(path))

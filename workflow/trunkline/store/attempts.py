@@ -1,0 +1,103 @@
+"""Every attempt at a job, failed ones too: where it ran, for how long, and how it ended.
+
+Unlike an entry, an attempt's file is rewritten while the job runs, so that a job that is killed
+without a word has still left its device time behind.
+"""
+
+import json
+import os
+import platform
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trunkline import progress
+from trunkline.errors import OutOfTimeError, TrunklineError, naming_os_errors
+from trunkline.store.entries import write_json
+from trunkline.store.store import Store
+
+HEARTBEAT_SECONDS = 5.0
+
+
+@dataclass
+class Attempt:
+    identity: str
+    label: str
+    device: str
+    devices: int
+    log: str | None
+    # The states and data that it needs while it runs.
+    uses: list[str]
+    host: str = field(default_factory=platform.node)
+    job_id: str | None = field(default_factory=lambda: os.environ.get("SLURM_JOB_ID"))
+    started: float = field(default_factory=time.time)
+    seconds: float = 0.0
+    # Or "finished", "paused" (out of time, and saved), "failed" or "killed".
+    state: str = "running"
+    cause: str | None = None
+    progress: dict[str, Any] | None = None
+
+    @property
+    def device_hours(self) -> float:
+        return self.devices * self.seconds / 3600
+
+
+@contextmanager
+def recording(store: Store, attempt: Attempt) -> Iterator[Path]:
+    """Record what happens inside. Yields a folder that the job's processes can share."""
+    name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+    folder = store.root / "attempts" / attempt.identity / name
+    ended = threading.Event()
+
+    def write() -> None:
+        attempt.seconds = time.time() - attempt.started
+        write_json(folder / "attempt.json", vars(attempt))
+
+    def beat() -> None:
+        while not ended.wait(HEARTBEAT_SECONDS):
+            with suppress(TrunklineError):
+                write()
+
+    write()
+    os.environ[progress.FILE_VARIABLE] = str(folder / "progress.json")
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        with naming_os_errors():
+            yield folder
+        attempt.state = "finished"
+    except BaseException as error:
+        attempt.state = "paused" if type(error) is OutOfTimeError else "failed"
+        attempt.cause = str(error) if isinstance(error, TrunklineError) else repr(error)
+        raise
+    finally:
+        del os.environ[progress.FILE_VARIABLE]
+        ended.set()
+        heart.join()
+        # On a full disk, the job's own error is the one to report.
+        with suppress(TrunklineError):
+            write()
+
+
+def attempts(store: Store, identity: str) -> list[Attempt]:
+    """Oldest first. One that says it runs, while nobody holds its lock, was killed."""
+    found = []
+    for path in sorted((store.root / "attempts" / identity).glob("*/attempt.json")):
+        with suppress(OSError, ValueError, TypeError):
+            found.append(attempt := Attempt(**json.loads(path.read_text())))
+            attempt.progress = json.loads(path.with_name("progress.json").read_text())
+    for attempt in found:
+        if attempt.state == "running" and not (attempt is found[-1] and store.is_locked(identity)):
+            attempt.state = "killed"
+            attempt.cause = "killed from outside: cancelled, or past a limit on time or memory"
+    return found
+
+
+def all_attempts(store: Store) -> list[Attempt]:
+    folders = sorted((store.root / "attempts").glob("*"))
+    return [attempt for folder in folders for attempt in attempts(store, folder.name)]

@@ -1,0 +1,21 @@
+"""The latest measured speed and memory of each kind of job. They only ever inform estimates."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from trunkline.errors import TrunklineError
+from trunkline.store.entries import write_json
+from trunkline.store.store import Store
+
+
+def save_rate(store: Store, key: str, measured: dict[str, Any]) -> None:
+    with suppress(TrunklineError):
+        write_json(store.root / "rates" / f"{key}.json", measured)
+
+
+def known_rate(store: Store, key: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads((store.root / "rates" / f"{key}.json").read_text()))
+    except (OSError, ValueError, TypeError):
+        return {}

@@ -1,0 +1,38 @@
+"""Checking every entry of a store against its checksums."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from trunkline.spec.base import digest
+from trunkline.store.entries import DamagedEntryError, check_entry, read_json
+from trunkline.store.store import Store
+
+# Where each kind of entry lies, and what to do about a damaged one.
+KINDS = {
+    "runs/*": "Restore it, or drop it with `trunkline forget {name:.12}`.",
+    "weights/*": "The result stands. To train the weights anew: `trunkline forget {name:.12}`.",
+    "states/*/*": "A job that needs it falls back to an earlier state.",
+    "data/*": "Delete this folder, and it is made again.",
+    "tokenizers/*": "Restore it. If it is deleted it is trained again, perhaps not alike.",
+}
+
+
+def check_store(store: Store) -> Iterator[tuple[Path, str | None]]:
+    """Each entry, with what is wrong with it, if anything."""
+    for pattern, remedy in KINDS.items():
+        for path in sorted(store.root.glob(pattern)):
+            if any(part.startswith(".") for part in path.relative_to(store.root).parts):
+                continue
+            try:
+                check_entry(path)
+                if (
+                    pattern == "runs/*"
+                    and digest(read_json(path, "record.json")["recipe"]) != path.name
+                ):
+                    raise DamagedEntryError(f"{path} holds another identity's recipe")
+            except DamagedEntryError as error:
+                # A running job may have just removed an old state.
+                if path.exists():
+                    yield path, f"{error}. {remedy.format(name=path.name)}"
+            else:
+                yield path, None

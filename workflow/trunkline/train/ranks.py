@@ -1,0 +1,63 @@
+"""Data parallelism: every rank holds the whole model, and their gradients are summed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """With one rank, each of these does nothing. With more, all must make the same calls."""
+
+    rank: int = 0
+    count: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def sum_(self, tensors: Sequence[Tensor]) -> None:
+        """One flat sum in a fixed order, so that a resumed run rounds exactly as the first did."""
+        if self.count > 1:
+            flat = torch.cat([tensor.flatten() for tensor in tensors])
+            distributed.all_reduce(flat)
+            parts = flat.split([tensor.numel() for tensor in tensors])
+            for tensor, part in zip(tensors, parts, strict=True):
+                tensor.copy_(part.view_as(tensor))
+
+    def total(self, number: int) -> int:
+        if self.count == 1:
+            return number
+        self.sum_([summed := torch.tensor(number, device=self.device)])
+        return int(summed)
+
+    def from_first(self, text: str) -> str:
+        """As bytes in a tensor, since torch's object collectives use pickle."""
+        if self.count == 1:
+            return text
+        own = list(text.encode(errors="surrogateescape")) if self.first else []
+        shared = torch.zeros(self.total(len(own)) + 1, dtype=torch.int64, device=self.device)
+        shared[: len(own)] = torch.tensor(own, dtype=torch.int64)
+        self.sum_([shared])
+        return bytes(shared[:-1].tolist()).decode(errors="surrogateescape")
+
+
+@contextmanager
+def joined(rank: int, count: int, device: torch.device, rendezvous: Path) -> Iterator[Ranks]:
+    if count == 1:
+        yield Ranks(device=device)
+        return
+    options: dict[str, Any] = {"backend": "gloo"}
+    if device.type == "cuda":
+        options = {"backend": "nccl", "device_id": device}
+    store = distributed.FileStore(str(rendezvous), count)
+    distributed.init_process_group(store=store, rank=rank, world_size=count, **options)
+    yield Ranks(rank, count, device)
+    # Not after a failure, where it would wait for ranks that wait for this one.
+    distributed.destroy_process_group()

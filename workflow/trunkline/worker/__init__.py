@@ -1,0 +1,1 @@
+"""Carrying out jobs: locks, attempts, ranks, and life inside a cluster job."""

@@ -1,0 +1,44 @@
+"""One rank's process: `python -m trunkline.worker.rank JOB_FILE FOLDER RANK LOCAL_RANK`."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from trunkline import progress
+from trunkline.errors import InputError
+from trunkline.plan.jobs import PretrainJob, read_job
+from trunkline.processes import child_process
+from trunkline.train.device import open_device
+from trunkline.train.pilot import pilot
+from trunkline.train.pretrain import Pretraining, pretrain
+from trunkline.train.ranks import joined
+
+
+def train_here(job: PretrainJob, folder: Path, rank: int = 0, local_rank: int = 0) -> None:
+    recipe = job.recipe
+    device = open_device(recipe.device, job.threads, job.place, recipe.deterministic, local_rank)
+    with joined(rank, recipe.world_size, device, folder / "rendezvous") as ranks:
+        try:
+            (pilot if job.pilot else pretrain)(Pretraining(job, device, ranks))
+        except torch.OutOfMemoryError:
+            raise InputError(
+                f"{job.place}: a micro_batch of {recipe.micro_batch} does not fit this GPU's "
+                "memory. Lower it."
+            ) from None
+
+
+def main(job_file: str, folder: str, rank: str, local_rank: str) -> None:
+    with child_process(Path(folder)):
+        job = read_job(Path(job_file))
+        assert isinstance(job, PretrainJob)
+        if int(rank):
+            # The first rank speaks for all.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            os.environ.pop(progress.FILE_VARIABLE, None)
+        train_here(job, Path(folder), int(rank), int(local_rank))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
