@@ -4,6 +4,7 @@ import shlex
 import sys
 
 from snakemake.cli import get_profile_dir
+from snakemake_interface_executor_plugins import utils as job_arguments
 
 from trunkline.errors import InputError, exit_on_error
 from trunkline.plan import outputs, resources as slurm
@@ -39,12 +40,24 @@ def start_launch():
     return ClusterLaunch(plan, site) if site else HeadLaunch(plan)
 
 
+def quote_for_the_shell():
+    """A cluster job's command has Python's path bare, and other paths in Python's own quotes."""
+    sys.executable = shlex.quote(sys.executable)
+    usual = job_arguments.format_cli_value
+
+    def formatted(value, quote=False, base64_encode=False):
+        if isinstance(value, str) and quote and not base64_encode:
+            return value if job_arguments.is_quoted(value) else shlex.quote(value)
+        return usual(value, quote, base64_encode)
+
+    job_arguments.format_cli_value = formatted
+
+
 with exit_on_error():
     launch = start_launch() if workflow.is_main_process else JobSide()
 
 if type(launch) is not HeadLaunch:
-    # Snakemake puts this into each cluster job's command line without quotes.
-    sys.executable = shlex.quote(sys.executable)
+    quote_for_the_shell()
 
 
 wildcard_constraints:
