@@ -16,6 +16,7 @@ rule published:
 
 include: "workflow/rules/train.smk"
 include: "workflow/rules/cluster.smk"
+include: "workflow/rules/prune.smk"
 include: "workflow/rules/tables.smk"
 include: "workflow/rules/figures.smk"
 

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["slurm"]
+
 # No test may reach a real cluster. Those that need one start their own.
 os.environ["SLURM_CONF"] = str(Path(__file__).with_name("no-cluster.conf"))
 for name in ("SLURM_JOB_ID", "SNAKEMAKE_PROFILE"):

@@ -38,7 +38,7 @@ def test_chained_run_equals_run_from_scratch(changes):
     assert set(outcome(records[2])[3]) == {"weights.safetensors", "history.safetensors"}
     trained = [record.result["tokens"] - record.result["start_tokens"] for record in records]
     assert trained == [run.tokens_to_train for run in planned]
-    assert records[2].result["start_tokens"] == planned[1].job.recipe.wsd.fork * 64
+    assert records[2].result["start_tokens"] == planned[1].job.recipe.rates.fork * 64
 
 
 def test_a_horizon_added_in_the_middle_starts_from_the_fork_before_it():
@@ -66,7 +66,7 @@ def test_a_run_killed_in_its_decay_harms_no_longer_one_and_resumes():
     job.kill()
     job.wait()
     assert not planned.store.has(short.identity)
-    fork = short.job.recipe.wsd.fork
+    fork = short.job.recipe.rates.fork
     killed_at = saved_states(planned.store, short.identity)[-1].step
     assert killed_at > fork
 

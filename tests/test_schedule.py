@@ -18,8 +18,8 @@ PUBLISHED = horizon(
 def test_steps_and_forks_are_the_published_ones():
     recipes = [run.job.recipe for run in plan(PUBLISHED).runs]
     assert recipes[0].parameters == 20_403_520
-    assert [recipe.wsd.steps for recipe in recipes] == [3113, 6227, 12453, 18680, 24907]
-    assert [recipe.wsd.fork for recipe in recipes] == [2801, 5604, 11207, 16812, 22416]
+    assert [recipe.rates.steps for recipe in recipes] == [3113, 6227, 12453, 18680, 24907]
+    assert [recipe.rates.fork for recipe in recipes] == [2801, 5604, 11207, 16812, 22416]
 
 
 @pytest.mark.parametrize(

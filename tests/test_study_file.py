@@ -89,7 +89,7 @@ def test_an_override_changes_single_keys_and_a_new_source_replaces_the_old():
 
 
 def test_a_warm_up_may_end_at_the_first_fork():
-    assert plan(horizon(schedule={"warmup_steps": 43})).runs[0].job.recipe.wsd.fork == 43
+    assert plan(horizon(schedule={"warmup_steps": 43})).runs[0].job.recipe.rates.fork == 43
 
 
 WHOLE_STUDY = horizon() | variants() | oom() | {"store": "s", "hardware": "h"}

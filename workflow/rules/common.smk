@@ -56,6 +56,9 @@ def quote_for_the_shell():
 with exit_on_error():
     launch = start_launch() if workflow.is_main_process else JobSide()
 
+if workflow.is_main_process and not launch.plan.decided:
+    logger.info(launch.outlook())
+
 if type(launch) is not HeadLaunch:
     quote_for_the_shell()
 
@@ -65,7 +68,8 @@ wildcard_constraints:
     launch="[0-9a-f-]+",
     stage="prepare|pilot|train",
     folder="results|results/published",
-    section="|".join(outputs.SECTIONS),
+    section="|".join(outputs.FIGURES),
+    number=r"\d+",
 
 
 def job_label(wildcards):
@@ -94,12 +98,30 @@ def proposed_manifest(wildcards):
     return path if wildcards.part in launch.outdated else ancient(path)
 
 
+@exit_on_error()
+def settle():
+    launch.settle(lambda number: checkpoints.prune.get(launch=launch.folder.name, number=number))
+
+
+def last_stage(wildcards):
+    """These manifests list the sweep's runs, so they wait until pruning has chosen them all."""
+    if wildcards.part in ("horizon", "summary"):
+        settle()
+    return []
+
+
 def receipts(section):
-    return exit_on_error()(lambda wildcards: launch.receipts(section))
+    @exit_on_error()
+    def of_section(wildcards):
+        if section == "horizon":
+            settle()
+        return launch.receipts(section)
+
+    return of_section
 
 
 def section_tables(wildcards):
-    return outputs.tables(Path(wildcards.folder), wildcards.section)
+    return outputs.tables(Path(wildcards.folder), outputs.FIGURES[wildcards.section])
 
 
 def summary_manifest(wildcards):

@@ -10,13 +10,14 @@ localrules:
 # Every file of a part descends from its manifest, so a new manifest remakes them all.
 rule adopt_manifest:
     input:
-        proposed_manifest,
+        last_stage,
+        proposed=proposed_manifest,
     output:
         current_path("{part}"),
     log:
         "results/logs/manifest-{part}.log",
     shell:
-        "cp {input:q} {output:q} &> {log:q}"
+        "cp {input.proposed:q} {output:q} &> {log:q}"
 
 
 rule horizon_runs:

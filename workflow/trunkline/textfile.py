@@ -1,12 +1,27 @@
 """Opening the text files that people bring."""
 
 import codecs
+import gzip
+import io
+import sys
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
+
+from trunkline.extras import optional
+
+COMPRESSED = (".gz", ".zst", ".zstd")
+ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+
+
+def open_bytes(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix not in COMPRESSED:
+        return path.open("rb")
+    return (gzip if suffix == ".gz" else optional(ZSTD, "data", path)).open(path, "rb")
 
 
 def open_text(path: Path) -> TextIO:
     """UTF-8, or UTF-16 where a byte-order mark says so. Every line ending reads as \\n."""
-    with path.open("rb") as file:
+    with open_bytes(path) as file:
         wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return path.open(encoding="utf-16" if wide else "utf-8-sig")
+    return io.TextIOWrapper(open_bytes(path), encoding="utf-16" if wide else "utf-8-sig")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from trunkline.data.conversations import Turn, conversations
+from trunkline.data.documents import check_unchanged
 from trunkline.data.order import content_key
 from trunkline.data.stream import token_type
 from trunkline.data.tokenizer import Encoder, ensure_tokenizer
@@ -20,6 +21,7 @@ Rendered = tuple[list[int], list[bool]]
 
 def write_chat(job: DataJob, folder: Path) -> dict[str, int]:
     """Write `tokens.bin`, `mask.bin` and `ends.bin`, where each conversation ends."""
+    check_unchanged(job.files)
     rows = sorted(conversations(job.files), key=lambda row: content_key(_as_text(row[1])))
     if not rows:
         raise InputError(f"{job.place}: the corpus is empty: its files hold no conversation")

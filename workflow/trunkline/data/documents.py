@@ -1,20 +1,27 @@
 """Reading a corpus's files as documents."""
 
+import functools
+import gzip
+import io
 import json
 import tokenize
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from trunkline.errors import InputError
-from trunkline.plan.jobs import SourceFile
+from trunkline.extras import optional
+from trunkline.plan.files import stamp
+from trunkline.plan.jobs import KnownFile, SourceFile
 from trunkline.spec.load import short_path
 from trunkline.store.entries import file_digest
-from trunkline.textfile import open_text
+from trunkline.textfile import open_bytes, open_text
 
 # A text file is cut into passages, so that even a single book can be shuffled and split.
 PASSAGE_CHARACTERS = 8192
+PARQUET_ROWS = 256
 
 
 @contextmanager
@@ -22,11 +29,16 @@ def _decoding(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError:
-        with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        with io.TextIOWrapper(open_bytes(path), "utf-8", "surrogateescape") as file:
             bad = next((n for n, line in enumerate(file, 1) if not _is_unicode(line)), 1)
         raise InputError(
             f"{short_path(path)}: line {bad}: not UTF-8 text. Save the file as UTF-8."
         ) from None
+    except Exception as error:
+        packing = isinstance(error, EOFError | gzip.BadGzipFile | zlib.error)
+        if packing or type(error).__name__ == "ZstdError":
+            raise InputError(f"{short_path(path)}: damaged or cut short: {error}") from None
+        raise
 
 
 def _is_unicode(text: str) -> bool:
@@ -61,7 +73,9 @@ def text_of(row: dict[str, Any], key: str, place: str) -> str:
     if key not in row:
         raise InputError(f'{place}: no field "{key}". It has: {", ".join(row) or "none"}.')
     if not isinstance(text := row[key], str):
-        raise InputError(f'{place}: "{key}" must be text, not {json.dumps(text)[:40]}')
+        raise InputError(
+            f'{place}: "{key}" must be text, not {json.dumps(text, default=repr)[:40]}'
+        )
     if not _is_unicode(text):
         raise InputError(f'{place}: "{key}" holds half of a surrogate pair, which is no character')
     return text
@@ -81,11 +95,28 @@ def _passages(path: Path) -> Iterator[str]:
             yield passage.strip("\n")
 
 
+def _parquet_texts(path: Path, field: str) -> Iterator[str]:
+    name = short_path(path)
+    arrow, parquet = (optional(module, "data", name) for module in ("pyarrow", "pyarrow.parquet"))
+    try:
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            if field not in (columns := file.schema_arrow.names):
+                raise InputError(f'{name}: no column "{field}". It has: {", ".join(columns)}.')
+            batches = file.iter_batches(PARQUET_ROWS, columns=[field], use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield text_of(row, field, f"{name}: row {number}")
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{name}: not a whole parquet file: {error}".splitlines()[0]) from None
+
+
 def documents(files: Sequence[SourceFile], text_field: str | None) -> Iterator[str]:
     for file in files:
         texts: Iterator[str]
         if file.format == "jsonl":
             texts = (text_of(row, text_field or "", place) for place, row in json_rows(file.path))
+        elif file.format == "parquet":
+            texts = _parquet_texts(file.path, text_field or "")
         elif file.format == "python":
             texts = iter([python_source(file.path)])
         else:
@@ -93,10 +124,16 @@ def documents(files: Sequence[SourceFile], text_field: str | None) -> Iterator[s
         yield from (text for text in texts if text.strip())
 
 
-def check_unchanged(files: Sequence[SourceFile]) -> None:
+@functools.lru_cache(4096)
+def _digest_at(path: Path, *when: int) -> str:
+    return file_digest(path)
+
+
+def check_unchanged(files: Sequence[KnownFile]) -> None:
     """New text must never be stored under the identity of the old."""
     for file in files:
-        if not file.path.is_file() or file_digest(file.path) != file.sha256:
+        now = stamp(file.path) if file.path.is_file() else None
+        if not now or (now != file.stamp and _digest_at(file.path, *now) != file.sha256):
             raise InputError(
                 f"{short_path(file.path)}: changed since the study was planned. Start it again."
             )

@@ -1,35 +1,78 @@
 """The job that turns a corpus into tokens in the store."""
 
+import shutil
+
 from trunkline.data.chat import write_chat
 from trunkline.data.documents import check_unchanged
-from trunkline.data.stream import write_stream
-from trunkline.plan.jobs import DataJob
-from trunkline.progress import say
+from trunkline.data.shards import Sharding, seal_shard
+from trunkline.data.stream import Stream, file_part
+from trunkline.errors import InputError
+from trunkline.plan.jobs import DataJob, TokenFile
+from trunkline.progress import Progress, say
+from trunkline.spec.load import short_path
 from trunkline.store.entries import (
-    DamagedEntryError,
-    check_entry,
+    SCRATCH,
     new_entry,
-    read_json,
     remove_entry,
-    write_json,
 )
+from trunkline.store.prepared import damaged_shards, prepared_meta, require_prepared, shard_path
 from trunkline.store.store import Store
+
+SCAN_TOKENS = 2**22
+# Over fewer tokens than this, every other one could be zero by chance.
+TELLING_TOKENS = 64
+
+
+def _scan(file: TokenFile, vocab_size: int, place: str) -> None:
+    for first in range(0, file.count, SCAN_TOKENS):
+        # Mapped anew each time, so that what has been read does not stay resident.
+        tokens = Stream([file_part(file)]).read(first, min(SCAN_TOKENS, file.count - first))
+        bad = (tokens < 0) | (tokens >= vocab_size)
+        cause = ""
+        if bad.any():
+            cause = f"it has the token {tokens[bad][0]:,}, and vocab_size is {vocab_size:,}"
+        elif len(tokens) >= TELLING_TOKENS and not tokens[1::2].any() and tokens.any():
+            cause = "every other token is 0, as when wider numbers are read as narrow ones"
+        if cause:
+            raise InputError(
+                f'{place}: "{short_path(file.path)}": {cause}. Check "vocab_size" and "dtype".'
+            )
+
+
+def _check_tokens(job: DataJob) -> dict[str, int]:
+    assert job.vocab_size
+    files = [file for part in job.token_files.values() for file in part]
+    progress = Progress("files", len(files))
+    for done, file in enumerate(files, 1):
+        _scan(file, job.vocab_size, job.place)
+        progress.report(done)
+    check_unchanged(files)
+    counts = {f"{k}_tokens": sum(file.count for file in v) for k, v in job.token_files.items()}
+    return {"vocab_size": job.vocab_size, **counts}
 
 
 def prepare(job: DataJob) -> None:
-    """The caller holds the data's lock."""
-    path = Store(job.store).data_path(job.identity)
-    try:
-        check_entry(path)
-    except DamagedEntryError:
+    """The caller holds the job's lock."""
+    store, identity = Store(job.store), job.recipe.identity
+    if job.fetch:
+        with store.lock(identity):
+            if not job.satisfied_by(prepared_meta(store, identity)):
+                Sharding(job).fetch()
+        return
+    data = store.data_path(identity)
+    for path in data.glob(f"{SCRATCH}*"):
+        shutil.rmtree(path, ignore_errors=True)
+    for path, _ in damaged_shards(data):
         remove_entry(path)
-        check_unchanged(job.files)
-        with new_entry(path) as folder:
-            counts = (write_stream if job.recipe.kind == "stream" else write_chat)(job, folder)
-            sizes = {file.name: file.stat().st_size for file in folder.glob("*.bin")}
-            meta = {"recipe": job.recipe.plain(), "bytes": sizes, **counts}
-            write_json(folder / "meta.json", meta)
+    if job.satisfied_by(prepared_meta(store, identity)):
+        say("it was there already")
+    elif job.recipe.kind == "stream" and not job.token_files:
+        Sharding(job).tokenize()
+    else:
+        with new_entry(shard_path(data, 0)) as folder:
+            counts = _check_tokens(job) if job.token_files else write_chat(job, folder)
             check_unchanged(job.files)
-    meta = read_json(path, "meta.json")
+            seal_shard(job, folder, last=True, **counts)
+    _, meta = require_prepared(store, identity)
     job.check(meta)
     say(f"ready: {meta['train_tokens']:,} training tokens")

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trunkline.data.order import permutation
-from trunkline.data.stream import map_tokens
+from trunkline.data.stream import token_type
+from trunkline.store.entries import read_json
 
 # The target of a position that has no loss.
 IGNORED = -100
@@ -43,7 +44,8 @@ def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
 
 class ChatRows:
     def __init__(self, folder: Path, max_length: int, packing: bool, seed: int) -> None:
-        self.tokens = map_tokens(folder, "tokens")
+        dtype = token_type(read_json(folder, "meta.json")["vocab_size"])
+        self.tokens = np.memmap(folder / "tokens.bin", dtype=dtype, mode="r")
         self.mask = np.memmap(folder / "mask.bin", dtype=bool, mode="r")
         ends = np.fromfile(folder / "ends.bin", "<i8").tolist()
         spans = [slice(a, min(b, a + max_length)) for a, b in itertools.pairwise(ends)]

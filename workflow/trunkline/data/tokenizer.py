@@ -53,6 +53,7 @@ def fetch_tokenizer(store: Store, spec: HubSource, place: str) -> Encoder:
 def ensure_tokenizer(job: DataJob, sample: Callable[[int], Iterable[str]]) -> Encoder:
     """`sample` gives about the asked number of bytes of training text."""
     store, spec = Store(job.store), job.recipe.tokenizer
+    assert spec
     if isinstance(spec, HubSource):
         return fetch_tokenizer(store, spec, job.place)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.plan import resources
-from trunkline.plan.jobs import Job
 from trunkline.plan.launch import LAUNCHES, HeadLaunch
 from trunkline.plan.planner import Plan
 from trunkline.plan.tasks import Task, Tasks
@@ -47,12 +46,21 @@ class ClusterLaunch(HeadLaunch):
     def __init__(self, plan: Plan, site: Site) -> None:
         super().__init__(plan)
         self.site, self.tasks = site, Tasks(plan, site)
-        self.jobs: dict[str, Job] = {}
-        for task in self.tasks.by_identity.values():
-            resources.layout(task, site)
-            self.jobs |= {job.identity: job for job in task.jobs}
+        self._take_jobs()
+        for run, _ in plan.sections["horizon"].ahead if not plan.decided else ():
+            resources.layout(Task("train", [run.job]), site)
         self.begun = False
         self._asked: dict[tuple[str, int], dict[str, Any]] = {}
+
+    def _take_jobs(self) -> None:
+        for task in self.tasks.by_identity.values():
+            resources.layout(task, self.site)
+            self.jobs |= {job.identity: job for job in task.jobs}
+
+    def _take_stage(self) -> None:
+        super()._take_stage()
+        self.tasks.add_training("horizon", self.plan.sections["horizon"])
+        self._take_jobs()
 
     def begin(self) -> None:
         super().begin()
@@ -65,7 +73,7 @@ class ClusterLaunch(HeadLaunch):
 
     def receipts(self, section: str) -> list[Path]:
         self._require(section)
-        return [self._receipt(task) for task in self.tasks.training(section)]
+        return [self._receipt(task) for task in self.tasks.training[section]]
 
     def tasks_before(self, identity: str) -> list[Path]:
         return [self._receipt(task) for task in self.tasks.by_identity[identity].after]

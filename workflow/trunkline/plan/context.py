@@ -1,18 +1,23 @@
 """What the planners of all three sections share: the study, the store, and data resolved once."""
 
 from pathlib import Path
+from typing import Any
 
 from trunkline.errors import InputError
-from trunkline.plan.files import Digests, source_files
+from trunkline.plan.files import Digests, folder_files, source_files
 from trunkline.plan.hub import Pins
 from trunkline.plan.jobs import DataJob, Demand, SourceFile
+from trunkline.plan.token_files import token_corpus
 from trunkline.spec.base import digest
-from trunkline.spec.recipes import Corpus, DataRecipe, HubSource, TrainedTokenizer
-from trunkline.spec.study import Source, Study, TextSource, Tokenizer
+from trunkline.spec.recipes import Corpus, DataRecipe, Dataset, HubSource, TrainedTokenizer
+from trunkline.spec.sources import Source, TextSource, Tokenizer
+from trunkline.spec.study import Study
+from trunkline.spec.sweep import HorizonStudy
 from trunkline.store.store import Store
 
 WORK = Path("results/.work")
 LOCK_FILE = Path("trunkline.lock")
+VALIDATION_DOCUMENTS = 10_000
 
 
 class Context:
@@ -22,45 +27,88 @@ class Context:
         self.pins = Pins(LOCK_FILE)
         self._digests = Digests(WORK / "digests.json")
         self._files: dict[tuple[str, ...], list[SourceFile]] = {}
+        self._stream: DataJob | None = None
 
     def place(self, keys: str) -> str:
         return f"{self.origin}: {keys}"
 
-    def data_job(
-        self,
-        keys: str,
-        source: Source,
-        tokenizer: Tokenizer | HubSource,
-        demand: Demand | None = None,
-    ) -> DataJob:
-        """The job that turns the source at `keys` into a token stream or into chat rows."""
-        place = self.place(f"{keys}.data")
+    def _source_files(self, source: Source, place: str) -> list[SourceFile]:
         names = tuple(source.files or ())
         if names not in self._files:
             self._files[names] = source_files(source, place, self._digests)
-        files = self._files[names]
-        corpus = _corpus(source, files, place)
-        size = sum(file.size for file in files)
-        # A token covers a byte of UTF-8 at least, and a file in UTF-16 is over half that long.
-        if demand and demand.tokens > 2 * size:
-            raise demand.shortage(place, f"the files hold {size:,} bytes")
-        recipe = DataRecipe(
-            kind="stream" if isinstance(source, TextSource) else "chat",
-            corpus=corpus,
-            tokenizer=self._tokenizer(tokenizer, corpus, keys),
-        )
-        return DataJob(
-            store=self.store.root,
-            label=f"tokenize the data of {keys}",
-            place=place,
-            recipe=recipe,
-            files=files,
-            vocab_size=tokenizer.vocab_size if isinstance(tokenizer, Tokenizer) else None,
-            demand=demand,
-        )
+        return self._files[names]
+
+    def _job(self, keys: str, recipe: DataRecipe, **fields: Any) -> DataJob:
+        label = f"{'tokenize' if recipe.tokenizer else 'check'} the data of {keys}"
+        place = self.place(f"{keys}.data")
+        return DataJob(store=self.store.root, label=label, place=place, recipe=recipe, **fields)
+
+    def chat_job(self, keys: str, source: Source, tokenizer: Tokenizer | HubSource) -> DataJob:
+        place = self.place(f"{keys}.data")
+        files = self._source_files(source, place)
+        for file in files:
+            if file.format in ("text", "parquet"):
+                raise InputError(f'{place}.files: "{file.path.name}": chat data must be .jsonl')
+        corpus = Corpus(sha256=_content(files), text_field=None, validation_fraction=0.0)
+        made = self._tokenizer(tokenizer, corpus, keys)
+        recipe = DataRecipe(kind="chat", corpus=corpus, tokenizer=made)
+        size = tokenizer.vocab_size if isinstance(tokenizer, Tokenizer) else None
+        return self._job(keys, recipe, files=files, vocab_size=size)
+
+    def stream_job(self, study: HorizonStudy, demand: Demand) -> DataJob:
+        """Made once, so that a file that changes between two stages cannot split a sweep."""
+        if self._stream is None:
+            recipe, fields = self._stream_source(study, self.place("horizon.data"), demand)
+            size = study.vocab_size
+            self._stream = self._job("horizon", recipe, vocab_size=size, demand=demand, **fields)
+        return self._stream
+
+    def _stream_source(
+        self, study: HorizonStudy, place: str, demand: Demand
+    ) -> tuple[DataRecipe, dict[str, Any]]:
+        source = study.data
+        if source.tokens:
+            tokens, parts = token_corpus(source, study.vocab_size, place, self._digests)
+            demand.check(place, sum(part.count for part in parts["train"]))
+            return DataRecipe(kind="stream", corpus=tokens, tokenizer=None), {"token_files": parts}
+        corpus: Corpus | Dataset
+        if source.hub:
+            corpus, fields = self._dataset(source, source.hub, place)
+        else:
+            fields = {"files": (files := self._source_files(source, place))}
+            # A token covers a byte of UTF-8 at least, and a file in UTF-16 is over half that long.
+            size = sum(file.size for file in files)
+            if demand.tokens > 2 * size and not (demand.repeats or any(f.packed for f in files)):
+                raise demand.shortage(place, f"the files hold {size:,} bytes")
+            has_rows = any(file.format in ("jsonl", "parquet") for file in files)
+            corpus = Corpus(
+                sha256=_content(files),
+                text_field=source.text_field if has_rows else None,
+                validation_fraction=source.validation_fraction,
+            )
+        tokenizer = self._tokenizer(study.tokenizer, corpus, "horizon")
+        return DataRecipe(kind="stream", corpus=corpus, tokenizer=tokenizer), fields
+
+    def _dataset(self, source: TextSource, name: str, place: str) -> tuple[Dataset, dict[str, Any]]:
+        # `datasets` itself takes a folder of that name in preference to the Hub.
+        if (folder := Path(name).expanduser().absolute()).is_dir():
+            if source.revision:
+                raise InputError(f'{place}: "{name}" is a folder here, which has no "revision"')
+            files = folder_files(folder, self._digests)
+            content = [[file.path.relative_to(folder).as_posix(), file.sha256] for file in files]
+            origin, fields = {"hub": None, "revision": digest(content)}, {"folder": folder}
+        else:
+            files, fields = [], {}
+            origin = self.pins.pin(name, source.revision, place, dataset=True).plain()
+        fallback = None if source.validation_split else VALIDATION_DOCUMENTS
+        held_out = {
+            "validation_split": source.validation_split or source.split,
+            "validation_documents": source.validation_documents or fallback,
+        }
+        return Dataset(**source.values(Dataset) | origin | held_out), {"files": files, **fields}
 
     def _tokenizer(
-        self, tokenizer: Tokenizer | HubSource, corpus: Corpus, keys: str
+        self, tokenizer: Tokenizer | HubSource, corpus: Corpus | Dataset, keys: str
     ) -> TrainedTokenizer | HubSource:
         if isinstance(tokenizer, HubSource):
             return tokenizer
@@ -69,16 +117,5 @@ class Context:
         return TrainedTokenizer(corpus=corpus, **tokenizer.values(TrainedTokenizer))
 
 
-def _corpus(source: Source, files: list[SourceFile], place: str) -> Corpus:
-    content = digest(sorted([file.format, file.sha256] for file in files))
-    if not isinstance(source, TextSource):
-        for file in files:
-            if file.format == "text":
-                raise InputError(f'{place}.files: "{file.path.name}": chat data must be .jsonl')
-        return Corpus(sha256=content, text_field=None, validation_fraction=0.0)
-    has_rows = any(file.format == "jsonl" for file in files)
-    return Corpus(
-        sha256=content,
-        text_field=source.text_field if has_rows else None,
-        validation_fraction=source.validation_fraction,
-    )
+def _content(files: list[SourceFile]) -> str:
+    return digest(sorted([file.format, file.sha256] for file in files))

@@ -1,11 +1,13 @@
 """What a job will need: from the rates measured on this store, or else from a rough guess."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-from trunkline.plan.jobs import DataJob, PairJob, PretrainJob
+from trunkline.plan.jobs import BYTES_PER_TOKEN, DataJob, PairJob, PretrainJob
 from trunkline.plan.section import Run, Section
-from trunkline.spec.recipes import FinetuneRecipe, GrpoRecipe, HubSource, PretrainRecipe
+from trunkline.spec.methods import Method
+from trunkline.spec.recipes import Corpus, FinetuneRecipe, GrpoRecipe, HubSource, PretrainRecipe
 from trunkline.store.prepared import prepared_meta
 from trunkline.store.rates import known_rate
 from trunkline.store.store import Store
@@ -21,11 +23,14 @@ FLOPS = {
 }
 SHORTEST_STEP_SECONDS = 0.005
 ARM_START_SECONDS = 15
-BYTES_PER_TOKEN = 3
+# For a split whose size is not known until it is read.
+UNKNOWN_VALIDATION_SHARE = 0.05
 # What torch takes before it holds a model.
 RUNTIME_MB = {"cpu": 700, "cuda": 4000}
 # For a Hub model that has not been fetched yet.
 UNKNOWN_MODEL = {"parameters": 10**9, "vocab_size": 150_000, "width": 2048, "layers": 24}
+# Asked for every run, and an estimate need not be fresh.
+_prepared = functools.lru_cache(maxsize=16)(prepared_meta)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ def estimate(store: Store, run: Run, section: Section) -> Estimate:
     speed = min(speed, recipe.batch_tokens / SHORTEST_STEP_SECONDS)
     # Evaluation has no backward pass, which is two thirds of the work.
     held_out = _validation_tokens(store, section.data[run.data[0]])
+    held_out = min(held_out, recipe.evaluation_tokens or held_out)
     return Estimate((run.tokens_to_train + held_out / 3) / speed, memory, GUESS)
 
 
@@ -60,18 +66,28 @@ def _flops(recipe: PretrainRecipe | FinetuneRecipe | GrpoRecipe, threads: int) -
 
 
 def _validation_tokens(store: Store, data: DataJob) -> float:
-    if meta := prepared_meta(store, data.recipe.identity):
+    if data.token_files:
+        return sum(file.count for file in data.token_files["validation"])
+    if meta := _prepared(store, data.recipe.identity):
         return float(meta["validation_tokens"])
-    return data.bytes / BYTES_PER_TOKEN * data.recipe.corpus.validation_fraction
+    if isinstance(corpus := data.recipe.corpus, Corpus):
+        size = sum(file.text_bytes for file in data.files)
+        return size / BYTES_PER_TOKEN * corpus.validation_fraction
+    return data.bytes / BYTES_PER_TOKEN * UNKNOWN_VALIDATION_SHARE
+
+
+def _copies(recipe: PretrainRecipe) -> int:
+    """The parameters of all its workers."""
+    return recipe.parameters * Method.named(recipe.method).workers
 
 
 def _pretrain_memory_mb(recipe: PretrainRecipe) -> float:
     # A state is 12 bytes for each parameter, and saving it takes two copies on the host.
-    needed = 24.0 * recipe.parameters
+    needed = 24.0 * _copies(recipe)
     if recipe.device == "cpu":
         shape, tokens = recipe.model, recipe.micro_batch * recipe.model.context
         logits = 3 * tokens if recipe.loss == "nll" else min(tokens, recipe.loss_chunk)
-        needed += 16 * recipe.parameters + 4 * logits * recipe.vocab_size
+        needed += 16 * _copies(recipe) + 4 * logits * recipe.vocab_size
         needed += 4 * tokens * shape.layers * (16 * shape.width + 4 * shape.ffn_width)
     return RUNTIME_MB[recipe.device] + needed / MB
 
@@ -106,24 +122,31 @@ def _pair(store: Store, job: PairJob, tokens: int, measured: dict[str, Any]) -> 
 def disk_bytes(store: Store, section: Section) -> int:
     """What the missing runs and their data will add for good, under the keep-policy."""
     wanted = {identity for run in section.missing for identity in run.data}
-    unprepared = [section.data[key] for key in wanted if not prepared_meta(store, key)]
-    total = sum(2 * data.bytes // BYTES_PER_TOKEN for data in unprepared)
-    for job in (run.job for run in section.missing):
+    total = 0
+    for data in (section.data[key] for key in wanted):
+        meta = prepared_meta(store, data.identity)
+        if not (data.token_files or data.satisfied_by(meta)):
+            total += 2 * max(0, data.bytes // BYTES_PER_TOKEN - (meta or {}).get("train_tokens", 0))
+    for job, count in ((run.job, count) for run, count in section.to_pay):
         if isinstance(job, PretrainJob):
-            states = job.keep.states == "forks" or (job.keep.states == "last" and job.ends_chain)
-            per_parameter = 4 * (job.keep.weights != "none") + 12 * states
-            total += per_parameter * job.recipe.parameters + 8 * job.recipe.wsd.steps * (1 + states)
+            recipe, ends = job.recipe, job.ends_chain or not section.decided
+            kept = {"forks": True, "last": ends, "none": False}[job.keep.states]
+            history = 8 * recipe.rates.steps
+            state = (12 * _copies(recipe) + history) * (kept and recipe.rates.fork > 0)
+            weights = 4 * recipe.parameters * (job.keep.weights != "none")
+            total += count * (history + state + weights)
     return total
 
 
 def section_cost(store: Store, section: Section) -> dict[str, Any]:
-    estimates = [(run.job, estimate(store, run, section)) for run in section.missing]
+    estimates = [(run.job, estimate(store, run, section), n) for run, n in section.to_pay]
     hours = {"cpu": 0.0, "cuda": 0.0}
-    for job, needs in estimates:
-        hours[job.device] += needs.seconds * job.devices / 3600
+    for job, needs, count in estimates:
+        hours[job.device] += count * needs.seconds * job.devices / 3600
     return section.cost() | {
         "gpu_hours": hours["cuda"],
         "cpu_hours": hours["cpu"],
         "disk_bytes": disk_bytes(store, section),
-        "rate_sources": sorted({needs.source for _, needs in estimates}),
+        "rate_sources": sorted({needs.source for _, needs, _ in estimates}),
+        "upper_bound": not section.decided,
     }

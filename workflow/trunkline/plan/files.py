@@ -1,24 +1,31 @@
 """Finding a corpus's files, and knowing them by content."""
 
 import contextlib
+import glob
 import json
 import os
 import sysconfig
 import time
 from pathlib import Path
 
-from trunkline.errors import InputError
+from trunkline.errors import InputError, TrunklineError
 from trunkline.plan.jobs import Format, SourceFile
-from trunkline.spec.study import Source
+from trunkline.spec.sources import Source
 from trunkline.store.entries import file_digest, write_json
+from trunkline.textfile import COMPRESSED
 
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
-NOT_TEXT = {".gz", ".zst", ".zip", ".bz2", ".xz", ".parquet", ".arrow", ".npy", ".bin", ".pdf"}
+NOT_TEXT = {".zip", ".tar", ".tgz", ".bz2", ".xz", ".parquet", ".arrow", ".pdf"}
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
 # Smaller files are hashed about as fast as they are looked up.
 REMEMBER_BYTES = 2**20
 # A file's clock is coarse, so one that has just changed can change again under the same stamp.
 SETTLED_SECONDS = 2.0
+
+
+def stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino]
 
 
 class Digests:
@@ -32,16 +39,14 @@ class Digests:
             self.known = {}
 
     def of(self, path: Path) -> str:
-        status = path.stat()
-        stamp = [status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino]
-        entry = self.known.get(str(path))
-        if entry and entry["stamp"] == stamp:
+        status, now, entry = path.stat(), stamp(path), self.known.get(str(path))
+        if entry and entry["stamp"] == now:
             return str(entry["sha256"])
         settled = time.time() - status.st_ctime > SETTLED_SECONDS
         sha256 = file_digest(path)
         if settled and status.st_size >= REMEMBER_BYTES:
-            self.known[str(path)] = {"stamp": stamp, "sha256": sha256}
-            with contextlib.suppress(OSError):
+            self.known[str(path)] = {"stamp": now, "sha256": sha256}
+            with contextlib.suppress(TrunklineError):
                 write_json(self.path, self.known)
         return sha256
 
@@ -59,31 +64,60 @@ def stdlib_files() -> list[Path]:
     return sorted(path for path in found if path.is_file() and path.stat().st_size)
 
 
-def _user_file(name: str, place: str, digests: Digests) -> SourceFile:
-    path = Path(name).expanduser().absolute()
+def expand(names: list[str], place: str) -> list[Path]:
+    """Files in the order of their names. A pattern gives its matches, sorted."""
+    found: dict[Path, None] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        if not path.exists() and glob.has_magic(name):
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            if not (paths := [match for match in matches if not match.is_dir()]):
+                raise InputError(f'{place}: "{name}" matches no file (looked from {Path.cwd()})')
+        elif path.is_dir():
+            raise InputError(f'{place}: "{name}" is a folder. Name its files, as in "{path}/*".')
+        else:
+            paths = [path]
+        for path in paths:
+            if not path.is_file():
+                raise InputError(f'{place}: "{path}" does not exist (looked for {path.absolute()})')
+            if not os.access(path, os.R_OK):
+                raise InputError(f'{place}: cannot read "{path}": Permission denied')
+            if not path.stat().st_size:
+                raise InputError(f'{place}: "{path}" is empty')
+            found[path.absolute()] = None
+    return list(found)
+
+
+def _described(path: Path, kind: Format, digests: Digests) -> SourceFile:
+    before = stamp(path)
+    return SourceFile(path=path, format=kind, stamp=before, sha256=digests.of(path), size=before[0])
+
+
+def _format(path: Path, place: str) -> Format:
     suffix = path.suffix.lower()
-    try:
-        if path.is_dir():
-            raise InputError(f'{place}: "{name}" is a folder. List its files.')
-        if not path.is_file():
-            raise InputError(f'{place}: "{name}" does not exist (looked for {path})')
-        if suffix in NOT_TEXT:
-            raise InputError(f'{place}: "{name}": {suffix} files are not read. Use text or JSONL.')
-        if not path.stat().st_size:
-            raise InputError(f'{place}: "{name}" is empty')
-        kind: Format = "jsonl" if suffix in JSON_LINES else "text"
-        return SourceFile(path=path, format=kind, sha256=digests.of(path), size=path.stat().st_size)
-    except OSError as error:
-        raise InputError(f'{place}: cannot read "{name}": {error.strerror}') from None
+    if suffix in COMPRESSED:
+        suffix = path.with_suffix("").suffix.lower()
+    elif suffix == ".parquet":
+        return "parquet"
+    if suffix in (".bin", ".npy"):
+        raise InputError(f'{place}: "{path.name}" is no text. If it holds tokens, use "tokens".')
+    if suffix in NOT_TEXT:
+        raise InputError(
+            f'{place}: "{path.name}": {suffix} files are not read. Use text, JSONL or parquet.'
+        )
+    return "jsonl" if suffix in JSON_LINES else "text"
 
 
 def source_files(source: Source, place: str, digests: Digests) -> list[SourceFile]:
     if source.files is not None:
-        return [_user_file(name, f"{place}.files", digests) for name in source.files]
-    files = [
-        SourceFile(path=path, format="python", sha256=digests.of(path), size=path.stat().st_size)
-        for path in stdlib_files()
-    ]
-    if not files:
+        paths = expand(source.files, place := f"{place}.files")
+        return [_described(path, _format(path, place), digests) for path in paths]
+    if not (paths := stdlib_files()):
         raise InputError(f'{place}: this Python came without its library\'s source. Use "files".')
-    return files
+    return [_described(path, "python", digests) for path in paths]
+
+
+def folder_files(folder: Path, digests: Digests) -> list[SourceFile]:
+    """All that is not hidden."""
+    names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
+    return [_described(folder / n, "text", digests) for n in names if (folder / n).is_file()]

@@ -33,6 +33,9 @@ def _files(path: Path) -> list[Path]:
 def _usable_states(plan: Plan) -> Iterator[Path]:
     jobs = [(run.job, run.cached) for run in plan.runs if isinstance(run.job, PretrainJob)]
     unfinished = {owner for job, cached in jobs if not cached for owner in job.uses}
+    if not plan.decided:
+        # Pruning can still come back to any trunk.
+        unfinished |= {job.recipe.trunk for job, _ in jobs}
     for owner in unfinished | {job.recipe.trunk for job, _ in jobs}:
         states = saved_states(plan.store, owner)
         if owner not in unfinished:
@@ -54,7 +57,8 @@ def _unwanted_weights(plans: Sequence[Plan], contenders: Collection[str]) -> set
 
 def _abandoned(store: Store, path: Path) -> bool:
     newest = max(item.stat().st_mtime for item in [path, *_files(path)])
-    return time.time() - newest > ABANDONED_SECONDS and not store.is_locked(scratch_target(path))
+    writers = (scratch_target(path), path.parent.name)
+    return time.time() - newest > ABANDONED_SECONDS and not any(map(store.is_locked, writers))
 
 
 def find_garbage(plans: Sequence[Plan], contenders: Collection[str]) -> Iterator[Garbage]:
@@ -68,12 +72,12 @@ def find_garbage(plans: Sequence[Plan], contenders: Collection[str]) -> Iterator
                 yield Garbage(state.path, "a state that the study cannot use, or does not keep")
     read = running | {key for plan in plans for run in plan.runs for key in run.data}
     for path in sorted((store.root / "data").glob("[!.]*")):
-        if path.name not in read:
+        if path.name not in read and not store.is_locked(path.name):
             yield Garbage(path, "prepared data that the study does not read")
     for identity in sorted(_unwanted_weights(plans, contenders)):
         if store.weights_path(identity).exists():
             yield Garbage(store.weights_path(identity), "weights that the study does not keep")
-    for pattern in (f"*/{SCRATCH}*", f"states/[!.]*/{SCRATCH}*"):
+    for pattern in (f"*/{SCRATCH}*", f"states/[!.]*/{SCRATCH}*", f"data/[!.]*/{SCRATCH}*"):
         for path in sorted(store.root.glob(pattern)):
             if _abandoned(store, path):
                 yield Garbage(path, "left by a job that was killed while it wrote")

@@ -1,115 +1,174 @@
-"""A horizon sweep's recipes, chained trunk by trunk."""
+"""A horizon sweep's runs: those that its searches ask for so far, chained trunk by trunk."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
+from typing import Any
 
-from trunkline.errors import InputError
 from trunkline.plan.context import Context
-from trunkline.plan.jobs import Demand, PretrainJob
+from trunkline.plan.jobs import DataJob, Demand, PretrainJob, samples_to_prepare
+from trunkline.plan.pruning import prune
+from trunkline.plan.recipes import check_line, trunk_recipe
+from trunkline.plan.search import Ahead, Config, Search, Trial
 from trunkline.plan.section import Run, Section
-from trunkline.spec.parts import Optimizer
-from trunkline.spec.recipes import DataRecipe, PretrainRecipe
-from trunkline.spec.schedule import WsdSchedule, steps_for
-from trunkline.spec.study import HorizonStudy
+from trunkline.spec.lines import Line, lines_of, own_settings
+from trunkline.spec.recipes import PretrainRecipe
+from trunkline.spec.sweep import SETTINGS, HorizonStudy
 from trunkline.store.states import saved_states
-
-MOST_RUNS = 100_000
 
 
 def plan_horizon(context: Context, study: HorizonStudy) -> Section:
-    longest = _check_horizons(context, study)
-    demand = None if study.data.allow_repeats else longest
-    data = context.data_job("horizon", study.data, study.tokenizer, demand)
-    runs = [
-        run
-        for trunk in _trunks(context, study, data.recipe)
-        for run in _chain(context, study, trunk)
+    lines = lines_of(study, context.place("horizon"))
+    longest = [
+        (tokens, length, line.horizons[-1])
+        for line in lines
+        for tokens, length in check_line(line, study.vocab_size)
     ]
-    return Section(runs, {data.recipe.identity: data})
+    tokens, _, horizon = max(longest)
+    demand = Demand(
+        horizon=horizon,
+        tokens=tokens,
+        prepare=max(samples_to_prepare(n // length) * length + 1 for n, length, _ in longest),
+        repeats=study.data.allow_repeats,
+    )
+    return Sweep(context, study, lines, context.stream_job(study, demand)).section()
 
 
-def _check_horizons(context: Context, study: HorizonStudy) -> Demand:
-    """Refuse horizons that cannot be trained as written, and return the longest."""
-    lists: list[Sized] = [study.methods, study.horizons, study.seeds, *study.grid.axes.values()]
-    if (count := math.prod(map(len, lists))) > MOST_RUNS:
-        raise InputError(
-            f"{context.place('horizon')}: the sweep has {count:,} runs, "
-            f"and the limit is {MOST_RUNS:,}"
-        )
-    parameters = study.model.parameters(study.tokenizer.vocab_size)
-    batch_tokens = study.batch_size * study.model.context
-    steps = {h: steps_for(h, parameters, batch_tokens) for h in sorted(study.horizons)}
-    place = context.place("horizon.horizons")
-    shortest = min(steps)
-    if not steps[shortest]:
-        raise InputError(f"{place}: horizon {shortest:g} is less than one batch of tokens")
-    for shorter, longer in itertools.pairwise(steps):
-        if steps[shorter] == steps[longer]:
-            raise InputError(
-                f"{place}: {shorter:g} and {longer:g} both come to {steps[longer]} steps. Keep one."
+class Sweep:
+    def __init__(
+        self, context: Context, study: HorizonStudy, lines: list[Line], data: DataJob
+    ) -> None:
+        self.context, self.study, self.lines, self.data = context, study, lines, data
+        self._trunks: dict[tuple[Any, ...], PretrainRecipe] = {}
+        named = {name for line in lines for name in line.axes}
+        self.columns = [name for name in SETTINGS if name in named]
+
+    def recipe(self, line: Line, trial: Trial) -> PretrainRecipe:
+        key = (*line.names.values(), *line.axes, *trial.config)
+        if key not in self._trunks:
+            device = self.context.study.device
+            self._trunks[key] = trunk_recipe(
+                self.study, line, trial.config, self.data.recipe, device
             )
-    first = WsdSchedule(steps[shortest], study.schedule.warmup_steps, study.schedule.decay_percent)
-    if first.warmup_steps > first.undecayed_steps:
-        raise InputError(
-            f"{context.place('horizon.schedule.warmup_steps')}: a warm-up of {first.warmup_steps} "
-            f"steps is longer than the first fork: horizon {shortest:g} starts to decay after "
-            f"step {first.undecayed_steps} of {first.steps}. "
-            "Shorten the warm-up or drop that horizon."
+        return self._trunks[key].model_copy(update={"seed": trial.seed, "horizon": trial.horizon})
+
+    def _outcome(self, line: Line, trial: Trial) -> float | None:
+        store, identity = self.context.store, self.recipe(line, trial).identity
+        if not store.has(identity):
+            return None
+        loss: float | None = store.read(identity).result["loss"]
+        return math.nan if loss is None else loss
+
+    def _search(self, line: Line, known: bool) -> Search:
+        study = self.study
+
+        def outcome(trial: Trial) -> float | None:
+            return self._outcome(line, trial) if known else None
+
+        # The lowest seed goes first, so the order in which they are written changes nothing.
+        search = Search(list(line.axes), line.configs, sorted(study.seeds), line.horizons, outcome)
+        followed = line.names.get("model") in {other.start_from or "" for other in self.lines}
+        prune(search, study.prune, sorted(study.winner_seeds or ()), followed)
+        if not known:
+            search.ahead += [Ahead(trial.horizon, 1, None) for trial in search.asked]
+            search.asked, search.decided = {}, False
+        return search
+
+    def searches(self) -> list[tuple[Line, Search]]:
+        done: list[tuple[Line, Search]] = []
+        for line in self.lines:
+            if not line.start_from:
+                done.append((line, self._search(line, known=True)))
+                continue
+            names = line.names | {"model": line.start_from}
+            smaller, found = next(pair for pair in done if pair[0].names == names)
+            if found.decided and not found.winners:
+                continue
+            # Until the winner is known, any configuration stands in for it, to count the cost.
+            winner, longest = smaller.configs[0], line.horizons[-1]
+            if found.decided:
+                nearest = min(found.winners, key=lambda h: abs(math.log(h / longest)))
+                winner = found.winners[nearest]
+            own = own_settings((self.study.models or {})[line.names["model"]])
+            line = line.around(smaller, winner, own)
+            check_line(line, self.study.vocab_size)
+            done.append((line, search := self._search(line, known=found.decided)))
+            if found.decided:
+                reason = f"it won horizon {nearest:g} of {line.start_from}"
+                centre = next(c for c in line.configs if c[0] == winner[0])
+                search.decide(line.horizons[0], centre, "starts", reason)
+        return done
+
+    def _names(self, line: Line, config: Config) -> dict[str, Any]:
+        settings = line.settings(config)
+        settings["micro_batch"] = self.recipe(line, Trial(config, 0, 0.0)).micro_batch
+        shown = dict.fromkeys(["lr", "beta1", "beta2", *self.columns])
+        return line.names | {"settings": {name: settings[name] for name in shown}}
+
+    def _job(self, line: Line, trial: Trial) -> PretrainJob:
+        study, settings = self.context.study, dict(zip(line.axes, trial.config, strict=True))
+        tuned = (f"{k}={v:g}" if type(v) is float else f"{k}={v}" for k, v in settings.items())
+        parts = [*line.names.values(), f"horizon={trial.horizon:g}", *tuned, f"seed={trial.seed}"]
+        return PretrainJob(
+            store=self.context.store.root,
+            label=" ".join(parts),
+            place=line.place,
+            recipe=self.recipe(line, trial),
+            token_files=self.data.token_files,
+            threads=self.study.threads,
+            hardware=study.hardware_label,
+            checkpoint_seconds=study.checkpoint_seconds,
+            keep=study.keep,
+            ends_chain=False,
         )
-    return Demand(horizon=max(steps), tokens=max(steps.values()) * batch_tokens)
 
+    def _ahead(self, line: Line, ahead: Ahead) -> tuple[Run, int]:
+        """The line's costliest configuration stands in for those yet to be chosen."""
 
-def _trunks(
-    context: Context, study: HorizonStudy, data: DataRecipe
-) -> Iterator[list[PretrainRecipe]]:
-    """Each trunk's recipes, shortest horizon first."""
-    shared = study.values(PretrainRecipe) | {
-        "data": data,
-        "vocab_size": study.tokenizer.vocab_size,
-        "parameters": study.model.parameters(study.tokenizer.vocab_size),
-        "micro_batch": study.micro_batch or study.batch_size // study.ranks,
-        "world_size": study.ranks,
-        "device": context.study.device,
-        # A CPU is deterministic anyway, so there the switch must not split the cache.
-        "deterministic": study.deterministic or context.study.device == "cpu",
-    }
-    axes = study.grid.axes
-    for method, point, seed in itertools.product(
-        study.methods, itertools.product(*axes.values()), sorted(study.seeds)
-    ):
-        optimizer = Optimizer(**(study.optimizer.plain() | dict(zip(axes, point, strict=True))))
-        fields = shared | {"method": method, "optimizer": optimizer, "seed": seed}
-        yield [
-            PretrainRecipe.model_validate(fields | {"horizon": h}) for h in sorted(study.horizons)
-        ]
+        def cost(config: Config) -> tuple[int, int]:
+            recipe = self.recipe(line, Trial(config, 0, ahead.horizon))
+            before = self.recipe(line, Trial(config, 0, ahead.continuing or 0.0))
+            shared = before.rates.fork * before.batch_tokens if ahead.continuing else 0
+            return recipe.tokens - shared, recipe.tokens
 
+        costliest = max(line.configs, key=cost)
+        to_train, from_scratch = cost(costliest)
+        job = self._job(line, Trial(costliest, 0, ahead.horizon))
+        return Run("", job, False, (self.data.identity,), None, from_scratch, to_train), ahead.runs
 
-def _chain(context: Context, study: HorizonStudy, trunk: list[PretrainRecipe]) -> Iterator[Run]:
-    store = context.store
-    on_trunk = [state.step for state in saved_states(store, trunk[0].trunk)]
-    data = (trunk[0].data.identity,)
-    parent = None
-    identities = [recipe.identity for recipe in trunk]
-    missing = [identity for identity in identities if not store.has(identity)]
-    for recipe, identity in zip(trunk, identities, strict=True):
-        wsd, cached = recipe.wsd, identity not in missing
-        own = [] if cached else [state.step for state in saved_states(store, identity)]
-        start = max([0, *own, *(step for step in on_trunk if step <= wsd.fork)])
-        tuned = "".join(f" {name}={getattr(recipe.optimizer, name):g}" for name in study.grid.axes)
-        job = PretrainJob(
-            store=store.root,
-            label=f"{recipe.method} horizon={recipe.horizon:g}{tuned} seed={recipe.seed}",
-            place=context.place("horizon"),
-            recipe=recipe,
-            threads=study.threads,
-            hardware=context.study.hardware_label,
-            checkpoint_seconds=context.study.checkpoint_seconds,
-            keep=context.study.keep,
-            ends_chain=missing[-1:] == [identity],
-        )
-        to_train = (wsd.steps - start) * recipe.batch_tokens
-        yield Run(identity, job, cached, data, parent, recipe.tokens, to_train)
-        if not cached:
-            parent = identity
-            on_trunk.append(wsd.fork)
+    def section(self) -> Section:
+        searches = self.searches()
+        decided = all(search.decided for _, search in searches)
+        # Lines can share runs and trunks, which are trained once.
+        trunks: dict[str, dict[str, PretrainJob]] = {}
+        rows, decisions, ahead = [], [], []
+        for line, search in searches:
+            names = {config: self._names(line, config) for config in line.configs}
+            for trial in sorted(search.asked):
+                job = self._job(line, trial)
+                trunks.setdefault(job.recipe.trunk, {}).setdefault(identity := job.identity, job)
+                rows.append((identity, names[trial.config]))
+            decisions += [
+                names[d.config] | {"horizon": d.horizon, "decision": d.decision, "reason": d.reason}
+                for d in search.decisions
+            ]
+            ahead += [self._ahead(line, step) for step in search.ahead]
+        runs = [run for key, jobs in trunks.items() for run in self._chain(key, jobs, decided)]
+        return Section(runs, {self.data.identity: self.data}, rows, decisions, ahead, decided)
+
+    def _chain(self, trunk: str, jobs: dict[str, PretrainJob], decided: bool) -> Iterator[Run]:
+        store, data, parent = self.context.store, (self.data.identity,), None
+        on_trunk = [state.step for state in saved_states(store, trunk)]
+        ordered = sorted(jobs, key=lambda identity: jobs[identity].recipe.horizon)
+        missing = [identity for identity in ordered if not store.has(identity)]
+        for identity in ordered:
+            job, cached = jobs[identity], identity not in missing
+            if decided and missing[-1:] == [identity]:
+                job = job.model_copy(update={"ends_chain": True})
+            recipe, rates = job.recipe, job.recipe.rates
+            own = [] if cached else [state.step for state in saved_states(store, identity)]
+            start = max([0, *own, *(step for step in on_trunk if step <= rates.fork)])
+            to_train = (rates.steps - start) * recipe.batch_tokens
+            yield Run(identity, job, cached, data, parent, recipe.tokens, to_train)
+            if not cached and rates.fork:
+                parent = identity
+                on_trunk.append(rates.fork)

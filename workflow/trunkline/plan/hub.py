@@ -14,10 +14,14 @@ UNPINNED = "unpinned"
 TIMEOUT_SECONDS = 10
 
 
-def _look_up(name: str, revision: str, place: str) -> str | None:
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+def _look_up(name: str, revision: str, place: str, dataset: bool) -> str | None:
+    from huggingface_hub import dataset_info, errors, get_hf_file_metadata, hf_hub_url
 
     try:
+        if dataset:
+            return dataset_info(
+                name, revision=revision, timeout=TIMEOUT_SECONDS, expand=["sha"]
+            ).sha
         url = hf_hub_url(name, "tokenizer_config.json", revision=revision)
         return get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).commit_hash
     except (
@@ -27,7 +31,8 @@ def _look_up(name: str, revision: str, place: str) -> str | None:
         errors.RemoteEntryNotFoundError,
     ):
         raise InputError(
-            f'{place}: the Hub has no tokenizer at "{name}", revision "{revision}", '
+            f'{place}: the Hub has no {"dataset" if dataset else "tokenizer"} at "{name}", '
+            f'revision "{revision}", '
             "that you may read. Check the name, or log in with `hf auth login`."
         ) from None
     except Exception:  # The client's network errors share no class across its versions.
@@ -50,14 +55,14 @@ class Pins:
             pass
         raise InputError(f"{self.path}: expected JSON that maps NAME@REVISION to a commit")
 
-    def pin(self, name: str, revision: str | None, place: str) -> HubSource:
+    def pin(self, name: str, revision: str | None, place: str, dataset: bool = False) -> HubSource:
         revision = revision or "main"
         if COMMIT.fullmatch(revision):
             return HubSource(hub=name, revision=revision)
-        key = f"{name}@{revision}"
+        key = f"{'datasets/' * dataset}{name}@{revision}"
         pins = self._read()
         if key not in pins and key not in self.unreachable:
-            if commit := _look_up(name, revision, place):
+            if commit := _look_up(name, revision, place, dataset):
                 pins[key] = commit
                 write_json(self.path, pins)
             else:

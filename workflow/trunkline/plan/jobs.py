@@ -4,32 +4,67 @@ A job holds its recipe and what stays out of the identity: paths, threads, inter
 """
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from trunkline.errors import InputError
 from trunkline.spec.base import Device, Spec, digest
-from trunkline.spec.recipes import DataRecipe, HubSource, Pair, PretrainRecipe
+from trunkline.spec.recipes import DataRecipe, Dataset, HubSource, Pair, PretrainRecipe
 from trunkline.spec.study import Keep
+from trunkline.textfile import COMPRESSED
 
-Format = Literal["text", "jsonl", "python"]
+Format = Literal["text", "jsonl", "parquet", "python"]
 # These leave a run's speed as it is.
 NOT_SPEED = {"horizon", "seed", "optimizer", "schedule", "numerics"}
+# Samples are shuffled within groups of this many.
+GROUP_SAMPLES = 65_536
+# For estimates only.
+BYTES_PER_TOKEN, COMPRESSION = 4, 3
 
 
-class SourceFile(Spec):
+def samples_to_prepare(samples: int) -> int:
+    """A group's order depends on its size, so the last one that a run reads has to be whole."""
+    return -(-samples // GROUP_SAMPLES) * GROUP_SAMPLES
+
+
+class KnownFile(Spec):
     path: Path
-    format: Format
     sha256: str
+    # While this stays the same, so does the content.
+    stamp: list[int]
+
+
+class SourceFile(KnownFile):
+    format: Format
     size: int
+
+    @property
+    def packed(self) -> bool:
+        return self.format == "parquet" or self.path.suffix.lower() in COMPRESSED
+
+    @property
+    def text_bytes(self) -> int:
+        """Roughly."""
+        return self.size * (COMPRESSION if self.packed else 1)
+
+
+class TokenFile(KnownFile):
+    """`count` tokens, from byte `offset` of a user's file."""
+
+    dtype: str
+    offset: int
+    count: int
 
 
 class Demand(Spec):
-    """The longest run of a sweep, which the corpus must be able to feed without repeats."""
+    """The longest run of a sweep, which the corpus must be able to feed."""
 
     horizon: float
     tokens: int
+    # How much of the stream has to be there, unless it ends sooner.
+    prepare: int
+    repeats: bool
 
     def shortage(self, place: str, supply: str) -> InputError:
         return InputError(
@@ -40,7 +75,7 @@ class Demand(Spec):
 
     def check(self, place: str, train_tokens: int) -> None:
         # The last target lies one token past the last input.
-        if train_tokens <= self.tokens:
+        if train_tokens <= self.tokens and not self.repeats:
             raise self.shortage(place, f"the training split has {train_tokens:,}")
 
 
@@ -83,32 +118,53 @@ class FetchJob(BaseJob):
 class DataJob(BaseJob):
     kind: Literal["data"] = "data"
     recipe: DataRecipe
-    files: list[SourceFile]
+    files: list[SourceFile] = []
+    # A dataset's folder, which stands in for the Hub.
+    folder: Path | None = None
+    token_files: dict[str, list[TokenFile]] = {}
     vocab_size: int | None
     demand: Demand | None = None
+    # Only bring a dataset's text into the store, for a job with no network to tokenize.
+    fetch: bool = False
+
+    def as_fetch(self) -> Self:
+        return self.model_copy(update={"fetch": True, "label": "fetch the sweep's text"})
 
     @property
     def identity(self) -> str:
-        return self.recipe.identity
+        return digest(["fetch", self.recipe.identity]) if self.fetch else self.recipe.identity
 
     @property
     def bytes(self) -> int:
-        return sum(file.size for file in self.files)
+        """Roughly how much it works through."""
+        parts = (file for files in self.token_files.values() for file in files)
+        local = sum(file.text_bytes for file in self.files) + sum(2 * file.count for file in parts)
+        if self.demand is None or self.token_files:
+            return local
+        wanted = BYTES_PER_TOKEN * self.demand.prepare
+        if isinstance(self.recipe.corpus, Dataset):
+            return wanted
+        return min(local, wanted + int(local * (self.recipe.corpus.validation_fraction or 0)))
 
-    def check(self, prepared: dict[str, int]) -> None:
+    def satisfied_by(self, prepared: dict[str, Any] | None) -> bool:
+        enough = prepared and self.demand and prepared["train_tokens"] >= self.demand.prepare
+        return bool(prepared and (prepared["complete"] or enough))
+
+    def check(self, prepared: dict[str, Any]) -> None:
         """Refuse prepared data that cannot serve the study."""
         if self.vocab_size not in (None, prepared["vocab_size"]):
             raise InputError(
                 f"{self.place}: the tokenizer has {prepared['vocab_size']} tokens, and the study "
                 f'declares {self.vocab_size}. Set its "vocab_size" to {prepared["vocab_size"]}.'
             )
-        if self.demand:
+        if self.demand and prepared["complete"]:
             self.demand.check(self.place, prepared["train_tokens"])
 
 
 class PretrainJob(BaseJob):
     kind: Literal["pretrain"] = "pretrain"
     recipe: PretrainRecipe
+    token_files: dict[str, list[TokenFile]] = {}
     # For each rank.
     threads: int
     hardware: str
@@ -119,7 +175,7 @@ class PretrainJob(BaseJob):
     pilot: bool = False
 
     def as_pilot(self) -> Self:
-        return self.model_copy(update={"pilot": True, "label": "pilot of the sweep"})
+        return self.model_copy(update={"pilot": True, "label": f"pilot with {self.label}"})
 
     @property
     def identity(self) -> str:

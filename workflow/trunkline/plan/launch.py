@@ -12,9 +12,10 @@ import os
 import secrets
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from trunkline.errors import InputError
+from trunkline.errors import InfrastructureError, InputError
 from trunkline.plan import outputs
 from trunkline.plan.context import WORK
 from trunkline.plan.jobs import Job, PretrainJob, write_job
@@ -33,6 +34,10 @@ class HeadLaunch:
         self.jobs: dict[str, Job] = {key: run.job for key, run in self.missing.items()}
         self.jobs |= plan.to_prepare
         self.asked: set[str] = set()
+        # The receipts of each stage of pruning that has been reached.
+        self._stages: list[list[Path]] = []
+        self._written: set[str] = set()
+        self._passed = 0
         parts = manifests(plan)
         self.outdated = outdated_parts(plan, parts)
         atexit.register(shutil.rmtree, self.folder.absolute(), ignore_errors=True)
@@ -67,6 +72,39 @@ class HeadLaunch:
             self.folder / f"{run.identity}.stored" for run in self.plan.sections[section].missing
         ]
 
+    def settle(self, wait_for: Callable[[int], object]) -> None:
+        """Take the sweep through its stages. `wait_for` raises unless that stage is over."""
+        while not self.plan.decided:
+            if len(self._stages) == self._passed:
+                self._stages.append(self.receipts("horizon"))
+            wait_for(self._passed)
+            self._passed += 1
+            self.plan = self.plan.advanced()
+            self._take_stage()
+            self._write_jobs()
+
+    def _take_stage(self) -> None:
+        for run in self.plan.sections["horizon"].missing:
+            if run.identity in self.missing:
+                raise InfrastructureError(
+                    f"{run.job.place}: {run.job.label} has run, and is not in the store. "
+                    "Start the workflow again."
+                )
+            self.missing[run.identity], self.jobs[run.identity] = run, run.job
+
+    def stage_receipts(self, stage: int) -> list[Path]:
+        return self._stages[stage]
+
+    def outlook(self) -> str:
+        """What a list of jobs leaves out."""
+        sweep = self.plan.sections["horizon"]
+        cost = sweep.cost()
+        return (
+            f"The sweep's next stage has {len(sweep.missing):,} runs, whose results choose the "
+            f"rest. In all, at most {cost['runs'] - cost['cached']:,} runs and "
+            f"{cost['tokens_to_train']:,} tokens are left to train."
+        )
+
     def proposal(self, part: str) -> Path:
         """The manifest that a part should have."""
         self._require(part)
@@ -97,5 +135,6 @@ class HeadLaunch:
             )
         self.plan.store.create()
         self._propose()  # A new store has an id only now.
-        for identity, job in self.jobs.items():
-            write_job(self.folder / f"{identity}.json", job)
+        for identity in self.jobs.keys() - self._written:
+            write_job(self.folder / f"{identity}.json", self.jobs[identity])
+            self._written.add(identity)

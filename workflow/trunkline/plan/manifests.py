@@ -35,7 +35,8 @@ def manifests(plan: Plan) -> dict[str, dict[str, Any]]:
         name: {
             "code": _code(),
             "store": store,
-            "runs": [{"identity": run.identity, **run.names} for run in section.runs],
+            "runs": [{"identity": identity, **names} for identity, names in section.rows],
+            "decisions": section.decisions,
         }
         for name, section in plan.sections.items()
     }

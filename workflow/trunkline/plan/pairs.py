@@ -11,23 +11,18 @@ from trunkline.spec.base import leaves
 from trunkline.spec.load import SpecT, overlay, validate
 from trunkline.spec.parts import BYTE_VOCABULARY
 from trunkline.spec.recipes import FinetuneRecipe, GrpoRecipe, Pair
-from trunkline.spec.study import (
-    FinetuneSetup,
-    HubName,
-    OomSetup,
-    OomStudy,
-    Tokenizer,
-    VariantsStudy,
-)
+from trunkline.spec.sources import HubName, Tokenizer
+from trunkline.spec.study import FinetuneSetup, OomSetup, OomStudy, VariantsStudy
 from trunkline.store.provenance import versions
 
 ArmRecipe = FinetuneRecipe | GrpoRecipe
+NamedRun = tuple[Run, dict[str, str]]
 
 
 def plan_variants(context: Context, study: VariantsStudy) -> Section:
     libraries = versions(["torch", "transformers"])
     data: dict[str, DataJob] = {}
-    runs: list[Run] = []
+    runs: list[NamedRun] = []
     for name, change in study.changes.items():
         keys = f"variants.changes.{name}"
         arms = []
@@ -42,12 +37,12 @@ def plan_variants(context: Context, study: VariantsStudy) -> Section:
             arms.append(recipe)
         names = {"variant": name, "a": _describe(study.arms.a), "b": _describe(study.arms.b)}
         runs += _pairs(context, study, keys, name, (arms[0], arms[1]), libraries, names)
-    return Section(_distinct(runs), data)
+    return _section(runs, data)
 
 
 def plan_oom(context: Context, study: OomStudy) -> Section:
     libraries = versions(["torch"])
-    runs: list[Run] = []
+    runs: list[NamedRun] = []
     for name, change in study.configurations.items():
         keys = f"oom.configurations.{name}"
         setup = _layered(context, OomSetup, {"oom.base": study.base, keys: change})
@@ -57,7 +52,7 @@ def plan_oom(context: Context, study: OomStudy) -> Section:
         )
         names = {"configuration": name, "risk_tier": setup.risk_tier or ""}
         runs += _pairs(context, study, keys, name, (release, resident), libraries, names)
-    return Section(_distinct(runs))
+    return _section(runs, {})
 
 
 def _layered(context: Context, model: type[SpecT], layers: Mapping[str, Any]) -> SpecT:
@@ -79,10 +74,10 @@ def _finetune(context: Context, layers: Mapping[str, Any]) -> tuple[FinetuneReci
     if isinstance(setup.model, HubName):
         place = context.place(f"{last_to_set('model')}.model")
         tokenizer = fields["model"] = context.pins.pin(setup.model.hub, setup.model.revision, place)
-        job = context.data_job(last_to_set("data"), setup.data, tokenizer)
+        job = context.chat_job(last_to_set("data"), setup.data, tokenizer)
     else:
         own = setup.tokenizer or Tokenizer(vocab_size=BYTE_VOCABULARY)
-        job = context.data_job(last_to_set("data"), setup.data, own)
+        job = context.chat_job(last_to_set("data"), setup.data, own)
     fields["data"] = job.recipe
     return FinetuneRecipe(**fields, seed=0, device=context.study.device), job
 
@@ -106,7 +101,7 @@ def _pairs(
     arms: tuple[ArmRecipe, ArmRecipe],
     libraries: dict[str, str],
     names: dict[str, str],
-) -> Iterator[Run]:
+) -> Iterator[NamedRun]:
     for seed in sorted(study.seeds):
         a, b = (arm.model_copy(update={"seed": seed}) for arm in arms)
         pair = Pair(
@@ -125,14 +120,14 @@ def _pairs(
         )
         tokens = _most_tokens(a) + _most_tokens(b)
         cached = context.store.has(pair.identity)
-        yield Run(pair.identity, job, cached, tuple(job.uses), None, tokens, tokens, names)
+        yield Run(pair.identity, job, cached, tuple(job.uses), None, tokens, tokens), names
 
 
-def _distinct(runs: list[Run]) -> list[Run]:
+def _section(runs: list[NamedRun], data: dict[str, DataJob]) -> Section:
     """Two names for one recipe would count a single observation twice."""
-    seen: dict[str, Run] = {}
-    for run in runs:
-        if (twin := seen.setdefault(run.identity, run)) is not run:
-            name = twin.names.get("variant") or twin.names["configuration"]
+    rows: dict[str, dict[str, str]] = {}
+    for run, names in runs:
+        if (twin := rows.setdefault(run.identity, names)) is not names:
+            name = twin.get("variant") or twin["configuration"]
             raise InputError(f'{run.job.place}: this is the same recipe as "{name}". Keep one.')
-    return runs
+    return Section([run for run, _ in runs], data, list(rows.items()))

@@ -1,7 +1,7 @@
 """The plan of a whole study."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,17 @@ class Plan:
     to_prepare: dict[str, DataJob]
     # Hub names that could not be pinned. Such a plan can be shown, but not run.
     unpinned: set[str]
+    context: Context
+
+    def advanced(self) -> "Plan":
+        """With the runs that the sweep asks for now that more results are in."""
+        assert self.study.horizon
+        sweep = plan_horizon(self.context, self.study.horizon)
+        return replace(self, sections=self.sections | {"horizon": sweep})
+
+    @property
+    def decided(self) -> bool:
+        return all(section.decided for section in self.sections.values())
 
     @property
     def runs(self) -> list[Run]:
@@ -56,6 +67,7 @@ def make_plan(study: Study, origin: str) -> Plan:
         for identity, job in section.data.items():
             if meta := prepared_meta(context.store, identity):
                 job.check(meta)
-            elif identity in wanted:
+            if identity in wanted and not job.satisfied_by(meta):
                 to_prepare[identity] = job
-    return Plan(study, origin, context.store, sections, to_prepare, context.pins.unreachable)
+    unpinned = context.pins.unreachable
+    return Plan(study, origin, context.store, sections, to_prepare, unpinned, context)

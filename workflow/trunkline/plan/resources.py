@@ -21,6 +21,7 @@ TIME_MARGIN = 1.5
 START_SECONDS = 180
 PILOT_SECONDS = 180
 PILOT_STEPS = 10
+COMPILE_SECONDS = 600
 PREPARE_BYTES_PER_SECOND = 500_000
 # Each job runs inside two more Snakemake processes.
 SNAKEMAKE_MB = 500
@@ -76,8 +77,8 @@ def threads(task: Task, site: Site) -> int:
 def _seconds_and_memory(task: Task, plan: Plan) -> tuple[float, float]:
     job = task.jobs[0]
     if isinstance(job, DataJob):
-        # Chat rows are held whole, and a stream only as an index of its documents.
-        held = job.bytes * (8 if job.recipe.kind == "chat" else 0.1)
+        # Chat rows are held whole, and a stream goes by.
+        held = 8 * job.bytes * (job.recipe.kind == "chat")
         return job.bytes / PREPARE_BYTES_PER_SECOND, 1500 + held / MB
     section = plan.sections[task.section or ""]
     estimates = [estimate(plan.store, run, section) for run in task.runs]
@@ -86,6 +87,7 @@ def _seconds_and_memory(task: Task, plan: Plan) -> tuple[float, float]:
         steps = max(1, task.runs[0].tokens_to_train / job.recipe.batch_tokens)
         # A pilot also reads all of the data, and holds a second state to compare.
         reading = sum(data.bytes for data in section.data.values()) / (100 * MB)
+        reading += COMPILE_SECONDS * job.recipe.compile
         return PILOT_SECONDS + reading + seconds * PILOT_STEPS / steps, 1.5 * memory
     return seconds, memory
 

@@ -18,23 +18,33 @@ class Run:
     parent: str | None = None
     tokens_from_scratch: int = 0
     tokens_to_train: int = 0
-    # The study's names for it, which the tables need and the recipe leaves out.
-    names: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Section:
     runs: list[Run]
-    data: dict[str, DataJob] = field(default_factory=dict)
+    data: dict[str, DataJob]
+    # Each row of its table: an identity, and the study's names for it, which the recipe leaves out.
+    rows: list[tuple[str, dict[str, Any]]]
+    decisions: list[dict[str, Any]] = field(default_factory=list)
+    # The most that pruning can still ask for: stand-ins, each with a number of runs.
+    ahead: list[tuple[Run, int]] = field(default_factory=list)
+    # Whether `runs` is all that it will ever ask for.
+    decided: bool = True
 
     @property
     def missing(self) -> list[Run]:
         return [run for run in self.runs if not run.cached]
 
+    @property
+    def to_pay(self) -> list[tuple[Run, int]]:
+        return [(run, 1) for run in self.missing] + self.ahead
+
     def cost(self) -> dict[str, Any]:
+        ahead = sum(run.tokens_from_scratch * count for run, count in self.ahead)
         return {
-            "runs": len(self.runs),
+            "runs": len(self.runs) + sum(count for _, count in self.ahead),
             "cached": len(self.runs) - len(self.missing),
-            "tokens_to_train": sum(run.tokens_to_train for run in self.missing),
-            "tokens_from_scratch": sum(run.tokens_from_scratch for run in self.runs),
+            "tokens_to_train": sum(run.tokens_to_train * count for run, count in self.to_pay),
+            "tokens_from_scratch": sum(run.tokens_from_scratch for run in self.runs) + ahead,
         }

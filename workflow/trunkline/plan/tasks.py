@@ -9,7 +9,7 @@ from trunkline.plan.jobs import DataJob, FetchJob, Job, PairJob, PretrainJob
 from trunkline.plan.planner import Plan
 from trunkline.plan.section import Run, Section
 from trunkline.spec.base import digest
-from trunkline.spec.recipes import HubSource
+from trunkline.spec.recipes import Dataset, HubSource
 from trunkline.spec.site import Site
 
 
@@ -56,14 +56,16 @@ def bundles(runs: list[Run], size: int) -> Iterator[list[Run]]:
 
 class Tasks:
     def __init__(self, plan: Plan, site: Site) -> None:
-        self.plan, self.site = plan, site
+        self.site = site
         self.by_identity: dict[str, Task] = {}
         # The task that makes each run or piece of data.
         self._makes: dict[str, Task] = {}
         for identity, job in plan.to_prepare.items():
             self._makes[identity] = self._add(Task("prepare", [job], self._fetches(job)))
+        # The latest stage of each section.
+        self.training: dict[str, list[Task]] = {}
         for name, section in plan.sections.items():
-            self._add_training(name, section)
+            self.add_training(name, section)
 
     def _add(self, task: Task) -> Task:
         return self.by_identity.setdefault(task.identity, task)
@@ -71,6 +73,8 @@ class Tasks:
     def _fetches(self, job: Job) -> list[Task]:
         """Compute nodes often have no network, so the login node fetches what a job will read."""
         sources: list[object] = []
+        if isinstance(job, DataJob) and isinstance(job.recipe.corpus, Dataset) and not job.folder:
+            return [self._add(Task("fetch", [job.as_fetch()]))]
         if isinstance(job, DataJob):
             sources = [job.recipe.tokenizer]
         elif isinstance(job, PairJob):
@@ -87,10 +91,11 @@ class Tasks:
     def _pilots(self, name: str, run: Run) -> list[Task]:
         if not (self.site.pilot and isinstance(run.job, PretrainJob)):
             return []
-        job = run.job.as_pilot()
-        return [self._add(Task("pilot", [job], self._made_first(run), [run], name))]
+        data = [self._makes[key] for key in run.data if key in self._makes]
+        return [self._add(Task("pilot", [run.job.as_pilot()], data, [run], name))]
 
-    def _add_training(self, name: str, section: Section) -> None:
+    def add_training(self, name: str, section: Section) -> None:
+        self.training[name] = []
         for runs in bundles(section.missing, self.site.runs_per_job):
             before = itertools.chain.from_iterable(
                 self._made_first(run) + self._pilots(name, run) + self._fetches(run.job)
@@ -99,7 +104,4 @@ class Tasks:
             after = list({task.identity: task for task in before}.values())
             task = self._add(Task("train", [run.job for run in runs], after, runs, name))
             self._makes |= {run.identity: task for run in runs}
-
-    def training(self, section: str) -> list[Task]:
-        tasks = self.by_identity.values()
-        return [task for task in tasks if task.stage == "train" and task.section == section]
+            self.training[name].append(task)

@@ -125,3 +125,4 @@ LossName = Literal["nll", "chunked_nll"]
 # Mark a list whose items must differ, and which may be written as a single value.
 LISTED = BeforeValidator(_listed)
 DISTINCT = AfterValidator(_distinct)
+Seeds = Annotated[list[Whole], LISTED, DISTINCT]

@@ -16,7 +16,7 @@ from trunkline.textfile import open_text
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
-SOURCE_KEYS = {"files", "builtin", "hub"}
+SOURCE_KEYS = {"files", "builtin", "hub", "tokens"}
 MERGE_TAG = "tag:yaml.org,2002:merge"
 
 

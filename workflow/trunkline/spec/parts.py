@@ -18,6 +18,7 @@ from trunkline.spec.base import (
 
 # One token for each byte, and one that ends a document.
 BYTE_VOCABULARY = 257
+Percent = Annotated[Whole, Field(le=100)]
 
 
 class Shape(Spec):
@@ -66,7 +67,13 @@ class Optimizer(Spec):
 
 class Wsd(Spec):
     warmup_steps: Whole = 20
-    decay_percent: Annotated[Whole, Field(le=100)] = 10
+    decay_percent: Percent = 10
+
+
+class Cosine(Spec):
+    kind: Literal["cosine"]
+    warmup_steps: Whole
+    final_percent: Percent
 
 
 class FinetuneSettings(Spec):

@@ -7,8 +7,11 @@ old behaviour: `Field(default=OLD, exclude_if=lambda value: value == OLD)`.
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from trunkline.spec.base import Device, LossName, Precision, Spec, digest
 from trunkline.spec.parts import (
+    Cosine,
     FinetuneSettings,
     FreshModel,
     GrpoSettings,
@@ -16,7 +19,7 @@ from trunkline.spec.parts import (
     PretrainModel,
     Wsd,
 )
-from trunkline.spec.schedule import WsdSchedule, steps_for
+from trunkline.spec.schedule import CosineSchedule, WsdSchedule, steps_for
 
 # Raise a version with any change that moves the numbers of that kind of run.
 NUMERICS = {"tokenizer": 1, "data": 1, "pretrain": 1, "finetune": 1, "grpo": 1}
@@ -26,7 +29,8 @@ Arm = Literal["a", "b"]
 
 def trunk_of(recipe: dict[str, Any]) -> str:
     """The name of what a pretraining run shares with every other horizon."""
-    return digest({name: value for name, value in recipe.items() if name != "horizon"})
+    after_the_fork = ("horizon", "evaluation_tokens")
+    return digest({name: value for name, value in recipe.items() if name not in after_the_fork})
 
 
 class Recipe(Spec):
@@ -43,6 +47,27 @@ class Corpus(Spec):
     validation_fraction: float
 
 
+class Dataset(Spec):
+    """A dataset that is streamed: from the Hub by its commit, or from a folder by its content."""
+
+    hub: str | None
+    revision: str
+    subset: str | None
+    split: str
+    text_field: str
+    validation_split: str
+    validation_documents: int | None
+
+
+class TokenFiles(Spec):
+    """Tokens on disk, by the content and type of each file, in their order."""
+
+    train: str
+    validation: str | None
+    validation_fraction: float | None
+    vocab_size: int
+
+
 class HubSource(Recipe):
     hub: str
     revision: str
@@ -50,7 +75,7 @@ class HubSource(Recipe):
 
 class TrainedTokenizer(Recipe):
     numerics: int = NUMERICS["tokenizer"]
-    corpus: Corpus
+    corpus: Corpus | Dataset
     sample_bytes: int
     vocab_size: int
 
@@ -58,8 +83,8 @@ class TrainedTokenizer(Recipe):
 class DataRecipe(Recipe):
     kind: Literal["stream", "chat"]
     numerics: int = NUMERICS["data"]
-    corpus: Corpus
-    tokenizer: TrainedTokenizer | HubSource
+    corpus: Corpus | Dataset | TokenFiles
+    tokenizer: TrainedTokenizer | HubSource | None
 
 
 class PretrainRecipe(Recipe):
@@ -71,7 +96,7 @@ class PretrainRecipe(Recipe):
     parameters: int
     method: str
     optimizer: Optimizer
-    schedule: Wsd
+    schedule: Wsd | Cosine
     horizon: float
     batch_size: int
     micro_batch: int
@@ -82,6 +107,8 @@ class PretrainRecipe(Recipe):
     device: Device
     deterministic: bool
     world_size: int = 1
+    compile: bool = Field(default=False, exclude_if=lambda value: not value)
+    evaluation_tokens: int | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @property
     def trunk(self) -> str:
@@ -92,13 +119,15 @@ class PretrainRecipe(Recipe):
         return self.batch_size * self.model.context
 
     @property
-    def wsd(self) -> WsdSchedule:
+    def rates(self) -> WsdSchedule | CosineSchedule:
         steps = steps_for(self.horizon, self.parameters, self.batch_tokens)
+        if isinstance(self.schedule, Cosine):
+            return CosineSchedule(steps, self.schedule.warmup_steps, self.schedule.final_percent)
         return WsdSchedule(steps, self.schedule.warmup_steps, self.schedule.decay_percent)
 
     @property
     def tokens(self) -> int:
-        return self.wsd.steps * self.batch_tokens
+        return self.rates.steps * self.batch_tokens
 
 
 class FinetuneRecipe(FinetuneSettings):

@@ -1,10 +1,12 @@
 """Step counts and learning rates. Updates count from 1."""
 
+import functools
 import math
 from dataclasses import dataclass
 from fractions import Fraction
 
 
+@functools.cache
 def steps_for(horizon: float, parameters: int, batch_tokens: int) -> int:
     """The whole number of steps nearest to `horizon` tokens per parameter."""
     return (2 * Fraction(str(horizon)) * parameters + batch_tokens) // (2 * batch_tokens)
@@ -36,6 +38,24 @@ class WsdSchedule:
         # In hundredths of a step, since the decay may begin between two updates.
         start = max(100 * self.warmup_steps, self.steps * (100 - self.decay_percent))
         return 1.0 - math.sqrt((100 * step - start) / (100 * self.steps - start))
+
+
+@dataclass(frozen=True)
+class CosineSchedule:
+    """Linear warm-up, then half a cosine down to a share of the peak."""
+
+    steps: int
+    warmup_steps: int
+    final_percent: int
+    # It shares no trunk: every state is the run's own.
+    fork = 0
+
+    def factor(self, step: int) -> float:
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        angle = math.pi * (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+        final = self.final_percent / 100
+        return final + (1 - final) * (1 + math.cos(angle)) / 2
 
 
 def linear_factor(step: int, steps: int) -> float:

@@ -6,119 +6,23 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from trunkline.spec.base import (
-    DISTINCT,
-    LISTED,
-    Beta,
     Count,
     Device,
-    LossName,
     NonNegative,
-    Positive,
-    Precision,
-    Share,
+    Seeds,
     Spec,
     Text,
-    Whole,
 )
 from trunkline.spec.parts import (
-    BYTE_VOCABULARY,
     FinetuneSettings,
     FreshModel,
     GrpoSettings,
-    Optimizer,
-    PretrainModel,
-    Wsd,
 )
+from trunkline.spec.sources import HubName, Source, Tokenizer
+from trunkline.spec.sweep import HorizonStudy
 
-Seeds = Annotated[list[Whole], LISTED, DISTINCT]
 # Some of a base's keys. `spec.load` checks them once they are laid over it.
 Change = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
-
-
-class Source(Spec):
-    files: Annotated[list[Text], LISTED, DISTINCT] | None = None
-    builtin: Literal["python-stdlib"] | None = None
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if (self.files is None) == (self.builtin is None):
-            raise ValueError('give exactly one of "files" and "builtin"')
-        return self
-
-
-class TextSource(Source):
-    text_field: Text = "text"
-    validation_fraction: Share = 0.02
-    allow_repeats: bool = False
-
-
-class HubName(Spec):
-    hub: Text
-    revision: Text | None = None
-
-
-class Tokenizer(Spec):
-    vocab_size: Annotated[Count, Field(ge=BYTE_VOCABULARY, le=2**24)]
-    sample_bytes: Count = 4_000_000
-    hub: Text | None = None
-    revision: Text | None = None
-
-    @model_validator(mode="after")
-    def _trained_or_fetched(self) -> Self:
-        if self.revision and not self.hub:
-            raise ValueError('"revision" needs "hub"')
-        if self.hub and "sample_bytes" in self.model_fields_set:
-            raise ValueError('a tokenizer from the Hub is not trained: remove "sample_bytes"')
-        return self
-
-
-class PretrainOptimizer(Optimizer):
-    beta2: Beta = 0.98
-    weight_decay: NonNegative = 0.1
-
-
-class Grid(Spec):
-    lr: Annotated[list[Positive], LISTED, DISTINCT] | None = None
-    beta1: Annotated[list[Beta], LISTED, DISTINCT] | None = None
-    beta2: Annotated[list[Beta], LISTED, DISTINCT] | None = None
-
-    @property
-    def axes(self) -> dict[str, list[float]]:
-        return {name: sorted(values) for name, values in self if values is not None}
-
-
-class HorizonStudy(Spec):
-    data: TextSource
-    tokenizer: Tokenizer = Tokenizer(vocab_size=BYTE_VOCABULARY)
-    model: PretrainModel
-    batch_size: Count = 16
-    micro_batch: Count | None = None
-    optimizer: PretrainOptimizer = PretrainOptimizer()
-    schedule: Wsd = Wsd()
-    loss: LossName = "chunked_nll"
-    loss_chunk: Count = 1024
-    precision: Precision = "fp32"
-    deterministic: bool = False
-    methods: Annotated[list[Literal["sync"]], LISTED, DISTINCT] = ["sync"]
-    horizons: Annotated[list[Positive], LISTED, DISTINCT]
-    grid: Grid = Grid()
-    seeds: Seeds = [42]
-    prune: Literal["none"] = "none"
-    ranks: Count = 1
-    threads: Count = 1
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        for name in self.grid.axes:
-            if name in self.optimizer.model_fields_set:
-                raise ValueError(f'"{name}" is in both "grid" and "optimizer": keep one')
-        if self.batch_size % self.ranks:
-            raise ValueError(f"batch_size {self.batch_size} does not divide by {self.ranks} ranks")
-        if self.micro_batch and self.micro_batch > (share := self.batch_size // self.ranks):
-            raise ValueError(
-                f"micro_batch {self.micro_batch} is more than a rank's share of the batch, {share}"
-            )
-        return self
 
 
 def _model_by_source(value: Any) -> Any:

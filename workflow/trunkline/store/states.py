@@ -34,7 +34,7 @@ def saved_states(store: Store, owner: str) -> list[State]:
 class RunStates:
     def __init__(self, store: Store, recipe: PretrainRecipe) -> None:
         self.store = store
-        self.trunk, self.identity, self.fork = recipe.trunk, recipe.identity, recipe.wsd.fork
+        self.trunk, self.identity, self.fork = recipe.trunk, recipe.identity, recipe.rates.fork
 
     def _on_trunk(self) -> list[State]:
         return [state for state in saved_states(self.store, self.trunk) if state.step <= self.fork]

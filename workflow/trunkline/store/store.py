@@ -42,7 +42,7 @@ class Record:
 
 
 # A run's record, with the names that a study gave it.
-Named = tuple[Record, dict[str, str]]
+Named = tuple[Record, dict[str, Any]]
 
 
 class Store:

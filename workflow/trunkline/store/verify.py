@@ -12,7 +12,7 @@ KINDS = {
     "runs/*": "Restore it, or drop it with `trunkline forget {name:.12}`.",
     "weights/*": "The result stands. To train the weights anew: `trunkline forget {name:.12}`.",
     "states/*/*": "A job that needs it falls back to an earlier state.",
-    "data/*": "Delete this folder, and it is made again.",
+    "data/*/*": "Delete this folder, and it is made again.",
     "tokenizers/*": "Restore it. If it is deleted it is trained again, perhaps not alike.",
 }
 

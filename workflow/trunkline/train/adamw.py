@@ -12,8 +12,11 @@ from trunkline.spec.parts import Optimizer
 
 
 class AdamW:
-    def __init__(self, weights: Iterable[tuple[str, Tensor]], settings: Optimizer) -> None:
-        self.settings = settings
+    def __init__(
+        self, weights: Iterable[tuple[str, Tensor]], settings: Optimizer, packed: bool = False
+    ) -> None:
+        # A worker axis must not make a norm's gains look like a matrix.
+        self.settings, self.matrix_dims = settings, 2 + packed
         self.weights = {name: weight for name, weight in weights if weight.requires_grad}
         # Made at the first update, as torch's are, so that memory is needed when users expect it.
         self.moments: dict[str, Tensor] = {}
@@ -32,7 +35,7 @@ class AdamW:
             group = {
                 name: weight
                 for name, weight in self.weights.items()
-                if (weight.dim() >= 2) == decayed and weight.grad is not None
+                if (weight.dim() >= self.matrix_dims) == decayed and weight.grad is not None
             }
             if not group:
                 continue

@@ -4,12 +4,16 @@ import os
 import platform
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from trunkline.errors import InputError
+from trunkline.plan.context import WORK
 from trunkline.spec.base import Device, Precision
+
+COMPILE_CACHE = WORK / "compiled"
 
 
 def open_device(
@@ -53,6 +57,12 @@ def host_peak_mb() -> float:
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
+
+
+def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Jobs share the kernels through the project's folder: a lab's store must hold no code."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(COMPILE_CACHE.absolute()))
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def synchronize(device: torch.device) -> None:

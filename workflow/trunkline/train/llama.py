@@ -1,4 +1,8 @@
-"""A compact Llama with a tied head. Its weights have the names that Transformers gives them."""
+"""A compact Llama with a tied head. Its weights have the names that Transformers gives them.
+
+It can hold several workers' models at once. Every weight then has a leading worker axis, the rows of
+a batch are sorted by worker, and each layer is one batched product.
+"""
 
 import math
 
@@ -25,7 +29,18 @@ class Linear(nn.Module):
         self.weight = _weight(outputs, inputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight)
+        if self.weight.dim() == 2:
+            return functional.linear(x, self.weight)
+        by_worker = x.reshape(len(self.weight), -1, x.shape[-1])
+        return torch.bmm(by_worker, self.weight.mT).view(*x.shape[:-1], -1)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        if self.weight.dim() == 2:
+            return functional.embedding(tokens, self.weight)
+        workers, size, _ = self.weight.shape
+        own = size * torch.arange(workers, device=tokens.device)[:, None]
+        shifted = (tokens.reshape(workers, -1) + own).view(tokens.shape)
+        return functional.embedding(shifted, self.weight.flatten(0, 1))
 
 
 class Norm(nn.Module):
@@ -34,7 +49,11 @@ class Norm(nn.Module):
         self.weight = _weight(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x.float(), self.weight.shape, self.weight, NORM_EPS)
+        if self.weight.dim() == 1:
+            return functional.rms_norm(x.float(), self.weight.shape, self.weight, NORM_EPS)
+        workers, width = self.weight.shape
+        normed = functional.rms_norm(x.float(), (width,), None, NORM_EPS)
+        return (normed.view(workers, -1, width) * self.weight[:, None]).view(x.shape)
 
 
 def rotary(start: int, length: int, head_width: int, device: torch.device) -> Tensor:
@@ -119,13 +138,20 @@ class Llama(nn.Module):
             weight.copy_(torch.normal(0.0, sd, weight.shape, generator=generator))
         return self
 
+    def pack(self, workers: int) -> "Llama":
+        """Give each worker a copy of the weights."""
+        for module in self.modules():
+            if isinstance(module, Linear | Norm):
+                module.weight = nn.Parameter(torch.stack([module.weight.detach()] * workers))
+        return self
+
     def forward(self, tokens: Tensor, cache: Tensor | None = None, start: int = 0) -> Tensor:
         """Hidden states, [rows, length, width], which `embed_tokens` turns into logits.
 
         `cache` is [layers, 2, rows, heads, positions, head_width]. Give it a whole prompt at
         `start` 0, and after that one token at a time.
         """
-        x = functional.embedding(tokens, self.embed_tokens.weight)
+        x = self.embed_tokens.embed(tokens)
         turn = rotary(start, tokens.shape[1], self.head_width, tokens.device)
         for number, layer in enumerate(self.layers):
             x = layer(x, turn, None if cache is None else cache[number], start)

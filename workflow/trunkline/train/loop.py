@@ -66,15 +66,19 @@ class Trainer:
         self.ranks.sum_([total, *(weight.grad for weight in weights if weight.grad is not None)])
         return total
 
+    def clip(self) -> Tensor:
+        """Returns the gradient's norm from before."""
+        weights, limit = self.optimizer.weights.values(), self.optimizer.settings.clip
+        return nn.utils.clip_grad_norm_(weights, limit, foreach=True)
+
+    def descend(self, lr: float) -> None:
+        self.optimizer.update(self.step, lr)
+
     def update(self, batches: Sequence[Batch], rate_factor: float = 1.0) -> None:
-        settings = self.optimizer.settings
         loss = self.backward(batches)
-        norm = nn.utils.clip_grad_norm_(
-            self.optimizer.weights.values(), settings.clip, foreach=True
-        )
-        self._history[self.step] = torch.stack([loss, norm])
+        self._history[self.step] = torch.stack([loss, self.clip()])
         self.step += 1
-        self.optimizer.update(self.step, settings.lr * rate_factor)
+        self.descend(self.optimizer.settings.lr * rate_factor)
         for weight in self.optimizer.weights.values():
             weight.grad = None
 

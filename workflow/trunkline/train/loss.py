@@ -1,5 +1,6 @@
 """Summed cross-entropy from hidden states and the head's weight: plain, or in chunks."""
 
+import math
 from typing import Any
 
 import torch
@@ -25,9 +26,11 @@ def chunked_nll(
 ) -> Tensor:
     """Equals `plain_nll(linear(hidden, weight, bias), targets)`, holding `chunk` rows of logits.
 
-    Pass `masked=False` where no target is ignored: finding the others makes a GPU wait.
+    Pass `masked=False` where no target is ignored: finding the others makes a GPU wait. Such a
+    loss can also have a `weight` with a leading worker axis, for rows that are sorted by worker.
     """
-    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    hidden = hidden.reshape(*weight.shape[:-2], -1, hidden.shape[-1])
+    targets = targets.reshape(hidden.shape[:-1])
     if masked:
         kept = (targets != IGNORED).nonzero().squeeze(1)
         hidden, targets = hidden.index_select(0, kept), targets[kept]
@@ -61,31 +64,35 @@ class _Chunked(torch.autograd.Function):
         ]
         head = weight.to(dtype)
         wide = torch.promote_types(dtype, torch.float32)
-        buffer = head.new_empty(min(chunk, len(hidden)), len(head))
-        losses = hidden.new_empty(len(hidden), dtype=wide)
-        for start in range(0, len(hidden), chunk):
+        *leading, count, _ = hidden.shape
+        workers, vocab_size = math.prod(leading), head.shape[-2]
+        chunk = max(1, chunk // workers)
+        buffer = head.new_empty(workers * min(chunk, count), vocab_size)
+        losses = hidden.new_empty(targets.shape, dtype=wide)
+        for start in range(0, count, chunk):
             rows = slice(start, start + chunk)
-            x, labels = hidden[rows].to(dtype), targets[rows, None]
-            narrow = torch.mm(x, head.T, out=buffer[: len(x)])
+            x, labels = hidden[..., rows, :].to(dtype), targets[..., rows, None]
+            out = buffer[: labels.numel()].view(*x.shape[:-1], vocab_size)
+            narrow = torch.matmul(x, head.mT, out=out)
             # In fp32 this is the buffer itself, and all that follows happens in place.
             logits = narrow.to(wide)
             if bias is not None:
                 logits += bias
-            logits -= logits.amax(1, keepdim=True)
-            picked = logits.gather(1, labels)
-            total = logits.exp_().sum(1, keepdim=True)
-            losses[rows] = (total.log() - picked).squeeze(1)
+            logits -= logits.amax(-1, keepdim=True)
+            picked = logits.gather(-1, labels)
+            total = logits.exp_().sum(-1, keepdim=True)
+            losses[..., rows] = (total.log() - picked).squeeze(-1)
             if not training:
                 continue
             # The gradient of the logits: the softmax, less one at the target.
-            logits.div_(total).scatter_add_(1, labels, torch.full_like(picked, -1.0))
+            logits.div_(total).scatter_add_(-1, labels, torch.full_like(picked, -1.0))
             d_logits = narrow.copy_(logits)
             if d_hidden is not None:
-                d_hidden[rows] = d_logits @ head
+                d_hidden[..., rows, :] = d_logits @ head
             if d_weight is not None and d_weight.dtype == dtype:
-                d_weight.addmm_(d_logits.T, x)
+                (d_weight.baddbmm_ if leading else d_weight.addmm_)(d_logits.mT, x)
             elif d_weight is not None:
-                d_weight += d_logits.T @ x
+                d_weight += d_logits.mT @ x
             if d_bias is not None:
                 d_bias += logits.sum(0)
         return losses.sum()

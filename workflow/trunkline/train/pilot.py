@@ -11,7 +11,8 @@ from torch import Tensor
 
 from trunkline.errors import InputError
 from trunkline.progress import say
-from trunkline.store.entries import SCRATCH, DamagedEntryError, check_entry
+from trunkline.store.entries import SCRATCH
+from trunkline.store.prepared import damaged_shards
 from trunkline.train.device import device_name, synchronize
 from trunkline.train.loop import Trainer
 from trunkline.train.pretrain import Pretraining
@@ -25,11 +26,8 @@ TIMED_VALIDATION_BATCHES = 16
 def pilot(run: Pretraining) -> None:
     """Reaching this point has tried the driver. Training on real batches tries the memory."""
     say(f"device: {device_name(run.device)}")
-    if run.ranks.first:
-        try:
-            check_entry(run.data)
-        except DamagedEntryError as error:
-            raise InputError(f"{error}. Delete {run.data}, and it is made again.") from None
+    for path, cause in damaged_shards(run.data) if run.ranks.first else ():
+        raise InputError(f"{cause}. Delete {path}, and it is made again.")
     say("the data is whole")
     trainer = run.new_trainer(2 * RESUME_STEPS + TIMED_STEPS)
     _check_resume(run, trainer)
@@ -41,8 +39,9 @@ def pilot(run: Pretraining) -> None:
 
 
 def _advance(run: Pretraining, trainer: Trainer, steps: int) -> None:
+    rates = run.recipe.rates
     for step in range(trainer.step + 1, trainer.step + 1 + steps):
-        trainer.update(run.batches(step), run.recipe.wsd.factor(min(step, run.states.fork or 1)))
+        trainer.update(run.batches(step), rates.factor(min(step, rates.warmup_steps or 1)))
 
 
 def _same_bits(a: dict[str, Tensor], b: dict[str, Tensor]) -> bool:
@@ -84,8 +83,10 @@ def _steps_per_second(run: Pretraining, trainer: Trainer) -> float:
 
 
 def _evaluation_seconds(run: Pretraining) -> float:
+    # The first batch may have to be compiled.
+    next(run.validation())
     began = time.monotonic()
     timed = itertools.islice(run.validation(), TIMED_VALIDATION_BATCHES * run.ranks.count)
     tokens = sum(size for _, size in timed)
     synchronize(run.device)
-    return float((time.monotonic() - began) * run.meta["validation_tokens"] / tokens)
+    return float((time.monotonic() - began) * run.validation_targets / tokens)

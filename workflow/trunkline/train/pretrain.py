@@ -1,5 +1,7 @@
 """One run of a horizon sweep: take the latest state, train to the fork, save, decay, evaluate."""
 
+import copy
+import functools
 import math
 import platform
 import time
@@ -7,26 +9,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor
 
-from trunkline.data.stream import Samples, map_tokens, windows
+from trunkline.data.documents import check_unchanged
+from trunkline.data.stream import Samples, Stream, file_part, windows
 from trunkline.deadline import time_is_up
 from trunkline.errors import InputError, OutOfTimeError, StalledError, warn
-from trunkline.plan.jobs import PretrainJob
+from trunkline.plan.jobs import PretrainJob, samples_to_prepare
 from trunkline.progress import Progress, say
+from trunkline.spec.methods import Method
 from trunkline.store.entries import DamagedEntryError, check_entry, new_entry, remove_entry
 from trunkline.store.prepared import require_prepared
 from trunkline.store.rates import save_rate
 from trunkline.store.states import RunStates
 from trunkline.store.store import Store
-from trunkline.train.device import autocast, device_name, host_peak_mb
+from trunkline.train.device import autocast, compiled, device_name, host_peak_mb, synchronize
+from trunkline.train.feed import Feed, as_batch, on_device
 from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer, save_tensors
 from trunkline.train.loss import chunked_nll, plain_nll
+from trunkline.train.packed import PackedTrainer
 from trunkline.train.ranks import Ranks
 
 STATE_FILE = "state.safetensors"
@@ -42,39 +46,64 @@ class Pretraining:
         self.recipe = recipe = job.recipe
         self.store = Store(job.store)
         self.states = RunStates(self.store, recipe)
-        self.data, self.meta = require_prepared(self.store, recipe.data.identity)
-        self.samples = Samples(map_tokens(self.data, "train"), recipe.model.context, recipe.seed)
-        if not self.samples.count:
-            raise InputError(f"{job.place}.data: the corpus is too small to fill one context")
-        self.model = Llama(recipe.model, self.meta["vocab_size"]).initialize(recipe.seed).to(device)
+        self.method = Method.named(recipe.method)
+        self._open_data()
+        self.model = Llama(recipe.model, recipe.vocab_size).initialize(recipe.seed).to(device)
         built = sum(weight.numel() for weight in self.model.parameters())
         if built != recipe.parameters:
             raise InputError(
-                f"{job.place}: the model has {built:,} parameters with this tokenizer, "
+                f"{job.place}: the model has {built:,} parameters, "
                 f"and the recipe says {recipe.parameters:,}"
             )
-        self.trainer = self.new_trainer(recipe.wsd.steps)
+        # What is trained. For decentralized methods, `model` is then the workers' mean.
+        self.workers = self.model
+        if self.method.kind != "sync":
+            self.workers = copy.deepcopy(self.model).pack(self.method.workers)
+        self.forward = compiled(Llama.forward) if recipe.compile else Llama.forward
+        self.batches = Feed(self.samples, recipe, ranks, device)
+        self.trainer = self.new_trainer(recipe.rates.steps)
         self.start = self._saved_step = 0
         self._saved_at = time.monotonic()
 
+    def _open_data(self) -> None:
+        recipe, files = self.recipe, self.job.token_files
+        context = recipe.model.context
+        needed = samples_to_prepare(recipe.tokens // context) * context + 1
+        self.data, self.meta = require_prepared(self.store, recipe.data.identity, needed)
+        if self.meta["vocab_size"] != recipe.vocab_size:
+            raise InputError(
+                f"{self.job.place}: the tokenizer has {self.meta['vocab_size']} tokens, "
+                f"and the recipe says {recipe.vocab_size}"
+            )
+        self._check_files()
+        train, self.held_out = (
+            Stream(list(map(file_part, files[name])))
+            if files
+            else Stream.prepared(self.data, self.meta, name)
+            for name in ("train", "validation")
+        )
+        self.samples = Samples(train, context, recipe.seed)
+        if not self.samples.count:
+            raise InputError(f"{self.job.place}.data: the corpus is too small to fill one context")
+        self.validation_targets = min(len(self.held_out) - 1, recipe.evaluation_tokens or 2**63)
+
+    def _check_files(self) -> None:
+        """A user's tokens are read in place, so they are checked before anything is stored."""
+        check_unchanged([file for files in self.job.token_files.values() for file in files])
+
     def new_trainer(self, steps: int) -> Trainer:
-        optimizer, precision = self.recipe.optimizer, self.recipe.precision
-        return Trainer(self.model, self.summed_loss, optimizer, precision, steps, self.ranks)
+        loss, recipe = functools.partial(self.summed_loss, self.workers), self.recipe
+        parts = (self.workers, loss, recipe.optimizer, recipe.precision, steps, self.ranks)
+        return Trainer(*parts) if self.workers is self.model else PackedTrainer(self.method, *parts)
 
-    def summed_loss(self, batch: Batch) -> Tensor:
-        hidden, head = self.model(batch.inputs), self.model.embed_tokens
-        if self.recipe.loss == "nll":
+    def summed_loss(self, model: Llama, batch: Batch) -> Tensor:
+        recipe, head = self.recipe, model.embed_tokens
+        # An odd shape at the end of a split is not worth compiling for.
+        usual = batch.inputs.shape == (recipe.micro_batch, recipe.model.context)
+        hidden = (self.forward if usual else Llama.forward)(model, batch.inputs)
+        if recipe.loss == "nll":
             return plain_nll(head(hidden), batch.targets)
-        return chunked_nll(hidden, head.weight, batch.targets, self.recipe.loss_chunk, masked=False)
-
-    def _batch(self, rows: NDArray[np.int64]) -> Batch:
-        tokens = torch.from_numpy(rows).to(self.device, non_blocking=True)
-        return Batch(tokens[:, :-1], tokens[:, 1:], tokens[:, 1:].numel())
-
-    def batches(self, step: int) -> list[Batch]:
-        size, micro = self.recipe.batch_size // self.ranks.count, self.recipe.micro_batch
-        rows = self.samples.take((step - 1) * self.recipe.batch_size + self.ranks.rank * size, size)
-        return [self._batch(rows[first : first + micro]) for first in range(0, size, micro)]
+        return chunked_nll(hidden, head.weight, batch.targets, recipe.loss_chunk, masked=False)
 
     def _load_latest(self) -> str:
         for state in self.states.usable():
@@ -105,6 +134,7 @@ class Pretraining:
         due = stop or overdue or step == self.states.fork
         if due and self.ranks.first and step > self._saved_step:
             if not self.trainer.diverged_at():
+                self._check_files()
                 with self.states.new(step) as folder:
                     self.trainer.save(folder / STATE_FILE)
             self._saved_step, self._saved_at = step, time.monotonic()
@@ -115,23 +145,28 @@ class Pretraining:
             raise OutOfTimeError(f"the job's time is nearly up: saved at step {step:,}")
 
     def train(self) -> None:
-        for _ in self.trainer.run(self.batches, self.recipe.wsd.factor):
+        for _ in self.trainer.run(self.batches, self.recipe.rates.factor):
             self.checkpoint()
 
     def validation(self) -> Iterator[tuple[Tensor | None, int]]:
         """For each micro-batch of the split: its summed loss if it is this rank's, and its size."""
-        tokens = map_tokens(self.data, "validation")
-        cut = windows(tokens, self.recipe.model.context, self.recipe.micro_batch)
+        if self.workers is not self.model:
+            weights = self.workers.state_dict()
+            self.model.load_state_dict({name: own.mean(0) for name, own in weights.items()})
+        recipe = self.recipe
+        cut = windows(
+            self.held_out, recipe.model.context, recipe.micro_batch, self.validation_targets
+        )
         for number, rows in enumerate(cut):
             loss = None
             if number % self.ranks.count == self.ranks.rank:
                 with torch.no_grad(), autocast(self.device, self.recipe.precision):
-                    loss = self.summed_loss(self._batch(rows))
+                    loss = self.summed_loss(self.model, as_batch(on_device(rows, self.device)))
             yield loss, rows[:, 1:].size
 
     def evaluate(self) -> tuple[float, int]:
-        """Mean cross-entropy in nats over the whole validation split, and its number of targets."""
-        progress = Progress("validation tokens", self.meta["validation_tokens"] - 1)
+        """Mean cross-entropy in nats over the validation split, and its number of targets."""
+        progress = Progress("validation tokens", self.validation_targets)
         total, count = torch.zeros((), dtype=torch.float64, device=self.device), 0
         for number, (loss, size) in enumerate(self.validation(), 1):
             total += 0.0 if loss is None else loss
@@ -162,6 +197,7 @@ class Pretraining:
 
     def keep(self, result: dict[str, Any]) -> None:
         identity, name = self.recipe.identity, device_name(self.device)
+        self._check_files()
         # An attempt that died before its result may have left weights, which need not be these.
         remove_entry(weights := self.store.weights_path(identity))
         if result["status"] == "completed" and self.job.keep.weights != "none":
@@ -179,11 +215,14 @@ def pretrain(run: Pretraining) -> None:
     run.resume()
     began = time.monotonic()
     run.train()
+    synchronize(run.device)
     trained = time.monotonic()
+    passes = recipe.rates.steps * recipe.batch_size / run.samples.count
     result = run.outcome() | {
         "tokens": recipe.tokens,
         "start_tokens": run.start * recipe.batch_tokens,
-        "passes": recipe.wsd.steps * recipe.batch_size / run.samples.count,
+        # Less than one, and not known, where only the start of the corpus has been prepared.
+        "passes": passes if run.meta["complete"] else None,
         "threads": run.job.threads,
         "train_seconds": trained - began,
         "evaluation_seconds": time.monotonic() - trained,
@@ -194,6 +233,6 @@ def pretrain(run: Pretraining) -> None:
     if result["status"] != "completed":
         say(f"diverged at step {result['diverged_at']}")
         return
-    if (steps := recipe.wsd.steps - run.start) >= STEPS_FOR_A_RATE:
+    if (steps := recipe.rates.steps - run.start) >= STEPS_FOR_A_RATE:
         run.save_rate(steps / result["train_seconds"], result["evaluation_seconds"], "a run")
     say(f"loss {result['loss']:.6f}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ class Ranks:
 
     rank: int = 0
     count: int = 1
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     @property
     def first(self) -> bool:
@@ -32,9 +31,10 @@ class Ranks:
                 tensor.copy_(part.view_as(tensor))
 
     def total(self, number: int) -> int:
+        """On the host, so that no GPU is made to wait."""
         if self.count == 1:
             return number
-        self.sum_([summed := torch.tensor(number, device=self.device)])
+        self.sum_([summed := torch.tensor(int(number))])
         return int(summed)
 
     def from_first(self, text: str) -> str:
@@ -42,7 +42,7 @@ class Ranks:
         if self.count == 1:
             return text
         own = list(text.encode(errors="surrogateescape")) if self.first else []
-        shared = torch.zeros(self.total(len(own)) + 1, dtype=torch.int64, device=self.device)
+        shared = torch.zeros(self.total(len(own)) + 1, dtype=torch.int64)
         shared[: len(own)] = torch.tensor(own, dtype=torch.int64)
         self.sum_([shared])
         return bytes(shared[:-1].tolist()).decode(errors="surrogateescape")
@@ -51,13 +51,13 @@ class Ranks:
 @contextmanager
 def joined(rank: int, count: int, device: torch.device, rendezvous: Path) -> Iterator[Ranks]:
     if count == 1:
-        yield Ranks(device=device)
+        yield Ranks()
         return
     options: dict[str, Any] = {"backend": "gloo"}
     if device.type == "cuda":
-        options = {"backend": "nccl", "device_id": device}
+        options = {"backend": "cpu:gloo,cuda:nccl", "device_id": device}
     store = distributed.FileStore(str(rendezvous), count)
     distributed.init_process_group(store=store, rank=rank, world_size=count, **options)
-    yield Ranks(rank, count, device)
+    yield Ranks(rank, count)
     # Not after a failure, where it would wait for ranks that wait for this one.
     distributed.destroy_process_group()

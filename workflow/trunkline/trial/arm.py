@@ -9,7 +9,7 @@ from trunkline.processes import child_process
 from trunkline.spec.recipes import Arm, GrpoRecipe
 from trunkline.startup import large_imports
 from trunkline.store.entries import write_json
-from trunkline.store.prepared import require_prepared
+from trunkline.store.prepared import require_prepared, shard_path
 from trunkline.store.store import Store
 
 
@@ -30,7 +30,7 @@ def run_arm(job: PairJob, arm: Arm) -> dict[str, Any]:
             from trunkline.trial.finetune_arm import run_finetune_arm
 
         data, _ = require_prepared(Store(job.store), recipe.data.identity)
-        result = run_finetune_arm(recipe, data, device, memory, job.place)
+        result = run_finetune_arm(recipe, shard_path(data, 0), device, memory, job.place)
     return result | {"device_name": device_name(device)}
 
 

@@ -1,0 +1,47 @@
+"""Decentralized training, with all workers packed into one model. Only weights are ever mixed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trunkline.spec.methods import Method
+from trunkline.train.adamw import AdamW
+from trunkline.train.loop import Trainer
+
+# What torch adds to a norm before it divides by it.
+CLIP_EPS = 1e-6
+
+
+class PackedTrainer(Trainer):
+    def __init__(self, method: Method, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.method = method
+        self.optimizer = AdamW(self.model.named_parameters(), self.optimizer.settings, packed=True)
+
+    def clip(self) -> Tensor:
+        """Each worker alone. Returns the mean of their norms."""
+        workers, weights = self.method.workers, self.optimizer.weights.values()
+        gradients = [weight.grad.view(workers, -1) for weight in weights if weight.grad is not None]
+        # These are gradients of the whole batch's mean, and a worker has that of its own rows.
+        norms = workers * torch.stack([part.norm(dim=1) for part in gradients]).norm(dim=0)
+        scale = workers * (self.optimizer.settings.clip / (norms + CLIP_EPS)).clamp(max=1)[:, None]
+        for part in gradients:
+            part.mul_(scale)
+        return norms.mean()
+
+    @torch.no_grad()
+    def mix(self) -> None:
+        offset = self.method.offset(self.step - 1)
+        for weight in self.optimizer.weights.values():
+            if self.method.topology == "complete":
+                weight.copy_(weight.mean(0, keepdim=True))
+            else:
+                weight.add_(weight.roll(offset, 0)).mul_(0.5)
+
+    def descend(self, lr: float) -> None:
+        if self.method.kind == "awc":
+            self.mix()
+        super().descend(lr)
+        if self.method.kind == "atc":
+            self.mix()
