@@ -68,7 +68,7 @@ wildcard_constraints:
     launch="[0-9a-f-]+",
     stage="prepare|pilot|train",
     folder="results|results/published",
-    section="|".join(outputs.FIGURES),
+    figure="|".join(outputs.FIGURES),
     number=r"\d+",
 
 
@@ -121,7 +121,7 @@ def receipts(section):
 
 
 def section_tables(wildcards):
-    return outputs.tables(Path(wildcards.folder), outputs.FIGURES[wildcards.section])
+    return outputs.tables(Path(wildcards.folder), outputs.FIGURES[wildcards.figure])
 
 
 def summary_manifest(wildcards):

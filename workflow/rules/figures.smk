@@ -7,11 +7,11 @@ rule figure:
     input:
         section_tables,
     output:
-        multiext("{folder}/figures/{section}", ".pdf", ".png"),
+        multiext("{folder}/figures/{figure}", ".pdf", ".png"),
     log:
-        "{folder}/logs/figure-{section}.log",
+        "{folder}/logs/figure-{figure}.log",
     shell:
-        "{TRUNKLINE} draw {wildcards.section} {wildcards.folder} &> {log:q}"
+        "{TRUNKLINE} draw {wildcards.figure} {wildcards.folder} &> {log:q}"
 
 
 rule summary:
@@ -19,7 +19,8 @@ rule summary:
         summary_tables,
         manifest=summary_manifest,
     output:
-        "{folder}/summary.md",
+        summary="{folder}/summary.md",
+        reproduction="{folder}/tables/reproduction.csv",
     log:
         "{folder}/logs/summary.log",
     shell:

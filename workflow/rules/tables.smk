@@ -25,7 +25,7 @@ rule horizon_runs:
         receipts("horizon"),
         manifest=current_path("horizon"),
     output:
-        "results/tables/horizon_runs.csv",
+        expand("results/tables/horizon_{name}.csv", name=["runs", "decisions", "curves"]),
     log:
         "results/logs/tables-horizon.log",
     shell:
@@ -71,6 +71,8 @@ rule horizon_fit:
     output:
         best="{folder}/tables/horizon_best.csv",
         fit="{folder}/tables/horizon_fit.csv",
+        joint_fit="{folder}/tables/horizon_joint_fit.csv",
+        comparison="{folder}/tables/horizon_comparison.csv",
     log:
         "{folder}/logs/fit-horizon.log",
     shell:

@@ -1,4 +1,4 @@
-"""Each method's scaling curve, with the checks that say how far to trust it."""
+"""Each line's scaling curve, with the checks that say how far to trust it."""
 
 import math
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from trunkline.analysis import rates
 from trunkline.analysis.fit import PARAMETERS, fit_if_possible
-from trunkline.analysis.winners import winning_losses
+from trunkline.analysis.winners import winning_runs
+from trunkline.tables.horizon import Names, by_line, compared_columns, leading, line_label, matching
 
 COLUMNS = [
-    *("method", "E", "A", "alpha", "alpha_low", "alpha_high", "holdout_error"),
+    *("E", "A", "alpha", "alpha_low", "alpha_high", "holdout_error"),
     *("horizons", "E_without_shortest", "alpha_without_shortest", "note"),
 ]
 # A held-out error, as a share of what the longest horizon gained over the one before.
@@ -18,12 +20,15 @@ POOR_PREDICTION = 0.25
 
 
 class Scaling:
-    def __init__(self, runs: pd.DataFrame, best: pd.DataFrame, method: str) -> None:
-        self.method = method
-        self.by_seed = winning_losses(runs, best, method)
+    def __init__(self, names: Names, won: pd.DataFrame) -> None:
+        """`won` has the tokens, seed and loss of the winning runs."""
+        self.names, self.label = names, line_label(names)
+        self.by_seed = won.groupby(["tokens", "seed"])["loss"].mean().unstack().dropna(how="all")
         self.tokens = self.by_seed.index.to_numpy(float)
-        self.losses = self.by_seed.to_numpy(float)
         self.mean = self.by_seed.mean(axis=1).to_numpy(float)
+        # Seeds tell of noise along a trunk only if each has every horizon.
+        self.paired = bool(self.by_seed.notna().all(axis=None))
+        self.losses = self.by_seed.to_numpy(float) if self.paired else self.mean[:, None]
         self.fit = fit_if_possible(self.tokens, self.losses)
         self.without_longest = self.fit and fit_if_possible(self.tokens[:-1], self.losses[:-1])
         self.without_shortest = self.fit and fit_if_possible(self.tokens[1:], self.losses[1:])
@@ -35,7 +40,11 @@ class Scaling:
             return math.nan
         return float(self.without_longest.curve(self.tokens)[-1] - self.mean[-1])
 
-    def notes(self) -> list[str]:
+    @property
+    def doubtful(self) -> bool:
+        return bool(self._doubts())
+
+    def _doubts(self) -> list[str]:
         notes = []
         if len(self.tokens) < PARAMETERS:
             notes.append(
@@ -51,12 +60,23 @@ class Scaling:
             self.mean[-2] - self.mean[-1]
         ):
             notes.append("the form predicts the longest horizon poorly")
-        if self.fit and self.losses.shape[1] == 1:
-            notes.append("with one seed, noise that the horizons share is not in the interval")
         return notes
 
+    def notes(self) -> list[str]:
+        notes = self._doubts()
+        if self.fit and self.losses.shape[1] == 1:
+            seeds = "one seed" if self.paired else "seeds that differ between horizons"
+            notes.append(f"with {seeds}, noise that the horizons share is not in the interval")
+        return notes
+
+    def prediction(self, tokens: float) -> dict[str, float]:
+        assert self.fit
+        at = np.array([tokens])
+        (loss,), ((low,), (high,)) = self.fit.curve(at), self.fit.band(at)
+        return {"tokens": tokens, "loss": loss, "loss_low": low, "loss_high": high}
+
     def row(self) -> dict[str, Any]:
-        row = {"method": self.method, "horizons": len(self.tokens), "note": "; ".join(self.notes())}
+        row = {"horizons": len(self.tokens), "note": "; ".join(self.notes())}
         if self.fit:
             low, high = self.fit.alpha_interval()
             row |= vars(self.fit.curve)
@@ -68,8 +88,13 @@ class Scaling:
 
 
 def scalings(runs: pd.DataFrame, best: pd.DataFrame) -> list[Scaling]:
-    return [Scaling(runs, best, method) for method in runs["method"].unique()]
+    won = winning_runs(runs, best)
+    return [Scaling(names, matching(won, names)) for names, _ in by_line(runs)]
 
 
 def fit_table(runs: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame([scaling.row() for scaling in scalings(runs, best)], columns=COLUMNS)
+    rows = [
+        line.names | line.row() | rates.lr_trend(matching(best, line.names))
+        for line in scalings(runs, best)
+    ]
+    return leading(rows, ["method", *COLUMNS, *compared_columns(runs), *rates.COLUMNS])

@@ -1,42 +1,53 @@
-"""The best configuration of each method at each horizon."""
+"""The best configuration of each line at each horizon."""
+
+from collections.abc import Sequence
 
 import pandas as pd
 
-from trunkline.tables.horizon import TUNED
+from trunkline.analysis.rates import lr_optimum
+from trunkline.tables.horizon import by_line, compared_columns, leading, matching, tuned_columns
 
-COLUMNS = ["method", "horizon", "tokens", *TUNED, "seeds", "loss_mean", "loss_sd", "at_grid_edge"]
+COLUMNS = [
+    *("method", "horizon", "tokens", "lr", "beta1", "beta2"),
+    *("seeds", "loss_mean", "loss_sd", "at_grid_edge"),
+]
 
 
-def winners(runs: pd.DataFrame) -> pd.DataFrame:
-    """The lowest mean loss, among configurations that completed with every seed.
+def tuning_runs(runs: pd.DataFrame) -> pd.DataFrame:
+    """Without the extra seeds that only winners get, and that have no say in who wins."""
+    return runs[~runs["winner_seed"]] if "winner_seed" in runs else runs
+
+
+def mean_losses(stage: pd.DataFrame, tuned: Sequence[str]) -> pd.DataFrame:
+    """Of the configurations that have a loss with every seed, lowest first.
 
     A mean over the surviving seeds alone would favour a rate at which some seeds diverge.
     """
-    rows = []
-    for (method, horizon), stage in runs.groupby(["method", "horizon"], sort=False):
-        completed = stage[stage["status"] == "completed"]
-        scores = completed.groupby(TUNED)["loss"].agg(
-            seeds="count", loss_mean="mean", loss_sd="std"
-        )
-        scores = scores[scores["seeds"] == stage["seed"].nunique()].reset_index()
-        if scores.empty:
-            continue
-        best = scores.nsmallest(1, "loss_mean").to_dict("records")[0]
-        edge = best["lr"] in (stage["lr"].min(), stage["lr"].max())
-        stats = {"tokens": stage["tokens"].iloc[0], "at_grid_edge": edge}
-        rows.append({"method": method, "horizon": horizon, **best, **stats})
-    return pd.DataFrame(rows, columns=COLUMNS)
+    stage = tuning_runs(stage)
+    scores = stage.groupby(list(tuned), dropna=False)["loss"].agg(seeds="count", loss="mean")
+    whole = scores[scores["seeds"] == stage["seed"].nunique()].reset_index()
+    return whole.sort_values("loss", kind="stable").drop(columns="seeds")
+
+
+def winners(runs: pd.DataFrame) -> pd.DataFrame:
+    rows, tuned = [], tuned_columns(runs)
+    for names, line in by_line(runs):
+        for horizon, stage in line.groupby("horizon"):
+            if (scores := mean_losses(stage, tuned)).empty:
+                continue
+            config = {name: scores[name].iloc[0] for name in tuned}
+            own = matching(stage, config)
+            row = {"horizon": horizon, **names, **config}
+            row |= {name: own[name].iloc[0] for name in ("tokens", "params") if name in own}
+            row |= own["loss"].agg(seeds="count", loss_mean="mean", loss_sd="std").to_dict()
+            row["at_grid_edge"] = config["lr"] in (stage["lr"].min(), stage["lr"].max())
+            row["configs"] = stage.groupby(tuned).ngroups
+            row["lr_optimum"] = lr_optimum(tuning_runs(stage), config)
+            rows.append(row | {"seeds": int(row["seeds"])})
+    columns = [*COLUMNS, *compared_columns(runs), *tuned, "params", "configs", "lr_optimum"]
+    return leading(rows, columns)
 
 
 def winning_runs(runs: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
-    keys = ["method", "horizon", *TUNED]
+    keys = [*compared_columns(runs), "horizon", *tuned_columns(runs)]
     return runs.merge(best[keys], on=keys) if len(best) else runs.iloc[:0]
-
-
-def winning_losses(runs: pd.DataFrame, best: pd.DataFrame, method: str) -> pd.DataFrame:
-    """One method's winning runs, with a row for each token count and a column for each seed.
-
-    In an unfinished sweep, only the seeds that every horizon has.
-    """
-    won = winning_runs(runs, best[best["method"] == method])
-    return won.pivot(index="tokens", columns="seed", values="loss").dropna(axis=1).dropna(how="all")

@@ -1,6 +1,7 @@
 """The options and the ways of printing that commands share."""
 
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,5 +45,14 @@ def size(count: Any) -> str:
     return decimal(int(count))
 
 
+def _plain(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def print_json(content: Any) -> None:
-    print(json.dumps(content, indent=2))
+    print(json.dumps(_plain(content), indent=2))

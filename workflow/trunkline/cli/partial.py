@@ -5,7 +5,7 @@ import shutil
 from trunkline.cli import steps
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
 from trunkline.errors import InputError
-from trunkline.plan.outputs import PARTIAL
+from trunkline.plan.outputs import FIGURES, PARTIAL
 from trunkline.plan.planner import make_plan
 
 
@@ -14,7 +14,6 @@ def partial(
 ) -> None:
     """Make tables and figures from the runs that have finished so far, marked as partial."""
     from trunkline.analysis.summary import DEMONSTRATION, PARTIAL_WARNING
-    from trunkline.tables.stored import section_tables
 
     plan = make_plan(*chosen_study(configfile, config))
     shutil.rmtree(PARTIAL, ignore_errors=True)
@@ -23,14 +22,17 @@ def partial(
     if not begun:
         raise InputError(f"{plan.origin}: no run has finished yet")
     for name, section in plan.sections.items():
-        runs = [(plan.store.read(run.identity), run.names) for run in section.runs if run.cached]
-        shares[name] = f"{len(runs)} of {len(section.runs)} runs"
+        cost, stored = section.cost(), {run.identity for run in section.runs if run.cached}
+        runs = [(plan.store.read(key), names) for key, names in section.rows if key in stored]
+        shares[name] = f"{cost['cached']} of {'' if section.decided else 'at most '}{cost['runs']} runs"
         if runs:
-            tables = section_tables(name, runs)
+            tables = steps.stored_tables(name, plan.store, runs, section.decisions)
             steps.write(PARTIAL, {key: t.assign(partial=shares[name]) for key, t in tables.items()})
             if name == "horizon":
                 steps.analyse(PARTIAL)
-            steps.draw(name, PARTIAL)
+            for figure in (figure for figure, own in FIGURES.items() if own == name):
+                if figure != "horizon_sizes" or len(steps.read(PARTIAL, "horizon_joint_fit")):
+                    steps.draw(figure, PARTIAL)
     counts = "; ".join(f"{name}: {share}" for name, share in shares.items())
     preface = [PARTIAL_WARNING.format(counts=counts), DEMONSTRATION * plan.study.demonstration]
     steps.write_summary(PARTIAL, "Partial results", "\n\n".join(filter(None, preface)), begun)

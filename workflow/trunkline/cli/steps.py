@@ -2,9 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trunkline.startup import large_imports
+from trunkline.store.store import Named, Store
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,58 +31,63 @@ def write_summary(folder: Path, title: str, preface: str, sections: list[str]) -
     (folder / "summary.md").write_text(text, encoding="utf-8")
 
 
+def stored_tables(
+    section: str, store: Store, runs: list[Named], decisions: list[dict[str, Any]]
+) -> "dict[str, pd.DataFrame]":
+    from trunkline.tables.stored import section_tables
+
+    tables = section_tables(section, runs, decisions)
+    if section == "horizon":
+        from trunkline.analysis.curves import curve_table
+        from trunkline.analysis.winners import winners
+
+        sweep = tables["horizon_runs"]
+        tables["horizon_curves"] = curve_table(sweep, winners(sweep), store)
+    return tables
+
+
 @large_imports()
 def tabulate(manifest: Path, folder: Path) -> None:
     """Write the tables of the part that a manifest describes."""
     from trunkline.tables.published import published_tables
-    from trunkline.tables.stored import section_tables, stored_runs
 
     if manifest.stem == "published":
         write(folder, published_tables())
-    else:
-        write(folder, section_tables(manifest.stem, stored_runs(json.loads(manifest.read_text()))))
+        return
+    part = json.loads(manifest.read_text())
+    store = Store(Path(part["store"]["path"]))
+    runs = [(store.read(names["identity"]), names) for names in part["runs"]]
+    write(folder, stored_tables(manifest.stem, store, runs, part["decisions"]))
 
 
 @large_imports()
 def analyse(folder: Path) -> None:
-    """Find a sweep's winners, and fit them."""
-    from trunkline.analysis.scaling import fit_table
-    from trunkline.analysis.winners import winners
+    """Find a sweep's winners, fit them, and compare its lines."""
+    from trunkline.analysis.sweep import sweep_tables
 
     runs = read(folder, "horizon_runs")
-    best = winners(runs)
     mark = {"partial": runs["partial"].iloc[0]} if "partial" in runs else {}
-    tables = {"horizon_best": best, "horizon_fit": fit_table(runs, best)}
-    write(folder, {name: table.assign(**mark) for name, table in tables.items()})
+    write(folder, {name: table.assign(**mark) for name, table in sweep_tables(runs).items()})
 
 
 @large_imports()
-def draw(section: str, folder: Path) -> None:
-    """Draw a section's figure."""
-    stem = folder / "figures" / section
-    if section == "horizon":
-        from trunkline.figures.horizon import draw_horizon
+def draw(name: str, folder: Path) -> None:
+    """Draw one figure."""
+    from trunkline.figures.catalogue import draw_figure
 
-        draw_horizon(read(folder, "horizon_runs"), read(folder, "horizon_best"), stem)
-    elif section == "variants":
-        from trunkline.figures.variants import draw_variants
-
-        draw_variants(read(folder, "variants"), stem)
-    else:
-        from trunkline.figures.oom import draw_oom
-
-        measured = (folder / "tables" / "oom_phases.csv").exists()
-        draw_oom(read(folder, "oom_pairs"), read(folder, "oom_phases") if measured else None, stem)
+    draw_figure(name, folder, lambda table: read(folder, table))
 
 
 @large_imports()
 def summarize(manifest: Path, folder: Path) -> None:
-    """Write the findings in sentences."""
+    """Write the findings in sentences, and set them beside the published ones."""
+    from trunkline.analysis.reproduction import reproduction_table
     from trunkline.analysis.summary import CREDIT, DEMONSTRATION, SECTIONS
 
-    if manifest.stem == "published":
-        write_summary(folder, "Published results", CREDIT, list(SECTIONS))
-    else:
+    title, preface, sections = "Published results", CREDIT, list(SECTIONS)
+    if manifest.stem != "published":
         study = json.loads(manifest.read_text())
+        title, sections = "Results", list(study["sections"])
         preface = DEMONSTRATION if study["demonstration"] else ""
-        write_summary(folder, "Results", preface, list(study["sections"]))
+    write(folder, {"reproduction": reproduction_table(sections, lambda name: read(folder, name))})
+    write_summary(folder, title, preface, sections)

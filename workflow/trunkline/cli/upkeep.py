@@ -53,12 +53,13 @@ def _contenders(plan: Plan) -> set[str]:
     sweep = plan.sections.get("horizon")
     if sweep is None or plan.study.keep.weights != "winners":
         return set()
-    if sweep.missing:
+    if sweep.missing or not sweep.decided:
         return {run.identity for run in sweep.runs}
     from trunkline.analysis.winners import winners, winning_runs
     from trunkline.tables.horizon import horizon_tables
 
-    runs = horizon_tables((plan.store.read(run.identity), {}) for run in sweep.runs)["horizon_runs"]
+    named = ((plan.store.read(identity), names) for identity, names in sweep.rows)
+    runs = horizon_tables(named)["horizon_runs"]
     return set(winning_runs(runs, winners(runs))["identity"])
 
 

@@ -146,7 +146,8 @@ class Sweep:
             for trial in sorted(search.asked):
                 job = self._job(line, trial)
                 trunks.setdefault(job.recipe.trunk, {}).setdefault(identity := job.identity, job)
-                rows.append((identity, names[trial.config]))
+                extra = trial.seed not in self.study.seeds
+                rows.append((identity, names[trial.config] | {"winner_seed": extra}))
             decisions += [
                 names[d.config] | {"horizon": d.horizon, "decision": d.decision, "reason": d.reason}
                 for d in search.decisions

@@ -59,7 +59,10 @@ class HeadLaunch:
     def targets(self) -> list[Path]:
         parts = [*self.plan.sections, "summary"] if self.plan.sections else []
         parts += ["published"] if self.plan.study.published else []
-        return [file for part in parts for file in outputs.outputs(part)]
+        sweep = self.plan.study.horizon
+        sized = bool(sweep and len(sweep.models or ()) > 1)
+        files = (file for part in parts for file in outputs.outputs(part))
+        return [file for file in files if sized or file.stem != "horizon_sizes"]
 
     def prerequisites(self, identity: str) -> list[Path]:
         run = self.missing[identity]

@@ -5,31 +5,46 @@ from pathlib import Path
 RESULTS = Path("results")
 PUBLISHED = RESULTS / "published"
 PARTIAL = RESULTS / "partial"
+HORIZON_TABLES = ("runs", "best", "fit", "joint_fit", "comparison", "decisions", "curves")
 TABLES = {
-    "horizon": ("horizon_runs", "horizon_best", "horizon_fit"),
-    "variants": ("variants",),
-    "oom": ("oom_pairs",),
+    "horizon": tuple(f"horizon_{name}" for name in HORIZON_TABLES),
+    "variants": ("variants", "variants_steps"),
+    "oom": ("oom_pairs", "oom_phases"),
 }
-# The published results have no data for these.
-DETAIL_TABLES = {"horizon": (), "variants": ("variants_steps",), "oom": ("oom_phases",)}
 SECTIONS = tuple(TABLES)
+# Each figure's section.
+FIGURES = {name: name for name in SECTIONS} | dict.fromkeys(
+    ("horizon_lr", "horizon_curves", "horizon_sizes"), "horizon"
+)
+# The published results have no data for these.
+UNPUBLISHED = {
+    *("horizon_decisions", "horizon_curves", "horizon_sizes", "variants_steps", "oom_phases")
+}
+
+
+def _exists(folder: Path, name: str) -> bool:
+    return folder != PUBLISHED or name not in UNPUBLISHED
 
 
 def tables(folder: Path, section: str) -> list[Path]:
-    names = TABLES[section] + (DETAIL_TABLES[section] if folder == RESULTS else ())
-    return [folder / "tables" / f"{name}.csv" for name in names]
+    return [folder / "tables" / f"{name}.csv" for name in TABLES[section] if _exists(folder, name)]
 
 
 def section_outputs(folder: Path, section: str) -> list[Path]:
-    figures = [folder / "figures" / f"{section}.{suffix}" for suffix in ("pdf", "png")]
+    names = [name for name, own in FIGURES.items() if own == section and _exists(folder, name)]
+    figures = [folder / "figures" / f"{name}.{kind}" for name in names for kind in ("pdf", "png")]
     return tables(folder, section) + figures
+
+
+def _summary_outputs(folder: Path) -> list[Path]:
+    return [folder / "summary.md", folder / "tables" / "reproduction.csv"]
 
 
 def outputs(part: str) -> list[Path]:
     """A part is a section, the summary, or the published results."""
     if part == "summary":
-        return [RESULTS / "summary.md"]
+        return _summary_outputs(RESULTS)
     if part == "published":
         files = [file for section in SECTIONS for file in section_outputs(PUBLISHED, section)]
-        return [*files, PUBLISHED / "summary.md"]
+        return files + _summary_outputs(PUBLISHED)
     return section_outputs(RESULTS, part)

@@ -7,6 +7,8 @@ import pandas as pd
 # Columns that hold text even when it looks like a number or like "NA".
 TEXT_COLUMNS = (
     *("identity", "method", "status", "note", "partial"),
+    *("model", "optimizer", "decision", "reason", "a", "b"),
+    *("claim", "published", "ours", "comparable"),
     *("variant", "status_a", "status_b", "verdict", "arm_a", "arm_b"),
     *("pair_id", "model_family", "dataset", "risk_tier", "source_config_id", "arm", "phase"),
     *("release_failure_kind", "resident_failure_kind"),

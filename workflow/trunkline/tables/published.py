@@ -3,7 +3,7 @@
 import pandas as pd
 
 from trunkline import assets
-from trunkline.tables import horizon, variants
+from trunkline.tables import horizon, published_recipe, variants
 from trunkline.tables.csvfile import read_table
 
 ARMS = {"a": "nll", "b": "chunked_nll"}
@@ -12,8 +12,10 @@ RUN_NAME = r"^(?:qwen3-1\.7b-)?(?P<stem>.+?)-(?P<loss>nll|chunked_nll)(?P<suffix
 
 def published_tables() -> dict[str, pd.DataFrame]:
     runs = read_table(assets.PUBLISHED / "horizon_runs.csv")
+    runs = runs.assign(identity="", status="completed")[horizon.COLUMNS]
+    speeds = runs["method"].map(published_recipe.TOKENS_PER_SECOND)
     return {
-        "horizon_runs": runs.assign(identity="", status="completed")[horizon.COLUMNS],
+        "horizon_runs": runs.assign(params=published_recipe.PARAMETERS, tokens_per_second=speeds),
         "variants": _variants(),
         "oom_pairs": read_table(assets.PUBLISHED / "oom_pairs.csv"),
     }

@@ -1,24 +1,19 @@
 """From stored runs to a section's tables."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 
-from trunkline.store.store import Named, Store
+from trunkline.store.store import Named
 from trunkline.tables.horizon import horizon_tables
 from trunkline.tables.oom import oom_tables
 from trunkline.tables.variants import variants_tables
 
-MAKERS = {"horizon": horizon_tables, "variants": variants_tables, "oom": oom_tables}
+MAKERS = {"variants": variants_tables, "oom": oom_tables}
 
 
-def stored_runs(manifest: dict[str, Any]) -> Iterator[Named]:
-    store = Store(Path(manifest["store"]["path"]))
-    for names in manifest["runs"]:
-        yield store.read(names["identity"]), names
-
-
-def section_tables(section: str, runs: Iterable[Named]) -> dict[str, pd.DataFrame]:
-    return MAKERS[section](runs)
+def section_tables(
+    section: str, runs: Iterable[Named], decisions: Sequence[dict[str, Any]] = ()
+) -> dict[str, pd.DataFrame]:
+    return horizon_tables(runs, decisions) if section == "horizon" else MAKERS[section](runs)

@@ -1,0 +1,61 @@
+"""A fit's row in sentences, for the summary and for `trunkline fit`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+Row = dict[Any, Any]
+
+
+def _has(row: Row, name: str) -> bool:
+    return not pd.isna(row.get(name))
+
+
+def interval(row: Row, name: str, form: str = ".3f") -> str:
+    """With a space in front, or nothing where there is no interval."""
+    if not _has(row, f"{name}_low"):
+        return ""
+    low, high = row[f"{name}_low"], row[f"{name}_high"]
+    return f" (95%: {low:{form}} to {'no limit' if math.isinf(high) else format(high, form)})"
+
+
+def _curve(fit: Row) -> Iterator[str]:
+    yield f"follows L = {fit['E']:.4f} + {fit['A']:.5g} D^-{fit['alpha']:.3f}."
+    if ends := interval(fit, "alpha"):
+        yield f"Alpha is {fit['alpha']:.3f}{ends}."
+
+
+def _surface(fit: Row) -> Iterator[str]:
+    terms = f"{fit['A']:.5g} N^-{fit['alpha']:.4f} + {fit['B']:.5g} D^-{fit['beta']:.4f}"
+    yield f"follows L = {fit['E']:.4f} + {terms}."
+    if ends := interval(fit, "alpha"):
+        yield f"Alpha is {fit['alpha']:.3f}{ends}, and beta {fit['beta']:.3f}{interval(fit, 'beta')}."
+    yield (
+        f"{fit['flops']:.3g} FLOPs are best spent on {fit['optimal_params']:.3g} parameters"
+        f"{interval(fit, 'optimal_params', '.3g')} and {fit['optimal_tokens']:.3g} tokens, for a "
+        f"loss of {fit['optimal_loss']:.4f}. That size grows as compute^{fit['params_exponent']:.2f}."
+    )
+
+
+def fit_sentences(subject: str, fit: Row) -> Iterator[str]:
+    joint = _has(fit, "beta")
+    first, *rest = (_surface if joint else _curve)(fit) if _has(fit, "alpha") else ["has no fit."]
+    yield from (f"{subject} {first}", *rest)
+    if _has(fit, "holdout_error"):
+        yield (
+            f"With the {'costliest run' if joint else 'longest horizon'} held out, its predicted "
+            f"loss is off by {fit['holdout_error']:+.2g} nats."
+        )
+    if _has(fit, "E_without_shortest"):
+        names = ("E", "alpha", "beta")[: 2 + joint]
+        values = ", ".join(f"{name} = {fit[f'{name}_without_shortest']:.3f}" for name in names)
+        yield f"Without the shortest{' run of each size' * joint}: {values}."
+    if _has(fit, "lr_exponent"):
+        yield (
+            f"Over the {fit['lr_optima']} horizons at which the grid brackets it, the best lr goes "
+            f"as D^{fit['lr_exponent']:.2f}{interval(fit, 'lr_exponent', '.2f')}."
+        )
+    if fit["note"]:
+        yield f"Caution: {fit['note']}."

@@ -1,0 +1,29 @@
+"""Numbers and names in sentences and Markdown."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+
+# Gives a table of the results, by its name.
+Tables = Callable[[str], pd.DataFrame]
+
+
+def escape(text: Any) -> str:
+    """Keep a name from being read as Markdown, HTML or mathematics."""
+    # An underscore inside a word is no emphasis.
+    return re.sub(r"([\\`*\[\]<>|$&~#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", str(text))
+
+
+def number(value: float, form: str) -> str:
+    return "" if pd.isna(value) else format(value, form)
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)

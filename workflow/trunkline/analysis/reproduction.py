@@ -1,0 +1,160 @@
+"""A study beside the published results: by value where it has their recipe, else by direction."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trunkline.analysis.pairs import by_configuration
+from trunkline.analysis.prose import Tables
+from trunkline.analysis.sweep import sweep_tables
+from trunkline.tables.published import published_tables
+
+COLUMNS = ["claim", "published", "ours", "comparable", "verdict"]
+RUN_KEYS = ["method", "horizon", "lr", "beta1", "beta2", "seed"]
+BY_VALUE, BY_DIRECTION = "value", "direction only"
+# How many sd of the difference between two seeds still count as the same result.
+NOISE_SDS = 3
+
+# What tables say on a claim: in words, and as numbers that are positive where the claim holds.
+Finding = tuple[str, Iterable[float]] | None
+
+
+def _best(tables: Tables, method: str) -> list[pd.DataFrame]:
+    best = tables("horizon_best")
+    keys = [name for name in ("method", "model", "optimizer") if name in best]
+    return [own for _, own in best[best["method"] == method].groupby(keys) if len(own) > 1]
+
+
+def _falls(method: str, column: str, form: str) -> Callable[[Tables], Finding]:
+    def find(tables: Tables) -> Finding:
+        ends = [(own[column].iloc[0], own[column].iloc[-1]) for own in _best(tables, method)]
+        words = "; ".join(f"{first:{form}} to {last:{form}}" for first, last in ends)
+        return words, [first - last for first, last in ends]
+
+    return find
+
+
+def _awc8_over_sync(tables: Tables) -> list[pd.DataFrame]:
+    """For each model and optimizer, with sync as side a whichever the study names first."""
+    found = []
+    for (a, b), rows in tables("horizon_comparison").groupby(["a", "b"], sort=False):
+        methods = [str(label).split(", ")[0] for label in (a, b)]
+        if methods == ["awc8", "sync"]:
+            rows = rows.assign(
+                gap=-rows["gap"],
+                token_speedup=1 / rows["token_speedup"],
+                matched_a_lower=rows["matched_configs"] - rows["matched_a_lower"],
+            )
+        found += [rows] * (sorted(methods) == ["awc8", "sync"])
+    return found
+
+
+def _column(parts: list[pd.DataFrame], name: str) -> list[float]:
+    return [value for rows in parts for value in rows[name].dropna()]
+
+
+def _gap(tables: Tables) -> Finding:
+    gaps = _column(_awc8_over_sync(tables), "gap")
+    return f"at {sum(gap > 0 for gap in gaps)} of {len(gaps)} horizons", gaps
+
+
+def _gap_narrows(tables: Tables) -> Finding:
+    ends = [rows["gap"].iloc[[0, -1]] for rows in _awc8_over_sync(tables) if len(rows) > 1]
+    words = "; ".join(f"from {first:.4f} to {last:.4f} nats" for first, last in ends)
+    return words, [abs(first) - abs(last) for first, last in ends]
+
+
+def _more_tokens(tables: Tables) -> Finding:
+    if not (ratios := [1 / up for up in _column(_awc8_over_sync(tables), "token_speedup")]):
+        return None
+    return f"{min(ratios):.2f} to {max(ratios):.2f} times", np.log(ratios)
+
+
+def _matched(tables: Tables) -> Finding:
+    parts = _awc8_over_sync(tables)
+    lower, total = (sum(_column(parts, name)) for name in ("matched_a_lower", "matched_configs"))
+    return (f"in {lower} of {total}", [lower - total / 2]) if total else None
+
+
+def _less_memory(tables: Tables) -> Finding:
+    pairs = tables("variants").query("arm_a == 'loss=nll' and arm_b == 'loss=chunked_nll'")
+    ratios = pairs["peak_ratio"].dropna()
+    return f"{ratios.min():.2f} to {ratios.max():.2f} of the plain loss's", 1 - ratios
+
+
+def _rescues(tables: Tables) -> Finding:
+    counts = by_configuration(tables("oom_pairs"))
+    net = counts["release_only"] - counts["resident_only"]
+    words = f"rescued {(net > 0).sum()} and harmed {(net < 0).sum()} of {len(net)} configurations"
+    return words, net[net != 0] if net.any() else [0]
+
+
+CLAIMS: dict[str, dict[str, Callable[[Tables], Finding]]] = {
+    "horizon": {
+        "sync: the best loss falls with the horizon": _falls("sync", "loss_mean", ".4f"),
+        "awc8: the best loss falls with the horizon": _falls("awc8", "loss_mean", ".4f"),
+        "sync: the winning lr falls with the horizon": _falls("sync", "lr", "g"),
+        "awc8: the winning lr falls with the horizon": _falls("awc8", "lr", "g"),
+        "sync reaches a lower loss than awc8": _gap,
+        "the gap between sync and awc8 narrows with the horizon": _gap_narrows,
+        "awc8 needs more tokens than sync for the same loss": _more_tokens,
+        "at matched settings, sync is mostly lower than awc8": _matched,
+    },
+    "variants": {"the chunked loss needs less peak memory": _less_memory},
+    "oom": {"releasing rollout memory lets more configurations finish": _rescues},
+}
+
+
+def _direction(claim: str, theirs: Finding, ours: Finding) -> list[str]:
+    assert theirs
+    if not (ours and (signs := {np.sign(value) for value in ours[1]})):
+        return [claim, theirs[0], "", "no", "not tested"]
+    verdicts = {1: "same direction", 0: "no change", -1: "opposite direction"}
+    verdict = verdicts[signs.pop()] if len(signs) == 1 else "mixed"
+    return [claim, theirs[0], ours[0], BY_DIRECTION, verdict]
+
+
+def _value(claim: str, theirs: float, ours: float, allowed: float) -> list[str]:
+    verdict = "agrees" if abs(ours - theirs) <= allowed else "differs"
+    shown = "diverged" if math.isnan(ours) else f"{ours:.6f}"
+    return [f"{claim}, within {allowed:.4f}", f"{theirs:.6f}", shown, BY_VALUE, verdict]
+
+
+def _run_by_run(theirs: pd.DataFrame, runs: pd.DataFrame) -> Iterator[list[str]]:
+    """The source was not deterministic, so the measure is its own noise between seeds."""
+    variances = theirs.groupby(RUN_KEYS[:-1])["loss"].var().groupby(RUN_KEYS[:2]).mean()
+    ours = runs[runs["published_recipe"]].drop_duplicates(RUN_KEYS)[[*RUN_KEYS, "loss"]]
+    both = theirs.merge(ours, on=RUN_KEYS, suffixes=("", "_ours"))
+    run: dict[Any, Any]
+    for run in both.to_dict("records"):
+        allowed = NOISE_SDS * math.sqrt(2 * variances[run["method"], run["horizon"]])
+        settings = " ".join(f"{key}={run[key]:g}" for key in RUN_KEYS[1:])
+        yield _value(f"the loss of {run['method']} {settings}", run["loss"], run["loss_ours"], allowed)
+
+
+def reproduction_table(sections: Iterable[str], tables: Tables) -> pd.DataFrame:
+    published = published_tables()
+    published |= sweep_tables(published["horizon_runs"])
+    rows = []
+    for section in sections:
+        for claim, find in CLAIMS[section].items():
+            rows.append(_direction(claim, find(published.__getitem__), find(tables)))
+        if section == "horizon" and "published_recipe" in (runs := tables("horizon_runs")):
+            rows += _run_by_run(published["horizon_runs"], runs)
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def reproduction_sentences(table: pd.DataFrame) -> Iterator[str]:
+    by_value = table[table["comparable"] == BY_VALUE]
+    if len(by_value):
+        agree = int((by_value["verdict"] == "agrees").sum())
+        yield (
+            f"Of the {len(by_value):,} runs that have a published recipe, {agree:,} agree with the "
+            "published loss to within the noise between seeds."
+        )
+    else:
+        yield "No run has a published recipe, so only the direction of a claim can be compared."
+    yield "A direction is the sign of an estimate, and no test."

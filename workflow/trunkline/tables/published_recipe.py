@@ -1,0 +1,39 @@
+"""The recipe of the published sweep, as far as it decides a loss by more than rounding."""
+
+from typing import Any
+
+from trunkline.spec.base import leaves
+
+PARAMETERS = 20_403_520
+# On one GH200.
+TOKENS_PER_SECOND = {"sync": 1.745e6, "awc8": 1.522e6}
+RECIPE = {
+    "model": {"layers": 8, "width": 320, "heads": 5, "ffn_width": 896, "context": 1024},
+    "vocab_size": 32_000,
+    "data": {
+        "corpus": {
+            "hub": "allenai/c4",
+            "revision": "1588ec454efa1a09f29cd18ddd04fe05fc8653a2",
+            "subset": "en",
+            "split": "train",
+            "text_field": "text",
+            "validation_split": "validation",
+            "validation_documents": None,
+        },
+        "tokenizer": {
+            "hub": "TinyLlama/TinyLlama-1.1B-intermediate-step-1431k-3T",
+            "revision": "59f6f375b26bde864a6ca194a9a3044570490064",
+        },
+    },
+    "optimizer": {"eps": 1e-8, "weight_decay": 0.1, "clip": 1.0},
+    "schedule": {"warmup_steps": 312, "decay_percent": 10},
+    "batch_size": 128,
+    "precision": "bf16",
+    "evaluation_tokens": None,
+}
+
+
+def is_published(recipe: dict[str, Any]) -> bool:
+    """Whatever its method, horizon, rate, betas and seed."""
+    own = leaves(recipe)
+    return all(own.get(name) == value for name, value in leaves(RECIPE).items())
