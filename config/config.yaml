@@ -13,7 +13,7 @@ horizon:
   model: {layers: 2, width: 24, heads: 2, ffn_width: 64, context: 64}
   batch_size: 16
   schedule: {warmup_steps: 20, decay_percent: 10}
-  methods: [sync]
+  methods: [sync, awc8] # synchronous, and eight workers that average with one peer a step
   horizons: [3, 6, 12, 24, 48] # tokens per parameter
   grid:
     lr: [0.0025, 0.005, 0.01]

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
+from trunkline.data.split import Split
 
 from studies import CORPUS, OUTSIDE, horizon, job_file, plan, prepared, train, trunkline
 from trunkline.data import stream
 from trunkline.data.prepare import prepare
-from trunkline.data.split import Split
 from trunkline.data.stream import Samples, map_tokens, windows
 from trunkline.errors import InputError
 from trunkline.plan.files import stdlib_files

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from trunkline.analysis.pairs import by_configuration
-from trunkline.analysis.prose import Tables
+from trunkline.analysis.prose import Tables, table
 from trunkline.analysis.sweep import sweep_tables
 from trunkline.tables.published import published_tables
 
@@ -132,7 +132,9 @@ def _run_by_run(theirs: pd.DataFrame, runs: pd.DataFrame) -> Iterator[list[str]]
     for run in both.to_dict("records"):
         allowed = NOISE_SDS * math.sqrt(2 * variances[run["method"], run["horizon"]])
         settings = " ".join(f"{key}={run[key]:g}" for key in RUN_KEYS[1:])
-        yield _value(f"the loss of {run['method']} {settings}", run["loss"], run["loss_ours"], allowed)
+        yield _value(
+            f"the loss of {run['method']} {settings}", run["loss"], run["loss_ours"], allowed
+        )
 
 
 def reproduction_table(sections: Iterable[str], tables: Tables) -> pd.DataFrame:
@@ -147,8 +149,9 @@ def reproduction_table(sections: Iterable[str], tables: Tables) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def reproduction_sentences(table: pd.DataFrame) -> Iterator[str]:
-    by_value = table[table["comparable"] == BY_VALUE]
+def reproduction_section(claims: pd.DataFrame) -> Iterator[str]:
+    yield "## Beside the published results"
+    by_value = claims[claims["comparable"] == BY_VALUE]
     if len(by_value):
         agree = int((by_value["verdict"] == "agrees").sum())
         yield (
@@ -157,4 +160,7 @@ def reproduction_sentences(table: pd.DataFrame) -> Iterator[str]:
         )
     else:
         yield "No run has a published recipe, so only the direction of a claim can be compared."
-    yield "A direction is the sign of an estimate, and no test."
+    shown = ["claim", "published", "ours", "verdict"]
+    if len(tested := claims[claims["comparable"] == BY_DIRECTION]):
+        yield table(shown, tested[shown].to_numpy().tolist())
+        yield "- A direction is the sign of an estimate, and no test."

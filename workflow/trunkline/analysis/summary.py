@@ -102,9 +102,11 @@ def oom_section(tables: Tables) -> Iterator[str]:
 SECTIONS = {"horizon": horizon_section, "variants": variants_section, "oom": oom_section}
 
 
-def summary(title: str, preface: str, sections: Iterable[str], tables: Tables) -> str:
+def summary(
+    title: str, preface: str, sections: Iterable[str], tables: Tables, closing: Iterable[str] = ()
+) -> str:
     blocks = [f"# {title}", preface]
     for section in sections:
         heading, *rest = SECTIONS[section](tables)
         blocks += [heading, *rest, f"![{heading.removeprefix('## ')}](figures/{section}.png)"]
-    return "\n\n".join(block for block in blocks if block) + "\n"
+    return "\n\n".join(block for block in (*blocks, *closing) if block) + "\n"

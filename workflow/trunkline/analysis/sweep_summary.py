@@ -99,7 +99,10 @@ def horizon_section(tables: Tables) -> Iterator[str]:
         "with every seed."
     )
     yield _winners(best)
-    for name, subject in (("horizon_fit", "**{}**"), ("horizon_joint_fit", "Over all sizes, **{}**")):
+    for name, subject in (
+        ("horizon_fit", "**{}**"),
+        ("horizon_joint_fit", "Over all sizes, **{}**"),
+    ):
         for names, fit in by_line(tables(name)):
             label = subject.format(escape(line_label(names)))
             yield " ".join(fit_sentences(label, fit.to_dict("records")[0]))

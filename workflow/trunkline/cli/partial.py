@@ -24,7 +24,9 @@ def partial(
     for name, section in plan.sections.items():
         cost, stored = section.cost(), {run.identity for run in section.runs if run.cached}
         runs = [(plan.store.read(key), names) for key, names in section.rows if key in stored]
-        shares[name] = f"{cost['cached']} of {'' if section.decided else 'at most '}{cost['runs']} runs"
+        shares[name] = (
+            f"{cost['cached']} of {'' if section.decided else 'at most '}{cost['runs']} runs"
+        )
         if runs:
             tables = steps.stored_tables(name, plan.store, runs, section.decisions)
             steps.write(PARTIAL, {key: t.assign(partial=shares[name]) for key, t in tables.items()})

@@ -1,6 +1,7 @@
 """The steps from the store to the figures. Each works in one folder of results."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,10 +25,12 @@ def write(folder: Path, tables: "dict[str, pd.DataFrame]") -> None:
         write_table(table, folder / "tables" / f"{name}.csv")
 
 
-def write_summary(folder: Path, title: str, preface: str, sections: list[str]) -> None:
+def write_summary(
+    folder: Path, title: str, preface: str, sections: list[str], closing: Iterable[str] = ()
+) -> None:
     from trunkline.analysis.summary import summary
 
-    text = summary(title, preface, sections, lambda name: read(folder, name))
+    text = summary(title, preface, sections, lambda name: read(folder, name), closing)
     (folder / "summary.md").write_text(text, encoding="utf-8")
 
 
@@ -81,7 +84,7 @@ def draw(name: str, folder: Path) -> None:
 @large_imports()
 def summarize(manifest: Path, folder: Path) -> None:
     """Write the findings in sentences, and set them beside the published ones."""
-    from trunkline.analysis.reproduction import reproduction_table
+    from trunkline.analysis.reproduction import reproduction_section, reproduction_table
     from trunkline.analysis.summary import CREDIT, DEMONSTRATION, SECTIONS
 
     title, preface, sections = "Published results", CREDIT, list(SECTIONS)
@@ -89,5 +92,7 @@ def summarize(manifest: Path, folder: Path) -> None:
         study = json.loads(manifest.read_text())
         title, sections = "Results", list(study["sections"])
         preface = DEMONSTRATION if study["demonstration"] else ""
-    write(folder, {"reproduction": reproduction_table(sections, lambda name: read(folder, name))})
-    write_summary(folder, title, preface, sections)
+    claims = reproduction_table(sections, lambda name: read(folder, name))
+    write(folder, {"reproduction": claims})
+    closing = () if manifest.stem == "published" else reproduction_section(claims)
+    write_summary(folder, title, preface, sections, closing)

@@ -1,110 +1,141 @@
-"""Best loss against tokens, the distance from each fit, and the gap between methods."""
+"""Best loss against tokens, the distance from each fit, and the gap between lines."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, NullLocator
 
+from trunkline.analysis.comparison import compared_pairs, mean_with_interval, paired_gaps
 from trunkline.analysis.fit import Array
 from trunkline.analysis.scaling import Scaling, scalings
-from trunkline.figures.style import GREY, RED, figure, method_colour
-
-UNITS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (1, ""))
+from trunkline.analysis.winners import winning_runs
+from trunkline.figures.axes import legend, legend_height, token_axis
+from trunkline.figures.style import GREY, RED, Look, figure, looks, shorten
+from trunkline.tables.horizon import matching
 
 
 def draw_horizon(runs: pd.DataFrame, best: pd.DataFrame, stem: Path) -> None:
-    methods = scalings(runs, best)
-    drawn = [scaling for scaling in methods if len(scaling.tokens)]
-    side = ["residual"] * any(s.fit for s in methods) + ["gap"] * (len(drawn) > 1)
-    with figure(stem, 3.3 if len(side) < 2 else 4.0, runs) as canvas:
+    lines = scalings(runs, best)
+    # Models meet at equal horizons, which are not equal tokens.
+    pairs = [
+        (a, b) for a, b in compared_pairs(lines) if a.names.get("model") == b.names.get("model")
+    ]
+    pairs = [(a, b) for a, b in pairs if a is _first_rival(b, pairs) and len(b.tokens)]
+    side = ["residual"] * any(line.fit for line in lines) + ["gap"] * bool(pairs)
+    height = (3.2 if len(side) < 2 else 3.9) + legend_height(list(map(_label, lines)))
+    with figure(stem, height, runs) as canvas:
         rows = [["loss", name] for name in side] or [["loss"]]
         axes = canvas.subplot_mosaic(rows, width_ratios=[1.35, 1][: len(rows[0])])  # type: ignore[arg-type]
-        for scaling in methods:
-            _draw_method(axes["loss"], scaling, residual=False)
-            if scaling.fit:
-                _draw_method(axes["residual"], scaling, residual=True)
-        axes["loss"].set_ylabel("Best validation loss (nats per token)")
-        axes["loss"].legend(loc="upper right")
+        styles = _draw_lines(axes, lines, runs["tokens"].tolist())
         _mark_diverged(axes["loss"], runs)
-        if "residual" in axes:
-            axes["residual"].set_ylabel("Distance from the fit (nats)")
-        if "gap" in axes:
-            _draw_gaps(axes["gap"], drawn)
-        for axis in axes.values():
-            _token_axis(axis, np.unique(runs["tokens"].to_numpy(float)))
-        canvas.legend(handles=_key(methods), loc="outside lower center", ncols=5)
+        if pairs:
+            _draw_gaps(axes["gap"], pairs, winning_runs(runs, best), styles)
 
 
-def _tokens_label(tokens: float, _: object = None) -> str:
-    scale, unit = next((pair for pair in UNITS if tokens >= pair[0]), UNITS[-1])
-    return f"{tokens / scale:.{1 if tokens / scale < 9.95 else 0}f}{unit}"
+def draw_fits(lines: Sequence[Scaling], budget: float | None, stem: Path) -> None:
+    """The same for any table, with a prediction at `budget`."""
+    tokens = [value for line in lines for value in line.tokens]
+    with figure(stem, 3.2 + legend_height(list(map(_label, lines)))) as canvas:
+        names = ["loss", "residual"][: 1 + any(line.fit for line in lines)]
+        axes = canvas.subplot_mosaic([names], width_ratios=[1.35, 1][: len(names)])  # type: ignore[arg-type]
+        _draw_lines(axes, lines, tokens, budget)
+        axes["loss"].set_ylabel("Loss")
 
 
-def _token_axis(axis: Axes, tokens: Array) -> None:
-    axis.set_xscale("log")
-    axis.set_xlim(tokens[0] / 1.2, tokens[-1] * 1.2)
-    # Label the horizons themselves, from the longest down, as far as the labels have room.
-    room, ticks = (tokens[-1] / tokens[0] * 1.44) ** 0.15, [tokens[-1]]
-    for value in tokens[::-1]:
-        if ticks[-1] / value >= room:
-            ticks.append(value)
-    axis.set_xticks(ticks)
-    axis.xaxis.set_minor_locator(NullLocator())
-    axis.xaxis.set_major_formatter(FuncFormatter(_tokens_label))
-    axis.set_xlabel("Training tokens, D")
+def _first_rival(line: Scaling, pairs: list[tuple[Scaling, Scaling]]) -> Scaling:
+    return next(a for a, b in pairs if b is line)
 
 
-def _label(scaling: Scaling) -> str:
-    if not scaling.fit:
-        return f"{scaling.method}: no fit"
-    curve, (low, high) = scaling.fit.curve, scaling.fit.alpha_interval()
+def _draw_lines(
+    axes: dict[str, Axes],
+    lines: Sequence[Scaling],
+    tokens: list[float],
+    budget: float | None = None,
+) -> dict[Scaling, Look]:
+    styles = dict(zip(lines, looks([line.names for line in lines]), strict=True))
+    for line, look in styles.items():
+        _draw_line(axes["loss"], line, look, residual=False, budget=budget)
+        if line.fit:
+            _draw_line(axes["residual"], line, look, residual=True)
+    for name, axis in axes.items():
+        token_axis(axis, [*tokens, budget] if budget and name == "loss" else tokens)
+    axes["loss"].set_ylabel("Best validation loss (nats per token)")
+    if "residual" in axes:
+        axes["residual"].set_ylabel("Distance from the fit (nats)")
+    canvas = axes["loss"].figure
+    named = [Line2D([], [], label=_label(line), **look.line) for line, look in styles.items()]
+    legend(canvas, named, "upper")
+    legend(canvas, _key(lines, budget))
+    return styles
+
+
+def _label(line: Scaling) -> str:
+    name = shorten(line.label)
+    if not line.fit:
+        return f"{name}: no {'fit' if len(line.tokens) else 'winner'}"
+    curve, (low, high) = line.fit.curve, line.fit.alpha_interval()
     interval = "" if np.isnan(low) else f" [{low:.2f}, {high:.2f}]".replace("inf", "∞")
-    bound = ", at a bound" if scaling.fit.at_bound else ""
-    return f"{scaling.method}: E = {curve.E:.3f}, α = {curve.alpha:.2f}{interval}{bound}"  # noqa: RUF001
+    bound = ", at a bound" if line.fit.at_bound else ""
+    return f"{name}: E = {curve.E:.3f}, α = {curve.alpha:.2f}{interval}{bound}"  # noqa: RUF001
 
 
-def _draw_points(axis: Axes, tokens: Array, by_seed: Array, colour: str, label: str) -> None:
-    axis.plot(tokens, by_seed, ".", color=colour, alpha=0.45, markersize=4, markeredgewidth=0)
-    mean = by_seed.mean(1) if by_seed.size else []
-    axis.plot(tokens, mean, "o", color=colour, markersize=3.5, label=label)
+def _draw_points(axis: Axes, tokens: Array, by_seed: Array, look: Look) -> None:
+    axis.plot(tokens, by_seed, ".", color=look.colour, alpha=0.45, markersize=4, markeredgewidth=0)
+    axis.plot(tokens, np.nanmean(by_seed, 1), **look.points)
 
 
-def _draw_method(axis: Axes, scaling: Scaling, residual: bool) -> None:
-    colour, fit, tokens = method_colour(scaling.method), scaling.fit, scaling.tokens
+def _draw_line(
+    axis: Axes, line: Scaling, look: Look, residual: bool, budget: float | None = None
+) -> None:
+    colour, fit, tokens = look.colour, line.fit, line.tokens
 
     def base(at: Array) -> Array:
         return fit.curve(at) if fit and residual else np.zeros_like(at)
 
     if fit:
-        grid = np.geomspace(tokens[0], tokens[-1], 80)
+        ends = [tokens[0], tokens[-1], budget or tokens[0]]
+        grid = np.geomspace(min(ends), max(ends), 80)
         low, high = fit.band(grid) - base(grid)
         axis.fill_between(grid, low, high, color=colour, alpha=0.15, linewidth=0)
-        axis.plot(grid, fit.curve(grid) - base(grid), color=colour)
-    if scaling.without_longest:
-        predicted = scaling.without_longest.curve(tokens[-1:]) - base(tokens[-1:])
+        axis.plot(grid, fit.curve(grid) - base(grid), color=colour, linestyle=look.dashes)
+    if fit and budget:
+        axis.plot(budget, fit.curve(np.array(budget)), "*", color=colour, markersize=8)
+    if line.without_longest:
+        predicted = line.without_longest.curve(tokens[-1:]) - base(tokens[-1:])
         axis.plot(tokens[-1:], predicted, "D", color=colour, markerfacecolor="none", markersize=6)
     if len(tokens):
-        _draw_points(axis, tokens, scaling.losses - base(tokens)[:, None], colour, _label(scaling))
-    else:
-        axis.plot([], [], "o", color=colour, label=f"{scaling.method}: no winner")
+        _draw_points(axis, tokens, line.by_seed.to_numpy(float) - base(tokens)[:, None], look)
 
 
-def _draw_gaps(axis: Axes, methods: list[Scaling]) -> None:
-    first, *others = methods
+def _draw_gaps(
+    axis: Axes, pairs: list[tuple[Scaling, Scaling]], won: pd.DataFrame, styles: dict[Scaling, Look]
+) -> None:
+    """Paired by seed, with a 95% interval."""
     axis.axhline(0, color=GREY, linewidth=0.6)
-    for other in others:
-        # Paired by seed, at the horizons that both methods reached.
-        gaps = (other.by_seed - first.by_seed).dropna(how="all").dropna(axis=1)
-        if gaps.size:
-            tokens, colour = gaps.index.to_numpy(float), method_colour(other.method)
-            axis.plot(tokens, gaps.mean(axis=1), color=colour)
-            _draw_points(axis, tokens, gaps.to_numpy(float), colour, other.method)
-    subject = others[0].method if len(others) == 1 else "Loss"
-    axis.set_ylabel(f"{subject} minus {first.method} (nats)")
+    for a, b in pairs:
+        if (gaps := paired_gaps(won, a, b)).empty:
+            continue
+        budgets = matching(won, b.names).groupby("horizon")["tokens"].first()
+        tokens, look = budgets[gaps.index].to_numpy(float), styles[b]
+        mean, low, high = np.array(
+            [mean_with_interval(row.dropna()) for _, row in gaps.iterrows()]
+        ).T
+        axis.plot(tokens, mean, color=look.colour, linestyle=look.dashes)
+        axis.vlines(tokens, low, high, color=look.colour, linewidth=3, alpha=0.25)
+        _draw_points(axis, tokens, gaps.to_numpy(float), look)
+
+    def apart(own: Scaling, other: Scaling) -> str:
+        return next(name for kind, name in own.names.items() if name != other.names[kind])
+
+    subjects, bases = ({apart(*pair[::step]) for pair in pairs} for step in (-1, 1))
+    subject = shorten(subjects.pop(), 14) if len(subjects) == 1 else "Loss"
+    base = shorten(bases.pop(), 14) if len(bases) == 1 else "its first rival's"
+    axis.set_ylabel(f"{subject} minus\n{base} (nats)")
 
 
 def _mark_diverged(axis: Axes, runs: pd.DataFrame) -> None:
@@ -116,16 +147,18 @@ def _mark_diverged(axis: Axes, runs: pd.DataFrame) -> None:
         axis.text(tokens, 1.01, f"✕{count}", transform=place, ha="center", va="bottom", color=RED)
 
 
-def _key(methods: list[Scaling]) -> list[Line2D | Patch]:
-    key: list[Line2D | Patch] = [
+def _key(lines: Sequence[Scaling], budget: float | None) -> list[Artist]:
+    key: list[Artist] = [
         Line2D([], [], color=GREY, marker=".", linestyle="", markersize=3, label="one seed"),
         Line2D([], [], color=GREY, marker="o", linestyle="", markersize=3.5, label="mean"),
     ]
-    if any(scaling.fit for scaling in methods):
+    if any(line.fit for line in lines):
         key.append(Line2D([], [], color=GREY, label="fit of E + A / D^α"))  # noqa: RUF001
-    if any(scaling.fit and scaling.fit.degrees_of_freedom for scaling in methods):
-        key.append(Patch(color=GREY, alpha=0.25, linewidth=0, label="95% band"))
-    if any(scaling.without_longest for scaling in methods):
-        label = "predicted from the shorter horizons"
+    if any(line.fit and line.fit.degrees_of_freedom for line in lines):
+        key.append(Patch(color=GREY, alpha=0.25, linewidth=0, label="95% interval"))
+    if any(line.without_longest for line in lines):
+        label = "predicted when held out"
         key.append(Line2D([], [], color=GREY, marker="D", fillstyle="none", ls="", label=label))
+    if budget:
+        key.append(Line2D([], [], color=GREY, marker="*", ls="", markersize=8, label="prediction"))
     return key

@@ -2,9 +2,11 @@
 
 import textwrap
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import matplotlib.style
 import pandas as pd
@@ -21,6 +23,8 @@ BLUE, ORANGE, GREEN, RED, PINK, SKY = (
 )
 GREY = "#8C8C8C"
 METHOD_COLOURS = {"sync": BLUE, "awc8": ORANGE}
+COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, "black")
+MARKERS, DASHES = "os^v<>ph", ("-", "--", "-.", ":")
 # The text width of a two-column paper, in inches.
 WIDTH = 7.0
 SETTINGS = {
@@ -39,10 +43,44 @@ SETTINGS = {
 }
 
 
-def method_colour(method: str) -> str:
-    """It follows from the name alone, so a method keeps its colour from study to study."""
-    others = (GREEN, PINK, SKY, "black")
-    return METHOD_COLOURS.get(method, others[zlib.crc32(method.encode()) % len(others)])
+@dataclass(frozen=True)
+class Look:
+    colour: str
+    # Among those of its colour.
+    number: int
+
+    @property
+    def dashes(self) -> Any:
+        return DASHES[self.number % len(DASHES)]
+
+    @property
+    def line(self) -> dict[str, Any]:
+        marker = MARKERS[self.number % len(MARKERS)]
+        return {"color": self.colour, "marker": marker, "markersize": 3.5, "linestyle": self.dashes}
+
+    @property
+    def points(self) -> dict[str, Any]:
+        return self.line | {"linestyle": ""}
+
+
+def nth_look(number: int) -> Look:
+    return Look(COLOURS[number % len(COLOURS)], number // len(COLOURS))
+
+
+def looks(lines: Sequence[dict[str, str]]) -> list[Look]:
+    """A method's colour follows from its name, unless another method of the figure has that one."""
+    colours, found = dict(METHOD_COLOURS), list[Look]()
+    for method in (names["method"] for names in lines):
+        if method not in colours:
+            others, first = COLOURS[2:], zlib.crc32(method.encode())
+            choices = [others[(first + n) % len(others)] for n in range(len(others))]
+            colours[method] = min(choices, key=list(colours.values()).count)
+        found.append(Look(colours[method], sum(look.colour == colours[method] for look in found)))
+    return found
+
+
+def shorten(name: str, width: int = 40) -> str:
+    return name if len(name) <= width else f"{name[: width - 1]}…"
 
 
 def wrap(name: str, width: int = 26) -> str:
@@ -50,13 +88,13 @@ def wrap(name: str, width: int = 26) -> str:
 
 
 @contextmanager
-def figure(stem: Path, height: float, table: pd.DataFrame) -> Iterator[Figure]:
+def figure(stem: Path, height: float, table: pd.DataFrame | None = None) -> Iterator[Figure]:
     """Yield a figure of `table` to draw on, then save it as `stem`.pdf and `stem`.png."""
     # Starting from the defaults keeps a user's matplotlibrc out.
     with matplotlib.style.context(["default", SETTINGS]):
         canvas = Figure(figsize=(WIDTH, height), layout="constrained")
         yield canvas
-        if "partial" in table:
+        if table is not None and "partial" in table:
             mark = f"PARTIAL: {table['partial'].iloc[0]}"
             canvas.text(
                 0.5, 0.5, mark, color=RED, alpha=0.3, size=30, rotation=15, ha="center", va="center"

@@ -1,0 +1,40 @@
+"""`trunkline export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trunkline.cli.options import (
+    AsJson,
+    ConfigFiles,
+    Overrides,
+    chosen_study,
+    only_match,
+    print_json,
+)
+from trunkline.cli.records import Identity
+from trunkline.errors import InputError
+from trunkline.store.store import Store
+
+
+def export(
+    identity: Identity,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    configfile: ConfigFiles = None,
+    config: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a sweep's run as a model and tokenizer that Transformers loads."""
+    store = Store(chosen_study(configfile, config)[0].store_path)
+    if not (found := only_match(identity, store.identities())):
+        raise InputError(
+            f'no run "{identity}" in {store.root}. `trunkline plan --runs` lists them.'
+        )
+    from trunkline.train.export import export_run
+
+    files = export_run(store, store.read(found), folder)
+    if as_json:
+        print_json({"identity": found, "folder": str(folder), "files": files})
+    else:
+        print(f"{folder}: {', '.join(files)}")

@@ -1,0 +1,112 @@
+"""`trunkline fit`."""
+
+import math
+import textwrap
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from trunkline.cli import columns
+from trunkline.cli.options import AsJson, print_json
+from trunkline.errors import InputError
+
+KEYS = ("E", "A", "alpha", "alpha_low", "alpha_high", "holdout_error")
+
+
+def _amount(text: str) -> float:
+    from trunkline.tables.numbers import parse_number
+
+    if not 1 <= (value := parse_number(text) or 0) < math.inf:
+        raise typer.BadParameter(f'expected an amount such as 4e10 or 40B, not "{text}"')
+    return value
+
+
+def _amount_option(text: str) -> Any:
+    return typer.Option(parser=_amount, metavar="AMOUNT", help=text, show_default=False)
+
+
+def fit(
+    table: columns.TableFile,
+    tokens: columns.Tokens = None,
+    loss: columns.Loss = None,
+    params: columns.Params = None,
+    seed: columns.Seed = None,
+    group: columns.Group = None,
+    tuned: columns.Tuned = None,
+    where: columns.Where = None,
+    shared_exponent: Annotated[
+        bool, typer.Option("--shared-exponent", help="Over sizes: make beta equal alpha.")
+    ] = False,
+    objective: Annotated[
+        Literal["huber", "squares"], typer.Option(help="Over sizes: on log loss, or on the loss.")
+    ] = "huber",
+    at_tokens: Annotated[float | None, _amount_option("Predict the loss at this budget.")] = None,
+    at_params: Annotated[float | None, _amount_option("Over sizes: and at this size.")] = None,
+    at_flops: Annotated[float | None, _amount_option("Over sizes: split this compute.")] = None,
+    figure: Annotated[
+        Path | None, typer.Option("--figure", "-o", help="Draw it, as PDF and as PNG.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit loss against tokens, and against model size where the table has several."""
+    from trunkline.analysis.sizes import Sizes
+    from trunkline.analysis.table_fits import table_fits
+    from trunkline.tables.recorded import Choice, recorded_runs
+
+    choice = Choice(tokens, loss, params, seed, group or (), tuned or ())
+    recorded = recorded_runs(columns.chosen_rows(table, where), choice)
+    lines = list(table_fits(recorded, shared_exponent, objective))
+    over_sizes = [line for line, _ in lines if isinstance(line, Sizes)]
+    if over_sizes and bool(at_tokens) != bool(at_params):
+        raise InputError(f"{table}: it has several sizes, so give both --at-tokens and --at-params")
+    if not over_sizes and (at_params or at_flops or shared_exponent):
+        flag = "--at-params" if at_params else "--at-flops" if at_flops else "--shared-exponent"
+        raise InputError(f"{table}: {flag} needs runs of several sizes, in the column of --params")
+    fits = []
+    for line, notes in lines:
+        joint = isinstance(line, Sizes)
+        row = {"group": line.label} | dict.fromkeys([*KEYS, *("B", "beta") * joint])
+        row |= line.row(at_flops) if isinstance(line, Sizes) else line.row()
+        row["note"] = "; ".join(filter(None, [row["note"], *notes]))
+        if line.fit and at_tokens:
+            at = (at_params, at_tokens) if joint else (at_tokens,)
+            row["prediction"] = line.prediction(*at)  # type: ignore[arg-type]
+        fits.append(row)
+    if figure:
+        _draw([line for line, _ in lines], over_sizes, at_tokens, figure)
+    if as_json:
+        print_json({"columns": recorded.used | {"group": recorded.groups}, "fits": fits})
+    else:
+        _print_fits(fits, recorded.used, recorded.tuned)
+
+
+def _draw(lines: list[Any], over_sizes: list[Any], budget: float | None, path: Path) -> None:
+    from trunkline.figures.horizon import draw_fits
+    from trunkline.figures.sizes import draw_sizes
+
+    if path.suffix.lower() not in (".pdf", ".png"):
+        raise InputError(f"--figure: {path} must end in .pdf or .png")
+    try:
+        if over_sizes:
+            draw_sizes(over_sizes, path)
+        else:
+            draw_fits(lines, budget, path)
+    except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"--figure: cannot write {path}: {error.strerror}") from None
+
+
+def _print_fits(fits: list[dict[str, Any]], used: dict[str, str], tuned: list[str]) -> None:
+    from trunkline.analysis.fit_words import fit_sentences, interval
+
+    read = ", ".join(
+        f'{name} from "{column}"' for name, column in used.items() if name not in tuned
+    )
+    print(f"Read {read}." + f" Took the best of {', '.join(used[n] for n in tuned)}." * bool(tuned))
+    for row in fits:
+        sentences = list(fit_sentences(row["group"], row))
+        if at := row.get("prediction"):
+            size = f" and {at['params']:.3g} parameters" if "params" in at else ""
+            value = f"{at['loss']:.4f}{interval(at, 'loss', '.4f')}"
+            sentences.append(f"At {at['tokens']:.3g} tokens{size} it predicts {value}.")
+        print("", sentences[0], textwrap.indent("\n".join(sentences[1:]), "  "), sep="\n")

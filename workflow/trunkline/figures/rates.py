@@ -1,0 +1,98 @@
+"""Loss against lr: a panel for each line and horizon, and a curve for each of the other settings."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from trunkline.analysis.winners import tuning_runs
+from trunkline.figures.axes import legend, legend_height, log_axis
+from trunkline.figures.style import GREY, RED, figure, nth_look, wrap
+from trunkline.tables.horizon import by_line, line_label, matching, tuned_columns
+
+PANELS_ACROSS = 5
+
+
+def draw_rates(runs: pd.DataFrame, best: pd.DataFrame, stem: Path) -> None:
+    runs, tuned = tuning_runs(runs), tuned_columns(runs)
+    others = [name for name in tuned[1:] if runs[name].nunique() > 1]
+    runs = runs.assign(curve=[_describe(run, others) for run in runs.to_dict("records")])
+    curves = list(runs.sort_values(others)["curve"].unique())
+    lines = [(names, line, sorted(set(line["horizon"]))) for names, line in by_line(runs)]
+    across = min(PANELS_ACROSS, max(len(horizons) for *_, horizons in lines))
+    rows = [
+        (names, line, horizons[first : first + across], horizons)
+        for names, line, horizons in lines
+        for first in range(0, len(horizons), across)
+    ]
+    with figure(stem, 0.6 + 1.75 * len(rows) + legend_height(curves), runs) as canvas:
+        grid = canvas.subplots(len(rows), across, squeeze=False)
+        for axes, (names, line, shown, horizons) in zip(grid, rows, strict=True):
+            for axis, horizon in zip(axes, shown, strict=False):
+                stage, later = line[line["horizon"] == horizon], line[line["horizon"] > horizon]
+                following = later[later["horizon"] == later["horizon"].min()]
+                winner = matching(best, names | {"horizon": horizon})
+                _draw_stage(axis, stage, following, winner, curves)
+                log_axis(axis, line["lr"], 3 if across > 3 else 6)
+                axis.set_title(f"horizon {horizon:g}")
+            for axis in axes[len(shown) :]:
+                axis.remove()
+            axes[0].set_ylabel(f"{wrap(line_label(names))}\nloss (nats)")
+        for axis in grid[-1]:
+            axis.set_xlabel("Peak lr")
+        if others:
+            named = [Line2D([], [], label=c, **nth_look(n).line) for n, c in enumerate(curves)]
+            legend(canvas, named, "upper")
+        legend(canvas, _key())
+
+
+def _describe(run: dict[Any, Any], names: list[str]) -> str:
+    return ", ".join(f"{name} {run[name]}" for name in names)
+
+
+def _draw_stage(
+    axis: Axes,
+    stage: pd.DataFrame,
+    following: pd.DataFrame,
+    winner: pd.DataFrame,
+    curves: list[str],
+) -> None:
+    # A mean over other seeds than its neighbour's would show their luck as an effect of the lr.
+    seeds = stage.groupby("seed").size()
+    shared = stage[stage["seed"].isin(seeds.index[seeds == seeds.max()])]
+    going_on = set(zip(following["curve"], following["lr"], strict=True))
+    for curve, own in shared.groupby("curve"):
+        look = nth_look(curves.index(str(curve)))
+        means = own.groupby("lr")["loss"].mean(skipna=False)
+        axis.plot(own["lr"], own["loss"], ".", color=look.colour, alpha=0.3, ms=2.5, mew=0)
+        axis.plot(means, **look.line | {"linewidth": 0.8, "markersize": 3})
+        pruned = means[[bool(going_on) and (curve, lr) not in going_on for lr in means.index]]
+        axis.plot(pruned, **look.points | {"markerfacecolor": "white", "markeredgewidth": 0.7})
+    for won in winner.to_dict("records"):
+        own = matching(shared, {name: won[name] for name in tuned_columns(stage)})
+        axis.plot(won["lr"], own["loss"].mean(), "o", ms=8, mfc="none", color="black", mew=0.8)
+        if not math.isnan(won["lr_optimum"]):
+            axis.axvline(won["lr_optimum"], color=GREY, linestyle=":", linewidth=0.8, zorder=0)
+    diverged = stage.loc[stage["status"] == "diverged", "lr"].unique()
+    top = axis.get_xaxis_transform()
+    axis.plot(diverged, [0.97] * len(diverged), "x", color=RED, transform=top, markersize=5)
+    axis.yaxis.set_major_locator(MaxNLocator(4))
+    axis.margins(y=0.1)
+    axis.tick_params(labelsize=7)
+
+
+def _key() -> list[Line2D]:
+    symbols: dict[str, dict[str, Any]] = {
+        "one seed": {"marker": ".", "markersize": 3},
+        "mean": {"marker": "o", "markersize": 3},
+        "then pruned": {"marker": "o", "markersize": 3.5, "markerfacecolor": "white"},
+        "winner": {"marker": "o", "markersize": 8, "markerfacecolor": "none", "color": "black"},
+        "best lr, by a parabola": {"linestyle": ":"},
+        "diverged": {"marker": "x", "markersize": 5, "color": RED},
+    }
+    plain = {"color": GREY, "linestyle": ""}
+    return [Line2D([], [], label=label, **plain | own) for label, own in symbols.items()]

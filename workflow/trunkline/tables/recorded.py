@@ -1,0 +1,97 @@
+"""Finding a sweep in anyone's table: what was compared, what was tuned, and what came of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from trunkline.errors import InputError
+from trunkline.spec.base import SYNONYMS
+from trunkline.tables.foreign import Foreign, plain_name
+from trunkline.tables.horizon import SETTING_COLUMNS
+
+# Patterns for a column's name in lower case, the likeliest first.
+PATTERNS = {
+    "tokens": ("tokens", r"(n|num|total|train|training|trained)_tokens|tokens_(seen|trained)", "d"),
+    "loss": ("loss", "loss_mean", r"(.+_)?(val|valid|validation|eval|test)_loss", r".+_loss|l"),
+    "params": ("params", r"((n|num|total|model)_)?param(eter)?s|model_size", "n"),
+    "seed": ("seed", r".+_seed"),
+}
+TUNED_NAMES = {name: name for name in SETTING_COLUMNS.values()} | {
+    "peak_lr": "lr",
+    "max_lr": "lr",
+    **{word: name for word, name in SYNONYMS.items() if name in SETTING_COLUMNS},
+}
+GROUP_OF_ALL = "all"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The columns that the user has named. The rest are looked for."""
+
+    tokens: str | None = None
+    loss: str | None = None
+    params: str | None = None
+    seed: str | None = None
+    group: Sequence[str] = ()
+    tuned: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Recorded:
+    table: Foreign
+    # With group, params, tokens, seed and loss, and then the tuned settings. NaN is a failed run.
+    runs: pd.DataFrame
+    tuned: list[str]
+    # The table's own columns that `runs` was made from, by our name.
+    used: dict[str, str]
+    groups: list[str]
+
+
+def _losses(table: Foreign, column: str) -> "pd.Series[float]":
+    losses = table.numbers(column).replace(math.inf, math.nan)
+    for row in losses.index[losses <= 0]:
+        raise InputError(f'{table.place(row)}: "{column}" must be above zero, not {losses[row]:g}')
+    if losses.isna().all():
+        raise InputError(f'{table.origin}: no row has a number in "{column}"')
+    return losses
+
+
+def _groups(table: Foreign, choice: Choice, params: str | None) -> list[str]:
+    if choice.group:
+        return [table.named(name, "--group") for name in choice.group]
+    # With their sizes known, models are points of one fit, and not groups.
+    return table.like(["method", "group", "optimizer", *([] if params else ["model"])])
+
+
+def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recorded:
+    used = {}
+    for name, patterns in PATTERNS.items():
+        find = table.require if name in ("tokens", "loss") else table.find
+        if column := find(getattr(choice, name), f"--{name}", patterns):
+            used[name] = column
+    if len(set(used.values())) < len(used):
+        raise InputError(f"{table.origin}: one column cannot be two of {', '.join(used)}")
+    groups = _groups(table, choice, used.get("params") if by_size else None)
+    runs = pd.DataFrame({"group": GROUP_OF_ALL, "params": 1.0, "seed": 0}, table.cells.index)
+    if groups:
+        runs["group"] = table.cells[groups].agg(", ".join, axis=1)
+    for name, read in (
+        ("tokens", table.positive),
+        ("params", table.positive),
+        ("seed", table.labels),
+    ):
+        if name in used:
+            runs[name] = read(used[name])
+    runs["loss"] = _losses(table, used["loss"])
+    settings = {TUNED_NAMES[plain_name(column)]: column for column in table.like(list(TUNED_NAMES))}
+    tuned = {name: settings[name] for name in SETTING_COLUMNS.values() if name in settings}
+    for column in (table.named(name, "--tuned") for name in choice.tuned):
+        tuned |= {} if column in tuned.values() else {f"tuned {column}": column}
+    tuned = {name: c for name, c in tuned.items() if c not in (*groups, *used.values())}
+    for name, column in tuned.items():
+        runs[name] = table.labels(column)
+    for column in table.like(["winner_seed"]):
+        runs["winner_seed"] = table.cells[column].str.casefold() == "true"
+    return Recorded(table, runs, list(tuned), used | tuned, groups)

@@ -1,0 +1,84 @@
+"""A sweep's run in the files of Transformers' `LlamaForCausalLM`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save
+
+from trunkline.errors import InputError, naming_os_errors
+from trunkline.spec.recipes import PretrainRecipe
+from trunkline.store.entries import check_entry, read_json, write_json
+from trunkline.store.store import Record, Store
+from trunkline.train.llama import NORM_EPS, ROPE_BASE
+
+
+def _config(recipe: PretrainRecipe, eos: int | None) -> dict[str, Any]:
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": recipe.vocab_size,
+        "num_hidden_layers": recipe.model.layers,
+        "hidden_size": recipe.model.width,
+        "num_attention_heads": recipe.model.heads,
+        "intermediate_size": recipe.model.ffn_width,
+        "max_position_embeddings": recipe.model.context,
+        "rms_norm_eps": NORM_EPS,
+        "rope_theta": ROPE_BASE,
+        "tie_word_embeddings": True,
+        "dtype": "float32",
+        # In training, what comes before a document is the EOS of the last.
+        "bos_token_id": eos,
+        "eos_token_id": eos,
+    }
+
+
+def _write_tokenizer(source: Path, folder: Path, context: int) -> int:
+    """As it was used in training, where it adds no token of its own."""
+    eos: int = read_json(source, "meta.json")["eos"]
+    check_entry(source, "tokenizer.json")
+    tokenizer = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
+    unused = dict.fromkeys(("post_processor", "truncation", "padding"))
+    write_json(folder / "tokenizer.json", tokenizer | unused)
+    name = next(token["content"] for token in tokenizer["added_tokens"] if token["id"] == eos)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": context}
+    write_json(folder / "tokenizer_config.json", settings | {"eos_token": name})
+    return eos
+
+
+def _weights(store: Store, record: Record) -> Path:
+    name, path = record.identity[:12], store.weights_path(record.identity)
+    if record.recipe["kind"] != "pretrain":
+        raise InputError(f"{name} is a pair, and only a sweep's runs keep their weights")
+    if record.result["status"] != "completed":
+        raise InputError(f"{name} diverged, so it has no weights")
+    if not path.is_dir():
+        raise InputError(
+            f'the weights of {name} were not kept. To train them anew, set "keep.weights: all" '
+            f"and run `trunkline forget {name}`."
+        )
+    check_entry(path)
+    return path / "weights.safetensors"
+
+
+def export_run(store: Store, record: Record, folder: Path) -> list[str]:
+    weights, recipe = _weights(store, record), PretrainRecipe.model_validate(record.recipe)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: something is there already. Name a new or empty folder.")
+    try:
+        with naming_os_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            eos = None
+            if tokenizer := recipe.data.tokenizer:
+                source = store.tokenizer_path(tokenizer.identity)
+                eos = _write_tokenizer(source, folder, recipe.model.context)
+            named = {f"model.{name}": value for name, value in load_file(weights).items()}
+            (folder / "model.safetensors").write_bytes(save(named, {"format": "pt"}))
+            write_json(folder / "trunkline.json", vars(record))
+            # Last, since without it nothing loads the rest.
+            write_json(folder / "config.json", _config(recipe, eos))
+    except BaseException:
+        for path in folder.glob("*"):
+            path.unlink()
+        raise
+    return sorted(path.name for path in folder.iterdir())
