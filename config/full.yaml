@@ -3,7 +3,7 @@
 #   trunkline plan --configfile config/full.yaml
 device: cuda
 hardware: gpu # name your card
-keep: {weights: winners, states: last} # every fork of every trunk would take 700 GB
+keep: {weights: winners, states: last} # every fork of every trunk would take over 1 TB
 published: true
 
 horizon:

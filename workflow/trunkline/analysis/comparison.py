@@ -42,7 +42,7 @@ def mean_with_interval(gaps: "pd.Series[float]") -> tuple[float, float, float]:
     mean, count = float(gaps.mean()), len(gaps)
     half = math.nan
     if count > 1:
-        half = special.stdtrit(count - 1, (1 + LEVEL) / 2) * gaps.std() / math.sqrt(count)
+        half = float(special.stdtrit(count - 1, (1 + LEVEL) / 2) * gaps.std() / math.sqrt(count))
     return mean, mean - half, mean + half
 
 

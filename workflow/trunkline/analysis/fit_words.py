@@ -31,12 +31,14 @@ def _surface(fit: Row) -> Iterator[str]:
     terms = f"{fit['A']:.5g} N^-{fit['alpha']:.4f} + {fit['B']:.5g} D^-{fit['beta']:.4f}"
     yield f"follows L = {fit['E']:.4f} + {terms}."
     if ends := interval(fit, "alpha"):
-        yield f"Alpha is {fit['alpha']:.3f}{ends}, and beta {fit['beta']:.3f}{interval(fit, 'beta')}."
+        beta = f"{fit['beta']:.3f}{interval(fit, 'beta')}"
+        yield f"Alpha is {fit['alpha']:.3f}{ends}, and beta {beta}."
     yield (
         f"{fit['flops']:.3g} FLOPs are best spent on {fit['optimal_params']:.3g} parameters"
         f"{interval(fit, 'optimal_params', '.3g')} and {fit['optimal_tokens']:.3g} tokens, for a "
-        f"loss of {fit['optimal_loss']:.4f}. That size grows as compute^{fit['params_exponent']:.2f}."
+        f"loss of {fit['optimal_loss']:.4f}."
     )
+    yield f"The best size grows as compute^{fit['params_exponent']:.2f}."
 
 
 def fit_sentences(subject: str, fit: Row) -> Iterator[str]:

@@ -55,7 +55,7 @@ class Replay:
         self.known = dict(
             zip(trials, runs[["loss", "tokens", "fork"]].to_numpy(float), strict=True)
         )
-        self.usual = runs.groupby("horizon")[["loss", "tokens", "fork"]].max()
+        self.usual: Any = runs.groupby("horizon")[["loss", "tokens", "fork"]].max()
         seeds = sorted(set(runs["seed"]), key=lambda seed: (seed != first_seed, seed))
         self.search = Search(tuned, sorted(set(configs)), seeds, list(self.usual.index), self.loss)
 
@@ -80,7 +80,7 @@ class Replay:
         if (winner := self.search.winners.get(horizon)) is None:
             return stage
         scores = mean_losses(self.runs[self.runs["horizon"] == horizon], self.tuned)
-        losses = dict(zip(scores[self.tuned].itertuples(index=False), scores["loss"], strict=True))
+        losses = dict(zip(scores[self.tuned].itertuples(False, None), scores["loss"], strict=True))
         regret = losses[winner] - min(losses.values())
         return stage | {"winner": dict(zip(self.tuned, winner, strict=True)), "regret": regret}
 

@@ -39,11 +39,12 @@ def winners(runs: pd.DataFrame) -> pd.DataFrame:
             own = matching(stage, config)
             row = {"horizon": horizon, **names, **config}
             row |= {name: own[name].iloc[0] for name in ("tokens", "params") if name in own}
-            row |= own["loss"].agg(seeds="count", loss_mean="mean", loss_sd="std").to_dict()
+            losses = own["loss"].dropna()
+            row |= {"seeds": len(losses), "loss_mean": losses.mean(), "loss_sd": losses.std()}
             row["at_grid_edge"] = config["lr"] in (stage["lr"].min(), stage["lr"].max())
             row["configs"] = stage.groupby(tuned).ngroups
             row["lr_optimum"] = lr_optimum(tuning_runs(stage), config)
-            rows.append(row | {"seeds": int(row["seeds"])})
+            rows.append(row)
     columns = [*COLUMNS, *compared_columns(runs), *tuned, "params", "configs", "lr_optimum"]
     return leading(rows, columns)
 

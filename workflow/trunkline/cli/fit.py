@@ -71,7 +71,7 @@ def fit(
         row["note"] = "; ".join(filter(None, [row["note"], *notes]))
         if line.fit and at_tokens:
             at = (at_params, at_tokens) if joint else (at_tokens,)
-            row["prediction"] = line.prediction(*at)  # type: ignore[arg-type]
+            row["prediction"] = line.prediction(*at)
         fits.append(row)
     if figure:
         _draw([line for line, _ in lines], over_sizes, at_tokens, figure)

@@ -46,9 +46,10 @@ def _print_report(policy: str, found: dict[str, Any]) -> None:
             settings = " ".join(f"{name}={value}" for name, value in stage["winner"].items())
             pick = f"picks {settings}, regret {stage['regret']:.4f}"
         print(f"{stage['group']}, horizon {stage['horizon']:g}: {stage['runs']} runs, {pick}")
+    ratio = found["tokens_recorded"] / found["tokens"]
     print(
         f"\n{policy} trains {found['runs']:,} runs and {found['tokens']:,} tokens. The table took "
-        f"{found['tokens_recorded']:,}, or {found['tokens_recorded'] / found['tokens']:.2f} times that."
+        f"{found['tokens_recorded']:,}, or {ratio:.2f} times that."
     )
     if found["unrecorded"]:
         print(f"The table lacks {found['unrecorded']:,} of them, which are charged and dropped.")

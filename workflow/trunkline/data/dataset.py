@@ -75,7 +75,7 @@ class Streamed:
             raise InputError(f"{self.job.place}: {self.name} has no text to validate on")
         for found in self._texts(self.corpus.split, wave, skip):
             key = np.uint64(content_key(found[0]))
-            if keys[min(keys.searchsorted(key), len(keys) - 1)] != key:
+            if keys[min(int(keys.searchsorted(key)), len(keys) - 1)] != key:
                 yield found
 
     def _cut(self, texts: Iterator[tuple[Any, ...]]) -> Iterator[tuple[list[str], Any, bool]]:

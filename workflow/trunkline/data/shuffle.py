@@ -38,7 +38,8 @@ MARGIN = 2
 
 
 def _spill(job: DataJob, folder: Path, reader: int, order: dict[str, int]) -> None:
-    assert isinstance(corpus := job.recipe.corpus, Corpus)
+    corpus = job.recipe.corpus
+    assert isinstance(corpus, Corpus)
     files = sorted(job.files, key=lambda file: -file.size)[reader :: order["readers"]]
     waiting: dict[int, bytearray] = defaultdict(bytearray)
     held = total = 0
@@ -135,7 +136,8 @@ class Shuffled:
 
 def main(folder: Path, reader: int) -> None:
     with child_process(folder):
-        assert isinstance(job := read_job(folder / "job.json"), DataJob)
+        job = read_job(folder / "job.json")
+        assert isinstance(job, DataJob)
         _spill(job, folder, reader, json.loads((folder / "order.json").read_text()))
 
 

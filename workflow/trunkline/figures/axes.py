@@ -19,7 +19,7 @@ def short_count(value: float, _: object = None) -> str:
     return f"{value / scale:.{1 if value / scale < 9.95 else 0}f}{unit}"
 
 
-def log_axis(axis: Axes, values: Iterable[float], labels: int) -> None:
+def log_axis(axis: Axes, values: Iterable[float], labels: float) -> None:
     """Label the values themselves, from the largest down, as far as the labels have room."""
     least, *_, most = (ordered := sorted(set(values))) * (2 if len(ordered) == 1 else 1)
     margin = max(1.2, (most / least) ** 0.06)
@@ -34,7 +34,7 @@ def log_axis(axis: Axes, values: Iterable[float], labels: int) -> None:
 
 
 def token_axis(axis: Axes, tokens: Iterable[float]) -> None:
-    log_axis(axis, tokens, 7)
+    log_axis(axis, tokens, 6)
     axis.xaxis.set_major_formatter(FuncFormatter(short_count))
     axis.set_xlabel("Training tokens, D")
 

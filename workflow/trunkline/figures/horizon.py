@@ -42,7 +42,7 @@ def draw_fits(lines: Sequence[Scaling], budget: float | None, stem: Path) -> Non
     tokens = [value for line in lines for value in line.tokens]
     with figure(stem, 3.2 + legend_height(list(map(_label, lines)))) as canvas:
         names = ["loss", "residual"][: 1 + any(line.fit for line in lines)]
-        axes = canvas.subplot_mosaic([names], width_ratios=[1.35, 1][: len(names)])  # type: ignore[arg-type]
+        axes = canvas.subplot_mosaic([names], width_ratios=[1.35, 1][: len(names)])  # type: ignore[list-item]
         _draw_lines(axes, lines, tokens, budget)
         axes["loss"].set_ylabel("Loss")
 
@@ -66,7 +66,7 @@ def _draw_lines(
         token_axis(axis, [*tokens, budget] if budget and name == "loss" else tokens)
     axes["loss"].set_ylabel("Best validation loss (nats per token)")
     if "residual" in axes:
-        axes["residual"].set_ylabel("Distance from the fit (nats)")
+        axes["residual"].set_ylabel("Distance from\nthe fit (nats)")
     canvas = axes["loss"].figure
     named = [Line2D([], [], label=_label(line), **look.line) for line, look in styles.items()]
     legend(canvas, named, "upper")

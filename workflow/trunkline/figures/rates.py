@@ -1,4 +1,4 @@
-"""Loss against lr: a panel for each line and horizon, and a curve for each of the other settings."""
+"""Loss against lr: a panel for each line and horizon, and a curve for each other setting."""
 
 import math
 from pathlib import Path
@@ -15,6 +15,8 @@ from trunkline.figures.style import GREY, RED, figure, nth_look, wrap
 from trunkline.tables.horizon import by_line, line_label, matching, tuned_columns
 
 PANELS_ACROSS = 5
+# A run this many times further above the best than the third quartile is would flatten its panel.
+FAR_OFF = 4
 
 
 def draw_rates(runs: pd.DataFrame, best: pd.DataFrame, stem: Path) -> None:
@@ -25,19 +27,19 @@ def draw_rates(runs: pd.DataFrame, best: pd.DataFrame, stem: Path) -> None:
     lines = [(names, line, sorted(set(line["horizon"]))) for names, line in by_line(runs)]
     across = min(PANELS_ACROSS, max(len(horizons) for *_, horizons in lines))
     rows = [
-        (names, line, horizons[first : first + across], horizons)
+        (names, line, horizons[first : first + across])
         for names, line, horizons in lines
         for first in range(0, len(horizons), across)
     ]
     with figure(stem, 0.6 + 1.75 * len(rows) + legend_height(curves), runs) as canvas:
         grid = canvas.subplots(len(rows), across, squeeze=False)
-        for axes, (names, line, shown, horizons) in zip(grid, rows, strict=True):
+        for axes, (names, line, shown) in zip(grid, rows, strict=True):
             for axis, horizon in zip(axes, shown, strict=False):
                 stage, later = line[line["horizon"] == horizon], line[line["horizon"] > horizon]
                 following = later[later["horizon"] == later["horizon"].min()]
                 winner = matching(best, names | {"horizon": horizon})
                 _draw_stage(axis, stage, following, winner, curves)
-                log_axis(axis, line["lr"], 3 if across > 3 else 6)
+                log_axis(axis, line["lr"], 2.5 if across > 3 else 5)
                 axis.set_title(f"horizon {horizon:g}")
             for axis in axes[len(shown) :]:
                 axis.remove()
@@ -69,9 +71,9 @@ def _draw_stage(
         look = nth_look(curves.index(str(curve)))
         means = own.groupby("lr")["loss"].mean(skipna=False)
         axis.plot(own["lr"], own["loss"], ".", color=look.colour, alpha=0.3, ms=2.5, mew=0)
-        axis.plot(means, **look.line | {"linewidth": 0.8, "markersize": 3})
+        axis.plot(means, linewidth=0.8, **look.line)
         pruned = means[[bool(going_on) and (curve, lr) not in going_on for lr in means.index]]
-        axis.plot(pruned, **look.points | {"markerfacecolor": "white", "markeredgewidth": 0.7})
+        axis.plot(pruned, mfc="white", mew=0.7, **look.points)
     for won in winner.to_dict("records"):
         own = matching(shared, {name: won[name] for name in tuned_columns(stage)})
         axis.plot(won["lr"], own["loss"].mean(), "o", ms=8, mfc="none", color="black", mew=0.8)
@@ -82,7 +84,18 @@ def _draw_stage(
     axis.plot(diverged, [0.97] * len(diverged), "x", color=RED, transform=top, markersize=5)
     axis.yaxis.set_major_locator(MaxNLocator(4))
     axis.margins(y=0.1)
+    _cut_off(axis, shared.dropna(subset="loss"))
     axis.tick_params(labelsize=7)
+
+
+def _cut_off(axis: Axes, runs: pd.DataFrame) -> None:
+    least, usual = runs["loss"].quantile([0, 0.75])
+    far = runs["loss"] > least + FAR_OFF * (usual - least)
+    if far.any() and usual > least:
+        span = runs.loc[~far, "loss"].max() - least
+        axis.set_ylim(least - 0.1 * span, least + 1.2 * span)
+        rates, top = runs.loc[far, "lr"].unique(), axis.get_xaxis_transform()
+        axis.plot(rates, [0.97] * len(rates), "^", color=GREY, transform=top, markersize=4)
 
 
 def _key() -> list[Line2D]:
@@ -91,8 +104,9 @@ def _key() -> list[Line2D]:
         "mean": {"marker": "o", "markersize": 3},
         "then pruned": {"marker": "o", "markersize": 3.5, "markerfacecolor": "white"},
         "winner": {"marker": "o", "markersize": 8, "markerfacecolor": "none", "color": "black"},
-        "best lr, by a parabola": {"linestyle": ":"},
+        "fitted best lr": {"linestyle": ":"},
+        "off the scale": {"marker": "^", "markersize": 4},
         "diverged": {"marker": "x", "markersize": 5, "color": RED},
     }
-    plain = {"color": GREY, "linestyle": ""}
+    plain: dict[str, Any] = {"color": GREY, "linestyle": ""}
     return [Line2D([], [], label=label, **plain | own) for label, own in symbols.items()]

@@ -14,7 +14,7 @@ from matplotlib.ticker import NullLocator
 
 from trunkline.analysis.fit_words import interval
 from trunkline.analysis.sizes import Sizes
-from trunkline.figures.axes import legend, short_count, token_axis
+from trunkline.figures.axes import legend, log_axis, short_count, token_axis
 from trunkline.figures.style import GREY, figure, shorten
 
 # Its yellow end is too pale on white.
@@ -79,5 +79,6 @@ def _draw_sizes(by_tokens: Axes, by_compute: Axes, line: Sizes, shade: ScalarMap
         by_compute.plot(line.flops.max(), predicted, "D", color="black", mfc="none", ms=6)
     token_axis(by_tokens, line.tokens)
     by_tokens.set_ylabel("Loss (nats per token)")
-    by_compute.set_xscale("log")
+    log_axis(by_compute, line.flops, 5)
+    by_compute.xaxis.set_major_formatter(lambda flops, _: f"{flops:.1e}".replace("+", ""))
     by_compute.set_xlabel("Compute, 6 N D (FLOPs)")

@@ -101,11 +101,12 @@ class Context:
             files, fields = [], {}
             origin = self.pins.pin(name, source.revision, place, dataset=True).plain()
         fallback = None if source.validation_split else VALIDATION_DOCUMENTS
-        held_out = {
+        held_out: dict[str, Any] = {
             "validation_split": source.validation_split or source.split,
             "validation_documents": source.validation_documents or fallback,
         }
-        return Dataset(**source.values(Dataset) | origin | held_out), {"files": files, **fields}
+        corpus = Dataset.model_validate(source.values(Dataset) | origin | held_out)
+        return corpus, {"files": files, **fields}
 
     def _tokenizer(
         self, tokenizer: Tokenizer | HubSource, corpus: Corpus | Dataset, keys: str

@@ -127,9 +127,11 @@ def disk_bytes(store: Store, section: Section) -> int:
         meta = prepared_meta(store, data.identity)
         if not (data.token_files or data.satisfied_by(meta)):
             total += 2 * max(0, data.bytes // BYTES_PER_TOKEN - (meta or {}).get("train_tokens", 0))
-    for job, count in ((run.job, count) for run, count in section.to_pay):
-        if isinstance(job, PretrainJob):
-            recipe, ends = job.recipe, job.ends_chain or not section.decided
+    for run, count in section.to_pay:
+        if isinstance(job := run.job, PretrainJob):
+            # While pruning goes on, a trunk's first run pays for the one fork that will be left.
+            first = not section.decided and run.tokens_to_train == run.tokens_from_scratch
+            recipe, ends = job.recipe, job.ends_chain or first
             kept = {"forks": True, "last": ends, "none": False}[job.keep.states]
             history = 8 * recipe.rates.steps
             state = (12 * _copies(recipe) + history) * (kept and recipe.rates.fork > 0)

@@ -4,6 +4,7 @@ import ast
 import math
 import struct
 from pathlib import Path
+from typing import Any
 
 from trunkline.errors import InputError
 from trunkline.plan.files import Digests, expand, stamp
@@ -57,7 +58,7 @@ def _files(names: list[str], raw_type: str, place: str, digests: Digests) -> lis
     for path in expand(names, place):
         before = stamp(path)
         dtype, offset, count = _layout(path, raw_type, place)
-        layout = {"dtype": dtype, "offset": offset, "count": count}
+        layout: dict[str, Any] = {"dtype": dtype, "offset": offset, "count": count}
         found.append(TokenFile(path=path, sha256=digests.of(path), stamp=before, **layout))
     return found
 

@@ -10,7 +10,7 @@ from typing import Any
 from trunkline.errors import InputError
 from trunkline.spec.base import unknown_key
 from trunkline.spec.parts import PretrainModel
-from trunkline.spec.sweep import SETTINGS, Compared, HorizonStudy, NamedModel
+from trunkline.spec.sweep import SETTINGS, Compared, HorizonStudy, NamedModel, NamedOptimizer
 
 MOST_RUNS = 100_000
 
@@ -103,7 +103,7 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
 
 def lines_of(study: HorizonStudy, place: str) -> list[Line]:
     """A model comes after the one that it starts from."""
-    optimizers = study.optimizers or {"": Compared()}
+    optimizers = study.optimizers or {"": NamedOptimizer()}
     lines = [
         _line(study, {"method": method, "model": model, "optimizer": optimizer}, place)
         for model in _models(study, place)

@@ -65,7 +65,7 @@ class Grid(Spec):
             name = name if group in ("optimizer", "schedule", "model") else key
             if short.setdefault("schedule" if name == "kind" else name, values) is not values:
                 raise ValueError(f'"{name}" is written twice')
-        return Spec._refuse_unknown_keys.__func__(cls, short)  # type: ignore[attr-defined]
+        return Spec._refuse_unknown_keys.__func__(cls, short)
 
     @property
     def axes(self) -> dict[str, list[Any]]:

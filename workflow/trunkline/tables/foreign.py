@@ -20,8 +20,13 @@ from trunkline.textfile import read_text
 
 DELIMITERS = "\t;,|"
 TESTS: dict[str, Callable[[Any, Any], Any]] = {
-    "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "==": operator.eq,
-    "=": operator.eq, "<": operator.lt, ">": operator.gt,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "!=": operator.ne,
+    "==": operator.eq,
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
 }
 Rows = list[tuple[int, list[str]]]
 

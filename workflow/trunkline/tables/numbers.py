@@ -29,7 +29,7 @@ def parse_number(text: str, decimal: str = ".") -> float | None:
 
 
 def parse_numbers(cells: dict[Any, str], place: Callable[[Any], str]) -> dict[Any, float]:
-    """A column has one decimal mark. It is a point, unless only a comma makes sense of all cells."""
+    """A column has one decimal mark. It is a point, unless only a comma fits all its cells."""
     by_point, by_comma = ({k: parse_number(c, mark) for k, c in cells.items()} for mark in ".,")
     unread = [
         [key for key, value in read.items() if value is None] for read in (by_point, by_comma)

@@ -1,7 +1,7 @@
 """A compact Llama with a tied head. Its weights have the names that Transformers gives them.
 
-It can hold several workers' models at once. Every weight then has a leading worker axis, the rows of
-a batch are sorted by worker, and each layer is one batched product.
+It can hold several workers' models at once. Every weight then has a leading worker axis, the rows
+of a batch are sorted by worker, and each layer is one batched product.
 """
 
 import math

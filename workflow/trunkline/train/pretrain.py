@@ -218,7 +218,7 @@ def pretrain(run: Pretraining) -> None:
     synchronize(run.device)
     trained = time.monotonic()
     passes = recipe.rates.steps * recipe.batch_size / run.samples.count
-    result = run.outcome() | {
+    result: dict[str, Any] = run.outcome() | {
         "tokens": recipe.tokens,
         "start_tokens": run.start * recipe.batch_tokens,
         # Less than one, and not known, where only the start of the corpus has been prepared.
