@@ -1,5 +1,6 @@
 """Small studies, and ways to plan and run them without Snakemake."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 OUTSIDE = ROOT.parent / "shared" / "outside"
 CORPUS, CHAT = FIXTURES / "corpus.jsonl", FIXTURES / "chat.jsonl"
+TEXTS = [json.loads(line)["text"] for line in CORPUS.read_text(encoding="utf-8").splitlines()]
 
 
 def horizon(**changes):
@@ -81,11 +83,13 @@ def prepared(study, **overrides):
 
 
 def train(study, **overrides):
-    """Run what is missing, and return every run's record."""
-    planned = prepared(study, **overrides)
-    for missing in (item for item in planned.runs if not item.cached):
-        run_job(job_file(missing.job))
-    return [planned.store.read(item.identity) for item in planned.runs]
+    """Run what is missing, stage by stage, and return every run's record."""
+    while True:
+        planned = prepared(study, **overrides)
+        for missing in (item for item in planned.runs if not item.cached):
+            run_job(job_file(missing.job))
+        if planned.decided:
+            return [planned.store.read(item.identity) for item in planned.runs]
 
 
 def outcome(record, store="results/store"):
@@ -95,6 +99,12 @@ def outcome(record, store="results/store"):
         for path in Path(store).glob(f"*/{record.identity}/*.safetensors")
     }
     return record.identity, record.result["status"], record.result["loss"], files
+
+
+def as_json(*arguments):
+    done = trunkline(*arguments, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def command(*arguments):

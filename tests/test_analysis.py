@@ -7,8 +7,8 @@ from scipy import optimize, stats
 
 from trunkline.analysis.fit import Curve, Fit
 from trunkline.analysis.pairs import sign_test
-from trunkline.analysis.scaling import fit_table
-from trunkline.analysis.summary import horizon_section
+from trunkline.analysis.sweep import sweep_tables
+from trunkline.analysis.sweep_summary import horizon_section
 from trunkline.analysis.winners import winners
 from trunkline.figures.horizon import draw_horizon
 
@@ -79,15 +79,55 @@ def test_a_rate_at_which_one_seed_diverged_cannot_win():
 )
 def test_a_doubtful_fit_says_so_and_is_still_drawn(tmp_path, losses, fitted, note):
     runs = sweep([[loss] for loss in losses])
-    best = winners(runs)
-    fits = fit_table(runs, best)
+    tables = sweep_tables(runs) | {"horizon_runs": runs}
+    best, fits = tables["horizon_best"], tables["horizon_fit"]
     assert note in fits["note"].item()
     assert fits["alpha"].notna().item() == fitted
     assert fits["alpha_low"].notna().item() == (fitted and len(losses) > 3)
-    tables = {"horizon_runs": runs, "horizon_best": best, "horizon_fit": fits}
     assert note in "".join(horizon_section(tables.get))
     draw_horizon(runs, best, tmp_path / "horizon")
     assert (tmp_path / "horizon.png").stat().st_size > 10_000
+
+
+def test_a_gaps_interval_is_the_paired_t_tests():
+    a, b = [3.0, 3.2, 3.1], [3.11, 3.29, 3.23]
+    runs = pd.concat([sweep([a]), sweep([b], method="awc8"), sweep([[9, 9, 9]], 0.2, "awc8")])
+    row = sweep_tables(runs)["horizon_comparison"].iloc[0]
+    expected = stats.ttest_rel(b, a).confidence_interval()
+    assert (row["gap_low"], row["gap_high"]) == pytest.approx(expected)
+    assert list(row[["a", "b", "configs_a", "configs_b"]]) == ["sync", "awc8", 1, 2]
+
+
+def test_a_method_that_wastes_half_its_tokens_at_thrice_the_speed():
+    tokens, curve = 1000 * 2.0 ** np.arange(5), Curve(3, 20, 0.4)
+    a = sweep(curve(tokens)[:, None]).assign(tokens_per_second=1)
+    b = sweep(curve(tokens / 2)[:, None], method="b").assign(tokens_per_second=3)
+    rows = sweep_tables(pd.concat([a, b]))["horizon_comparison"]
+    assert list(rows["token_speedup"]) == pytest.approx([0.5] * 5)
+    assert list(rows["wall_clock_speedup"]) == pytest.approx([1.5] * 5)
+    assert rows["note"].iloc[-1] == "the match is extrapolated"
+    assert rows["gap_low"].isna().all()
+    # With two horizons there is no fit, and only a's first loss lies between b's.
+    rows = sweep_tables(pd.concat([a[:2], b[:2]]))["horizon_comparison"]
+    assert list(rows["token_speedup"]) == pytest.approx([0.5, math.nan], nan_ok=True)
+
+
+def test_the_best_lr_and_its_trend_come_from_bracketed_optima_alone():
+    optima = 0.02 * (2.0 ** np.arange(5)) ** -0.7
+    runs = pd.concat(
+        sweep((3 + np.log(lr / optima) ** 2)[:, None], lr) for lr in (0.004, 0.006, 0.012, 0.04)
+    )
+    tables = sweep_tables(runs)
+    expected = [*optima[:3], math.nan, math.nan]
+    assert list(tables["horizon_best"]["lr_optimum"]) == pytest.approx(expected, nan_ok=True)
+    trend = tables["horizon_fit"].iloc[0]
+    assert (trend["lr_exponent"], trend["lr_optima"]) == (pytest.approx(-0.7), 3)
+
+
+def test_a_winners_extra_seeds_enter_its_mean_and_choose_nothing():
+    runs = pd.concat([sweep([[3.0, 5.0]], lr=0.1), sweep([[3.1]], lr=0.2)])
+    best = winners(runs.assign(winner_seed=runs["seed"] == 1)).iloc[0]
+    assert (best["lr"], best["seeds"], best["loss_mean"]) == (0.1, 2, 4.0)
 
 
 def test_the_sign_test_matches_scipys():

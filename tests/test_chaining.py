@@ -29,6 +29,8 @@ def from_scratch(length, **changes):
         {"micro_batch": 3, "loss": "nll"},
         {"schedule": {"decay_percent": 0}},
         {"precision": "bf16"},
+        {"methods": "awc8", "batch_size": 8, "model": {"context": 8}},
+        {"methods": "atc2-ring", "micro_batch": 2},
     ],
 )
 def test_chained_run_equals_run_from_scratch(changes):
@@ -46,6 +48,13 @@ def test_a_horizon_added_in_the_middle_starts_from_the_fork_before_it():
     _, middle, _ = train(horizon(horizons=[1, 2, 4]))
     assert middle.result["start_tokens"] == 43 * 64
     assert outcome(middle) == from_scratch(2)
+
+
+def test_a_cosine_run_shares_nothing_and_leaves_no_state():
+    _, long = train(horizon(schedule={"kind": "cosine"}), checkpoint_seconds=0)
+    assert long.result["start_tokens"] == 0
+    assert outcome(long) == from_scratch(2, schedule={"kind": "cosine"})
+    assert not list(Path("results/store/states").glob("*/*"))
 
 
 def test_chaining_holds_when_the_corpus_repeats():
@@ -109,15 +118,15 @@ def test_a_diverged_chain_equals_the_diverged_run_from_scratch(lr):
     assert outcome(long) == from_scratch(2, **changes)
 
 
-def test_the_result_is_the_mean_over_every_validation_token():
-    (record,) = train(horizon(horizons=[1]))
-    run = Pretraining(plan(horizon(horizons=[1])).runs[0].job, torch.device("cpu"), Ranks())
+@pytest.mark.parametrize("targets", [10**9, 101])
+def test_the_result_is_the_mean_over_every_validation_token_up_to_the_limit(targets):
+    (record,) = train(study := horizon(horizons=[1], evaluation_tokens=targets))
+    run = Pretraining(plan(study).runs[0].job, torch.device("cpu"), Ranks())
     run.model.load_state_dict(
         load_file(f"results/store/weights/{record.identity}/weights.safetensors")
     )
-    stream = torch.frombuffer(
-        bytearray((run.data / "validation.bin").read_bytes()), dtype=torch.int16
-    )
+    (path,) = run.data.glob("*/validation.bin")
+    stream = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.int16)[: targets + 1]
     losses = []
     for inputs, targets in zip(stream[:-1].split(16), stream[1:].split(16), strict=True):
         logits = run.model.embed_tokens(run.model(inputs[None].long()))[0]

@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -7,15 +6,14 @@ from pathlib import Path
 
 import pytest
 
+import studies
 from studies import ROOT, horizon, identities, oom, train, trunkline, write
 
 STUDY = ("--configfile", "study.yaml")
 
 
 def as_json(*arguments):
-    done = trunkline(*arguments, *STUDY, "--json")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return studies.as_json(*arguments, *STUDY)
 
 
 def test_plan_counts_only_what_is_left_to_train():

@@ -6,14 +6,19 @@ import torch
 from studies import horizon, job_file, oom, prepared, train, variants
 from trunkline.store.rates import known_rate
 from trunkline.tables.variants import compare
+from trunkline.train.pretrain import Pretraining
+from trunkline.train.ranks import Ranks
 from trunkline.worker.runner import run_job
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_deterministic_chain_equals_the_run_from_scratch(precision):
-    settings = {"deterministic": True, "precision": precision}
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"precision": "bf16"}, {"precision": "bf16", "methods": "awc4", "compile": True}],
+)
+def test_a_deterministic_chain_equals_the_run_from_scratch(settings):
+    settings = settings | {"deterministic": True}
     _, chained = train(horizon(**settings), device="cuda")
     (alone,) = train(horizon(horizons=[2], **settings), device="cuda", store="other")
     assert chained.result["start_tokens"] > alone.result["start_tokens"] == 0
@@ -24,6 +29,19 @@ def test_a_deterministic_chain_equals_the_run_from_scratch(precision):
 def test_the_losses_agree(precision):
     (pair,) = train(variants({"precision": precision, "packing": True}), device="cuda")
     assert compare(pair.result["a"], pair.result["b"], {precision})["verdict"] == "agrees"
+
+
+@pytest.mark.parametrize("method", ["sync", "awc4"])
+def test_a_step_never_makes_the_host_wait(method):
+    job = prepared(horizon(methods=method, precision="bf16"), device="cuda").runs[0].job
+    run = Pretraining(job, torch.device("cuda"), Ranks())
+    run.trainer.update(run.batches(1))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run.trainer.update(run.batches(2))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert run.trainer.diverged_at() is None
 
 
 def test_a_pilot_passes_and_measures():

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -5,41 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
-from trunkline.data.split import Split
 
-from studies import CORPUS, OUTSIDE, horizon, job_file, plan, prepared, train, trunkline
+from corpora import splits, write_rows
+from studies import CORPUS, OUTSIDE, TEXTS, horizon, job_file, plan, prepared, train, trunkline
 from trunkline.data import stream
+from trunkline.data.blocks import Block, first_training_text
 from trunkline.data.prepare import prepare
-from trunkline.data.stream import Samples, map_tokens, windows
+from trunkline.data.stream import Part, Samples, Stream, windows
 from trunkline.errors import InputError
 from trunkline.plan.files import stdlib_files
-
-TEXTS = [json.loads(line)["text"] for line in CORPUS.read_text(encoding="utf-8").splitlines()]
-
-
-def splits(*files, **data):
-    """The documents of the training and validation streams, decoded."""
-    planned = prepared(
-        horizon(data={"files": list(map(str, files)), "allow_repeats": True, **data})
-    )
-    recipe = planned.runs[0].job.recipe.data
-    path = planned.store.tokenizer_path(recipe.tokenizer.identity) / "tokenizer.json"
-    tokenizer = Tokenizer.from_file(str(path))
-    found = []
-    for name in ("train", "validation"):
-        tokens = map_tokens(planned.store.data_path(recipe.identity), name)
-        assert isinstance(tokens, np.memmap)
-        ends = np.flatnonzero(tokens == tokenizer.token_to_id("<|endoftext|>")) + 1
-        assert ends[-1] == len(tokens)
-        found.append([tokenizer.decode(part.tolist()) for part in np.split(tokens, ends[:-1])])
-    return found
-
-
-def write_rows(name, texts, **options):
-    rows = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
-    Path(name).write_text("".join(rows), **{"encoding": "utf-8"} | options)
-    return name
 
 
 def test_every_document_is_in_one_split_once_and_shuffled():
@@ -56,11 +31,9 @@ def test_copies_of_a_document_never_straddle_the_split():
 
 
 def test_the_tokenizers_sample_is_training_text_of_the_asked_size():
-    split = Split(TEXTS, 0.2)
-    assert split.sample(10**9) == set(split.train.tolist())
-    sample = split.sample(5000)
-    assert sample.isdisjoint(split.validation.tolist())
-    assert 5000 <= sum(len(TEXTS[number].encode()) for number in sample) < 6000
+    blocks = [Block(TEXTS[:20], TEXTS[20:22], {}, False), Block([], TEXTS[22:], {}, True)]
+    assert list(first_training_text(blocks, 10**9)) == TEXTS[20:]
+    assert 5000 <= len("".join(first_training_text(blocks, 5000)).encode()) < 6000
 
 
 @pytest.mark.parametrize(
@@ -107,7 +80,7 @@ def test_a_bad_row_is_named_and_nothing_is_stored(line, message):
     Path("bad.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line + b"\n")
     with pytest.raises(InputError, match=re.escape(message)):
         splits("bad.jsonl")
-    assert not list(Path("results/store").glob("data/*"))
+    assert not list(Path("results/store").glob("data/*/*"))
 
 
 def test_a_corpus_too_small_for_the_vocabulary_is_refused():
@@ -128,12 +101,12 @@ def test_a_corpus_edited_after_planning_is_never_stored():
     write_rows("corpus.jsonl", TEXTS[1:])
     with pytest.raises(InputError, match="changed since the study was planned"):
         prepare(job)
-    assert not list(Path("results/store").glob("[dt]*/*"))
+    assert not list(Path("results/store").glob("[dt]*/*/*"))
 
 
 def test_prepared_data_that_is_cut_short_is_made_again():
     prepared(horizon())
-    (path,) = Path("results/store/data").glob("*/train.bin")
+    (path,) = Path("results/store/data").glob("*/*/train.bin")
     whole = path.read_bytes()
     path.write_bytes(whole[:1000])
     prepared(horizon())
@@ -145,13 +118,21 @@ def test_another_process_with_one_thread_prepares_the_same_bytes(monkeypatch):
     monkeypatch.setenv("RAYON_NUM_THREADS", "1")
     (job,) = plan(horizon(), store="other").to_prepare.values()
     assert trunkline("run", job_file(job)).returncode == 0
-    for path in Path("results/store").glob("[dt]*/*/checksums.json"):
+    for path in Path("results/store").glob("[dt]*/**/checksums.json"):
         assert path.read_bytes() == Path("other", *path.parts[2:]).read_bytes()
+
+
+def counting(length):
+    """In three files, so that windows cross their ends."""
+    Path(name := f"{length}.bin").write_bytes(np.arange(length, dtype="<u2").tobytes())
+    ends = [0, length // 3, length // 2, length]
+    parts = (Part(Path(name), np.dtype("<u2"), 2 * a, b - a) for a, b in itertools.pairwise(ends))
+    return Stream(list(parts))
 
 
 def test_samples_come_once_an_epoch_in_an_order_that_ignores_the_budget(monkeypatch):
     monkeypatch.setattr(stream, "GROUP_SAMPLES", 16)
-    tokens = np.arange(4 * 40 + 3, dtype=np.uint16)
+    tokens = counting(4 * 40 + 3)
     rows = Samples(tokens, 4, seed=1).take(0, 80)
     first, second = rows[:40, 0] // 4, rows[40:, 0] // 4
     assert (np.diff(rows) == 1).all()
@@ -160,13 +141,13 @@ def test_samples_come_once_an_epoch_in_an_order_that_ignores_the_budget(monkeypa
     assert sorted(first[:16]) == list(range(16))
     assert (Samples(tokens, 4, seed=1).take(37, 5) == rows[37:42]).all()
     # Less prepared data changes no whole group.
-    assert (Samples(tokens[: 4 * 33], 4, seed=1).take(0, 32) == rows[:32]).all()
+    assert (Samples(counting(4 * 33), 4, seed=1).take(0, 32) == rows[:32]).all()
     assert (Samples(tokens, 4, seed=2).take(0, 80) != rows).any()
 
 
 @pytest.mark.parametrize("length", [2, 5, 6, 17, 18, 40])
 def test_validation_has_each_token_as_a_target_once(length):
-    batches = windows(np.arange(length, dtype=np.uint16), 4, rows=3)
+    batches = windows(counting(length), 4, rows=3, targets=length - 1)
     assert [t for rows in batches for t in rows[:, 1:].flatten()] == list(range(1, length))
 
 

@@ -15,6 +15,7 @@ from trunkline.data.conversations import conversations
 from trunkline.data.rows import IGNORED, pack
 from trunkline.errors import InputError
 from trunkline.plan.jobs import SourceFile
+from trunkline.store.prepared import shard_path
 from trunkline.tables.variants import compare
 from trunkline.train.causal_lm import check_head
 from trunkline.train.finetune import Finetuning, sketch
@@ -35,7 +36,7 @@ CHANGES = {
 def arm(name="b", **change):
     planned = prepared(variants(change))
     recipe = planned.runs[0].job.recipe.arm(name)
-    data = planned.store.data_path(recipe.data.identity)
+    data = shard_path(planned.store.data_path(recipe.data.identity), 0)
     return Finetuning(recipe, data, torch.device("cpu"), "study.yaml")
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+from corpora import streams
 from project import Project
 from studies import (
     CHAT,
-    CORPUS,
+    TEXTS,
     horizon,
     job_file,
     plan,
@@ -21,7 +22,6 @@ from studies import (
     write,
 )
 from trunkline.data.rows import ChatRows
-from trunkline.data.stream import map_tokens
 from trunkline.errors import InputError
 from trunkline.plan.hub import Pins
 from trunkline.plan.tasks import Tasks
@@ -55,11 +55,9 @@ def test_a_hub_tokenizer_is_pinned_once_and_gives_transformers_tokens(monkeypatc
     (record,) = train(with_gpt2())
     (commit,) = json.loads(Path("trunkline.lock").read_text()).values()
     assert record.recipe["data"]["tokenizer"] == {"hub": GPT2, "revision": commit}
-    (folder,) = Path("results/store/data").iterdir()
-    stream = [token for name in ("train", "validation") for token in map_tokens(folder, name)]
+    stream = [token for part in streams(plan(with_gpt2())) for token in part]
     peer = AutoTokenizer.from_pretrained(GPT2)
-    texts = [json.loads(line)["text"] for line in CORPUS.read_text(encoding="utf-8").splitlines()]
-    assert sorted(stream) == sorted(t for text in texts for t in [*peer.encode(text), 50_256])
+    assert sorted(stream) == sorted(t for text in TEXTS for t in [*peer.encode(text), 50_256])
 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     done = trunkline("plan", "--configfile", "study.yaml", "--json")
@@ -88,7 +86,7 @@ def test_a_name_that_is_no_repository_is_refused():
 def test_a_chat_templates_assistant_turns_are_the_targets():
     need(SMOL)
     prepared(from_hub(SMOL))
-    (folder,) = Path("results/store/data").iterdir()
+    (folder,) = Path("results/store/data").glob("*/*")
     decode = AutoTokenizer.from_pretrained(SMOL).decode
     taught = [decode(row[row >= 0]) for row in ChatRows(folder, 512, False, 0).take(0, 48).targets]
     rows = [json.loads(line)["messages"] for line in CHAT.read_text(encoding="utf-8").splitlines()]
@@ -98,12 +96,13 @@ def test_a_chat_templates_assistant_turns_are_the_targets():
 
 def test_after_the_fetch_step_a_pair_needs_no_network(monkeypatch, tmp_path):
     need(GPT2)
-    tasks = Tasks(plan(from_hub(GPT2, steps=1, batch_size=1, max_length=32)), Site())
+    planned = plan(from_hub(GPT2, steps=1, batch_size=1, max_length=32))
+    tasks = Tasks(planned, Site())
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty cache"))
     for task in tasks.by_identity.values():
         monkeypatch.setenv("HF_HUB_OFFLINE", "0" if task.stage == "fetch" else "1")
         done = trunkline("run", job_file(task.jobs[0]))
         assert done.returncode == 0, done.stderr
-    result = tasks.plan.store.read(task.identity).result
+    result = planned.store.read(task.identity).result
     assert compare(result["a"], result["b"], {"fp32"})["verdict"] == "agrees"
     assert result["b"]["losses"][0] < 8  # A model that was not loaded would be at 10.8.

@@ -2,11 +2,17 @@
 
 import pytest
 
+from project import Project
+from studies import ROOT
 from trunkline.analysis.pairs import by_configuration, sign_test
+from trunkline.analysis.reproduction import reproduction_table
 from trunkline.analysis.scaling import fit_table
 from trunkline.analysis.summary import oom_section
+from trunkline.analysis.sweep import sweep_tables
 from trunkline.analysis.winners import winners
+from trunkline.plan.planner import make_plan, read_study
 from trunkline.tables.published import published_tables
+from trunkline.tables.published_recipe import is_published
 
 TABLES = published_tables()
 WINNERS = {
@@ -58,6 +64,43 @@ def test_the_floors_swap_without_the_shortest_horizon():
     floors = fit_table(runs, winners(runs)).set_index("method")["E_without_shortest"]
     assert floors["awc8"] == pytest.approx(3.111, abs=1e-3)
     assert floors["awc8"] < floors["sync"]
+
+
+def test_the_comparison():
+    rows = sweep_tables(TABLES["horizon_runs"])["horizon_comparison"]
+    assert list((1 / rows["token_speedup"]).agg(["min", "max"]).round(2)) == [1.20, 1.25]
+    assert list(rows[["matched_a_lower", "matched_configs"]].sum()) == [88, 90]
+    assert (rows["gap_low"] > 0).all()
+
+
+def test_the_full_study_costs_what_the_published_grid_does_and_plans_offline(tmp_path):
+    project, full = Project.create(tmp_path / "full"), ("--configfile", "config/full.yaml")
+    dry = project.call("snakemake", "-n", *full, HF_HUB_OFFLINE="1")
+    assert (dry.returncode, dry.stdout.count(": train ")) == (0, 198)
+    assert "warning" not in dry.stdout
+    study = make_plan(*read_study([ROOT / "config/full.yaml"], {"horizon": {"prune": "none"}}))
+    assert list(study.sections["horizon"].cost().values()) == [
+        *(990, 0, 751_473_524_736, 1_696_758_497_280)
+    ]
+    assert all(is_published(run.job.recipe.plain()) for run in study.runs)
+    for change in ({"batch_size": 64}, {"evaluation_tokens": 10**6}, {"schedule": "cosine"}):
+        other = make_plan(*read_study([ROOT / "config/full.yaml"], {"horizon": change}))
+        assert not is_published(other.runs[0].job.recipe.plain())
+
+
+@pytest.mark.parametrize("same_recipe", [True, False])
+def test_only_runs_of_the_published_recipe_are_compared_by_value(same_recipe):
+    runs = TABLES["horizon_runs"].query("horizon == 160").assign(published_recipe=same_recipe)
+    # Turned round, so that this study finds the opposite.
+    runs["loss"] += 0.001 + 0.5 * (runs["method"] == "sync")
+    tables = sweep_tables(runs := runs.iloc[::-1]) | {"horizon_runs": runs}
+    claims = reproduction_table(["horizon"], tables.get).set_index("claim")
+    by_value = claims.loc[claims["comparable"] == "value", "verdict"]
+    assert list(by_value) == (["differs"] * 36 + ["agrees"] * 36) * same_recipe
+    assert list(claims.loc["sync reaches a lower loss than awc8"]) == [
+        *("at 5 of 5 horizons", "at 0 of 1 horizons", "direction only", "opposite direction")
+    ]
+    assert claims.loc["sync: the best loss falls with the horizon", "verdict"] == "not tested"
 
 
 def test_oom_pairs():

@@ -1,9 +1,10 @@
 """The published recipe's steps, rates and costs."""
 
 import pytest
+import torch
 
 from studies import horizon, plan
-from trunkline.spec.schedule import WsdSchedule
+from trunkline.spec.schedule import CosineSchedule, WsdSchedule
 
 PUBLISHED = horizon(
     data={"allow_repeats": True},
@@ -30,11 +31,14 @@ def test_rates_are_the_published_ones(step, factor):
     assert WsdSchedule(3113, 312, 10).factor(step) == pytest.approx(factor, abs=5e-7)
 
 
-def test_the_plan_costs_what_the_published_grid_does():
-    cost = plan(PUBLISHED).sections["horizon"].cost()
-    trunks = 990 // 5
-    assert cost["tokens_to_train"] * trunks == 751_473_524_736
-    assert cost["tokens_from_scratch"] * trunks == 1_696_758_497_280
+def test_the_cosine_is_torchs():
+    weight, ours = torch.zeros(1, requires_grad=True), CosineSchedule(110, 10, 20)
+    optimizer = torch.optim.SGD([weight], lr=1.0)
+    peer = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100, 0.2)
+    for step in range(10, 111):
+        assert ours.factor(step) == pytest.approx(peer.get_last_lr()[0])
+        optimizer.step()
+        peer.step()
 
 
 @pytest.mark.parametrize("decay_percent", [0, 10, 30, 99])

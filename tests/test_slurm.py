@@ -42,6 +42,16 @@ def test_three_sections_finish_on_the_unedited_profile_with_the_local_losses(sit
         assert 1000 <= int(job["MinMemoryNode"].removesuffix("M")) <= 2500
 
 
+def test_a_pruned_sweep_goes_through_its_stages_as_it_does_here(site):
+    study = horizon(grid={"lr": [0.01, 1e12]}, prune="lr_ceiling")
+    site.configure(study, runs_per_job=2, pilot=False)
+    site.start(RUNS)
+    local = sorted(map(outcome, train(study)))
+    site.finish()
+    assert site.outcomes() == local
+    assert (len(site.table("horizon_runs")), len(site.jobs("train"))) == (3, 2)
+
+
 def test_ranks_on_two_nodes_under_a_head_job_equal_ranks_on_this_machine(site):
     study = horizon(ranks=2)
     site.configure(study, gpus_per_node=1, runs_per_job=2, max_memory_mb=1100)

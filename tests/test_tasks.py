@@ -50,7 +50,7 @@ def test_what_comes_from_the_hub_is_fetched_first():
 
 def test_run_time_follows_the_measured_rate_and_the_sites_limit():
     planned, site = plan(horizon(horizons=[1])), Site(pilot=False, max_minutes=600)
-    (task,) = Tasks(planned, site).training("horizon")
+    (task,) = Tasks(planned, site).training["horizon"]
     hour = {"tokens_per_second": 48 * 64 / 3000, "evaluation_seconds": 600}
     save_rate(planned.store, task.jobs[0].rate_key, hour | {"memory_mb": 5000, "source": ""})
     asked = [resources(task, planned, site, attempt, False) for attempt in (1, 2, 4)]
@@ -61,7 +61,7 @@ def test_run_time_follows_the_measured_rate_and_the_sites_limit():
 def test_ranks_spread_evenly_over_nodes():
     planned = plan(horizon(ranks=8, batch_size=8), device="cuda")
     site = Site(gpu_type="a100")
-    task = Tasks(planned, site).training("horizon")[0]
+    task = Tasks(planned, site).training["horizon"][0]
     asked = resources(task, planned, site, 1, False)
     assert (asked["nodes"], asked["tasks"], asked["gres"]) == (2, 2, "gpu:a100:4")
     with pytest.raises(InputError, match="8 ranks do not divide evenly over 3 nodes"):

@@ -16,6 +16,7 @@ COLUMNS = {
     "horizon_fit": "method E A alpha alpha_low alpha_high holdout_error",
     "variants": "variant seed status_a status_b max_loss_gap median_loss_gap peak_ratio time_ratio "
     "verdict",
+    "reproduction": "claim published ours comparable verdict",
     "oom_pairs": " ".join(pd.read_csv(ROOT / "resources/published/oom_pairs.csv").columns),
 }
 
@@ -38,6 +39,12 @@ def test_every_target_of_the_contract_is_there(project, folder):
         assert b"/FontFile2" in (results / "figures" / f"{name}.pdf").read_bytes()
         assert (results / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         assert f"figures/{name}.png" in (results / "summary.md").read_text()
+
+
+def test_the_sweeps_other_figures_are_there(project):
+    for name in ("figures/horizon_lr", "figures/horizon_curves", "published/figures/horizon_lr"):
+        assert b"/FontFile2" in (project.root / "results" / f"{name}.pdf").read_bytes()
+    assert "only the direction" in (project.root / "results/summary.md").read_text()
 
 
 def test_loss_falls_with_the_horizon(project):

@@ -139,7 +139,7 @@ def test_hours_come_from_a_guess_then_a_pilot_then_a_run_with_evaluation_include
 
 def test_a_pilot_finds_damaged_data():
     job = prepared(horizon()).runs[0].job.as_pilot()
-    (stream,) = STORE.glob("data/*/train.bin")
+    (stream,) = STORE.glob("data/*/*/train.bin")
     stream.write_bytes(stream.read_bytes()[::-1])
     done = trunkline("run", job_file(job))
     assert done.returncode == 2
