@@ -32,6 +32,9 @@ bench: setup
 	$(BIN)/python benchmarks/workflow_times.py
 	$(BIN)/python benchmarks/interval_coverage.py
 	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/race_regret.py
+	$(BIN)/python benchmarks/race_on_real_runs.py
+	$(BIN)/python benchmarks/preparation.py
 
 # Torch is chosen once. To choose again, delete .venv.
 $(VENV)/.torch:

@@ -3,12 +3,15 @@
 import numpy as np
 
 from trunkline.analysis.fit import Array, Curve, Fit
+from trunkline.analysis.joint import JointFit, Surface
 
 TOKENS = 20_403_520 * np.array([20.0, 40, 80, 120, 160])
 TRUTH = Curve(3.15, 1800.0, 0.42)
 SWEEPS = 2000
 OWN_SD, SHARED_SD = 0.002, 0.004
 NOISES = ("independent", "shared shift", "shared slope", "walk along the trunk")
+SURFACE = Surface(1.7, 400.0, 0.34, 410.0, 0.28)
+JOINT_SWEEPS = 100
 
 
 def noise(kind: str, seeds: int, generator: np.random.Generator) -> Array:
@@ -29,6 +32,21 @@ def coverage(kind: str, seeds: int) -> Array:
     return hits / SWEEPS
 
 
+def joint_coverage(sizes: int, shared_sd: float) -> Array:
+    """Of alpha and beta, with five horizons for each size, and noise that a size's runs share."""
+    generator, hits = np.random.default_rng(1), np.zeros(2)
+    params = np.repeat(np.geomspace(1e7, 1e9, sizes), 5)
+    tokens = params * np.tile([10, 20, 40, 80, 160], sizes)
+    for _ in range(JOINT_SWEEPS):
+        errors = generator.normal(0, OWN_SD, len(params))
+        errors += np.repeat(generator.normal(0, shared_sd, sizes), 5)
+        fit = JointFit(params, tokens, SURFACE(params, tokens) + errors, False, "huber")
+        for at, name in enumerate(("alpha", "beta")):
+            low, high = fit.interval([getattr(other, name) for other in fit.resampled])
+            hits[at] += low <= getattr(SURFACE, name) <= high
+    return hits / JOINT_SWEEPS
+
+
 if __name__ == "__main__":
     for kind in NOISES:
         for seeds in (1, 2, 3):
@@ -36,3 +54,6 @@ if __name__ == "__main__":
             print(
                 f"{kind:21} {seeds} seed(s)  alpha {alpha:.1%}  longest horizon's loss {band:.1%}"
             )
+    for sizes, shared_sd in ((3, 0), (5, 0), (5, SHARED_SD)):
+        alpha, beta = joint_coverage(sizes, shared_sd)
+        print(f"{sizes} sizes, shared sd {shared_sd}  alpha {alpha:.0%}  beta {beta:.0%}")

@@ -11,8 +11,8 @@ from trunkline.tables.horizon import by_line, compared_columns, matching, tuned_
 
 HISTORY = "history.safetensors"
 # Each point is the mean over some steps. A short run has fewer.
-POINTS = {"trunk": 200, "decay": 10}
-FEWEST_STEPS = 5
+POINTS = {"trunk": 100, "decay": 8}
+FEWEST_STEPS = 10
 
 
 def _points(losses: "pd.Series[float]", part: str) -> list[tuple[int, float]]:

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from trunkline.analysis.winners import tuning_runs
 from trunkline.figures.axes import legend, legend_height, log_axis
-from trunkline.figures.style import GREY, RED, figure, nth_look, wrap
+from trunkline.figures.style import GREY, RED, Look, figure, looks, nth_look, wrap
 from trunkline.tables.horizon import by_line, line_label, matching, tuned_columns
 
 PANELS_ACROSS = 5
@@ -25,20 +25,23 @@ def draw_rates(runs: pd.DataFrame, best: pd.DataFrame, stem: Path) -> None:
     runs = runs.assign(curve=[_describe(run, others) for run in runs.to_dict("records")])
     curves = list(runs.sort_values(others)["curve"].unique())
     lines = [(names, line, sorted(set(line["horizon"]))) for names, line in by_line(runs)]
+    # A lone curve can have its method's colour.
+    own = looks([names for names, *_ in lines])
+    styles = [{c: nth_look(n) if others else look for n, c in enumerate(curves)} for look in own]
     across = min(PANELS_ACROSS, max(len(horizons) for *_, horizons in lines))
     rows = [
-        (names, line, horizons[first : first + across])
-        for names, line, horizons in lines
+        (names, line, horizons[first : first + across], style)
+        for (names, line, horizons), style in zip(lines, styles, strict=True)
         for first in range(0, len(horizons), across)
     ]
     with figure(stem, 0.6 + 1.75 * len(rows) + legend_height(curves), runs) as canvas:
         grid = canvas.subplots(len(rows), across, squeeze=False)
-        for axes, (names, line, shown) in zip(grid, rows, strict=True):
+        for axes, (names, line, shown, style) in zip(grid, rows, strict=True):
             for axis, horizon in zip(axes, shown, strict=False):
                 stage, later = line[line["horizon"] == horizon], line[line["horizon"] > horizon]
                 following = later[later["horizon"] == later["horizon"].min()]
                 winner = matching(best, names | {"horizon": horizon})
-                _draw_stage(axis, stage, following, winner, curves)
+                _draw_stage(axis, stage, following, winner, style)
                 log_axis(axis, line["lr"], 2.5 if across > 3 else 5)
                 axis.set_title(f"horizon {horizon:g}")
             for axis in axes[len(shown) :]:
@@ -61,14 +64,14 @@ def _draw_stage(
     stage: pd.DataFrame,
     following: pd.DataFrame,
     winner: pd.DataFrame,
-    curves: list[str],
+    styles: dict[str, Look],
 ) -> None:
     # A mean over other seeds than its neighbour's would show their luck as an effect of the lr.
     seeds = stage.groupby("seed").size()
     shared = stage[stage["seed"].isin(seeds.index[seeds == seeds.max()])]
     going_on = set(zip(following["curve"], following["lr"], strict=True))
     for curve, own in shared.groupby("curve"):
-        look = nth_look(curves.index(str(curve)))
+        look = styles[str(curve)]
         means = own.groupby("lr")["loss"].mean(skipna=False)
         axis.plot(own["lr"], own["loss"], ".", color=look.colour, alpha=0.3, ms=2.5, mew=0)
         axis.plot(means, linewidth=0.8, **look.line)
