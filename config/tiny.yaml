@@ -1,4 +1,4 @@
-# The smallest study that still goes through every rule. CI runs it.
+# A small study of all three kinds. CI runs it.
 demonstration: true
 published: true
 

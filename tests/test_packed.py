@@ -16,7 +16,7 @@ from trunkline.train.pretrain import Pretraining
 from trunkline.train.ranks import Ranks
 
 CPU = torch.device("cpu")
-SETTINGS = {"beta1": 0.8, "beta2": 0.95, "weight_decay": 0.3, "clip": 0.8, "eps": 1e-5}
+SETTINGS = {"beta1": 0.8, "beta2": 0.95, "weight_decay": 0.3, "clip": 1.2, "eps": 1e-5}
 # Whom worker i of n averages with at step t, counted from 0.
 PEERS = {
     "exponential": lambda i, n, t: [i, (i - 2 ** (t % {4: 2, 6: 3, 8: 3}[n])) % n],
@@ -68,7 +68,7 @@ def test_packed_workers_match_a_loop_over_separate_models(kind, count, topology,
             model.zero_grad()
             logits = model.embed_tokens(model(rows[i::count, :-1]))
             torch.nn.functional.cross_entropy(logits.mT, rows[i::count, 1:]).backward()
-            clipped.add(float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.8)) > 0.8)
+            clipped.add(float(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.2)) > 1.2)
         if kind == "awc":
             mix(step)
         for optimizer in optimizers:
