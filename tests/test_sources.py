@@ -15,6 +15,7 @@ from pyarrow import parquet
 
 from corpora import decoded, rows, splits, streams, write_rows
 from studies import CORPUS, TEXTS, horizon, identities, job_file, outcome, plan, prepared, train
+from trunkline import progress
 from trunkline.data import dataset, shards, shuffle, stream
 from trunkline.errors import InputError, OutOfTimeError
 from trunkline.plan import jobs
@@ -154,6 +155,14 @@ def test_the_size_of_a_shard_is_no_part_of_a_local_stream(request):
     request.getfixturevalue("small_shards")
     assert [part.tolist() for part in streams(prepared(study))] == [part.tolist() for part in whole]
     assert len(shard_files()) > 10
+
+
+def test_progress_is_reported_while_there_are_only_validation_shards(
+    small_shards, monkeypatch, capsys
+):
+    monkeypatch.setattr(progress, "REPORT_SECONDS", 0)
+    prepared(horizon(data={"validation_fraction": 0.3, "allow_repeats": True}, horizons=[1e6]))
+    assert re.search(r"tokens 0/.* time left unknown", capsys.readouterr().out)
 
 
 def test_fetched_text_is_tokenized_without_the_dataset(small_shards):

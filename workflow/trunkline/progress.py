@@ -16,6 +16,12 @@ def say(message: str) -> None:
     print(f"[{time.strftime('%H:%M:%S')}] {message}", flush=True)
 
 
+def time_left(seconds: float | None) -> str:
+    if seconds is None or seconds > timedelta.max.total_seconds() / 2:
+        return "time left unknown"
+    return f"{timedelta(seconds=round(seconds))} left"
+
+
 class Progress:
     """Counts from `start` to `total`, with a line at most every few seconds and one at the end."""
 
@@ -31,15 +37,15 @@ class Progress:
             return
         self.reported = time.monotonic()
         rate = (done - self.start) / max(self.reported - self.began, 1e-9)
-        left = timedelta(seconds=round((self.total - done) / max(rate, 1e-9)))
-        parts = [f"{self.unit} {done:,}/{self.total:,}", detail, f"{rate:,.1f}/s", f"{left} left"]
+        left = (self.total - done) / rate if rate > 0 else None if done < self.total else 0.0
+        parts = [f"{self.unit} {done:,}/{self.total:,}", detail, f"{rate:,.1f}/s", time_left(left)]
         say("  ".join(part for part in parts if part))
         if name := os.environ.get(FILE_VARIABLE):
             at = {
                 "unit": self.unit,
                 "done": done,
                 "total": self.total,
-                "seconds_left": left.total_seconds(),
+                "seconds_left": left,
             }
             with suppress(OSError):
                 Path(f"{name}.new").write_text(json.dumps(at))

@@ -1,7 +1,6 @@
 """`trunkline status`."""
 
 from collections import Counter
-from datetime import timedelta
 from typing import Any
 
 import typer
@@ -10,6 +9,7 @@ from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, 
 from trunkline.plan.jobs import Job, PretrainJob
 from trunkline.plan.planner import make_plan
 from trunkline.plan.section import Section
+from trunkline.progress import time_left
 from trunkline.store.attempts import attempts
 from trunkline.store.store import Store
 
@@ -51,8 +51,7 @@ def _line(job: dict[str, Any]) -> str:
         return f"{line}\n{'':10}{job['cause']}\n{'':10}log: {job['log'] or 'none'}"
     if not (at := job["progress"]):
         return f"{line}: starting"
-    left = timedelta(seconds=round(at["seconds_left"]))
-    return f"{line}: {at['unit']} {at['done']:,}/{at['total']:,}, {left} left"
+    return f"{line}: {at['unit']} {at['done']:,}/{at['total']:,}, {time_left(at['seconds_left'])}"
 
 
 def status(
