@@ -7,6 +7,7 @@ import json
 import math
 import operator
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from trunkline.tables.numbers import MISSING, parse_number, parse_numbers
 from trunkline.textfile import read_text
 
 DELIMITERS = "\t;,|"
+# A title may stand above the column names.
+HEAD_LINES = 20
 TESTS: dict[str, Callable[[Any, Any], Any]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -123,12 +126,22 @@ class Foreign:
         return replace(self, cells=self.cells[kept])
 
 
-def _delimited(text: str, origin: str) -> Rows:
-    lines = text.split("\n")
+def _head(lines: list[str]) -> tuple[int, str | None]:
+    """The line of column names, which is the first with two, and what separates them."""
     # Excel can open a file with a line that names the delimiter.
-    start = next((n for n, line in enumerate(lines) if not re.match(r"\s*$|# |sep=.$", line)), 0)
-    bare = re.sub(r'"[^"]*"', "", lines[start])
-    if not bare.count(delimiter := max(DELIMITERS, key=bare.count)):
+    top = [n for n, line in enumerate(lines[:HEAD_LINES]) if not re.match(r"\s*$|# |sep=.$", line)]
+    for number in top:
+        bare = re.sub(r'"[^"]*"', "x", lines[number])
+        delimiter = max(DELIMITERS, key=bare.count)
+        if sum(bool(cell.strip()) for cell in bare.split(delimiter)) > 1:
+            return number, delimiter
+    return min(top, default=0), None
+
+
+def _delimited(text: str, origin: str) -> Rows:
+    lines = ["" if line.startswith("```") else line for line in text.split("\n")]
+    start, delimiter = _head(lines)
+    if delimiter is None:
         return [(n, line.split()) for n, line in enumerate(lines, 1) if n > start]
     body = io.StringIO("\n".join(lines[start:]))
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
@@ -159,7 +172,7 @@ def _records(text: str, origin: str) -> Rows:
 
 
 def read_foreign(path: Path) -> Foreign:
-    origin, text = str(path), read_text(path)
+    origin, text = str(path), unicodedata.normalize("NFKC", read_text(path))
     is_json = bool(re.match(r'\s*(\[\s*[{\]]|\{\s*")', text))
     unit = "record" if is_json else "line"
     rows = [
