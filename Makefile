@@ -19,7 +19,7 @@ run: setup
 setup: $(VENV)/.installed
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 lint: $(VENV)/.linters
 	$(BIN)/ruff check .

@@ -175,6 +175,11 @@ def test_a_column_can_be_compared_or_tuned():
     assert [list(line.mean) for line in fitted(content, tuned=["mix"])] == [[4, 3]]
 
 
+def test_a_horizon_is_one_point_however_its_batches_round_it():
+    (line,) = fitted("horizon,batch_size,tokens,loss\n1,4,100,4\n1,8,104,5\n2,4,200,4\n2,8,208,3\n")
+    assert (list(line.tokens), list(line.mean)) == ([100, 208], [4, 3])
+
+
 def test_too_few_points_are_drawn_and_get_no_fit():
     Path("two.csv").write_text("method,tokens,loss\n_$x_{1$,1,4\n_$x_{1$,2,3\nfailed,1,\n")
     two, failed = as_json("fit", "two.csv", "-o", "two.png")["fits"]

@@ -30,10 +30,9 @@ def _runs(recorded: Recorded, decay_percent: int) -> pd.DataFrame:
     table, runs = recorded.table, recorded.runs
     if "lr" not in recorded.tuned:
         table.require(None, "", ["lr"])
-    horizon, fork = (table.find(None, "", [name]) for name in ("horizon", "fork_tokens"))
+    fork = table.find(None, "", ["fork_tokens"])
     runs = runs.assign(
         lr=table.positive(recorded.used["lr"]),
-        horizon=table.positive(horizon) if horizon else runs["tokens"],
         fork=table.numbers(fork).fillna(0) if fork else _forks(runs["tokens"], decay_percent),
     )
     keys = ["group", "horizon", *recorded.tuned, "seed"]

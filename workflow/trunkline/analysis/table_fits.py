@@ -20,7 +20,7 @@ def _winning(runs: pd.DataFrame, tuned: list[str]) -> pd.DataFrame:
     repeat = runs.groupby([*POINT, *tuned, "seed"]).cumcount().astype(str)
     runs = runs.assign(seed=runs["seed"].astype(str) + "/" + repeat, one="")
     won = [runs.iloc[:0]]
-    for _, stage in runs.groupby(POINT):
+    for _, stage in runs.groupby(["params", "horizon"]):
         for config in mean_losses(stage, keys := [*tuned, "one"])[keys].head(1).to_dict("records"):
             won.append(matching(stage, {str(key): value for key, value in config.items()}))
     return pd.concat(won).dropna(subset="loss")
@@ -48,6 +48,8 @@ def table_fits(
         notes = [f"{failed} of {len(runs)} rows have no loss"] * bool(failed)
         if won["params"].nunique() > 1:
             notes += [f'rows of one size and budget differ in "{mixed}"'] * bool(mixed)
+            if won["params"].nunique() == 2 and not shared:
+                notes.append("try --shared-exponent, or --group with the column of sizes")
             if "seed" in recorded.used:
                 won = won.groupby(POINT)["loss"].mean().reset_index()
             yield Sizes(names, won, shared, objective), notes

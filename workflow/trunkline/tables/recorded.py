@@ -41,7 +41,7 @@ class Choice:
 @dataclass(frozen=True)
 class Recorded:
     table: Foreign
-    # With group, params, tokens, seed and loss, and then the tuned settings. NaN is a failed run.
+    # With group, params, tokens, horizon, seed, loss and the tuned settings. NaN is a failed run.
     runs: pd.DataFrame
     tuned: list[str]
     # The table's own columns that `runs` was made from, by our name.
@@ -103,6 +103,9 @@ def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recor
     ):
         if name in used:
             runs[name] = read(used[name])
+    # Batches of different sizes round one horizon to different numbers of tokens.
+    horizon = table.find(None, "", ["horizon"])
+    runs["horizon"] = table.positive(horizon) if horizon else runs["tokens"]
     runs["loss"] = _losses(table, used["loss"])
     settings = {TUNED_NAMES[plain_name(column)]: column for column in table.like(list(TUNED_NAMES))}
     tuned = {name: settings[name] for name in SETTING_COLUMNS.values() if name in settings}
