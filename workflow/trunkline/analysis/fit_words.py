@@ -33,6 +33,7 @@ def _surface(fit: Row) -> Iterator[str]:
     if ends := interval(fit, "alpha"):
         beta = f"{fit['beta']:.3f}{interval(fit, 'beta')}"
         yield f"Alpha is {fit['alpha']:.3f}{ends}, and beta {beta}."
+        yield "Those intervals are too narrow if the runs of one size share an error."
     yield (
         f"{fit['flops']:.3g} FLOPs are best spent on {fit['optimal_params']:.3g} parameters"
         f"{interval(fit, 'optimal_params', '.3g')} and {fit['optimal_tokens']:.3g} tokens, for a "
