@@ -37,7 +37,11 @@ def fitted(content, **columns):
 
 def test_the_published_sweep_with_a_prediction_and_a_figure():
     table = ROOT / "resources/published/horizon_runs.csv"
-    sync, awc8 = as_json("fit", table, "--at-tokens", "10B", "-o", "my.fit.pdf")["fits"]
+    result = as_json("fit", table, "--at-tokens", "10B", "-o", "my.fit.pdf")
+    ratios = [row["tokens_to_match"] / row["tokens"] for row in result["matches"]]
+    assert [min(ratios), max(ratios)] == pytest.approx([1.20, 1.25], abs=0.005)
+    sync, awc8 = result["fits"]
+    assert (sync["lr_optima"], sync["lr_exponent"] < 0) == (2, True)
     assert (sync["group"], awc8["group"]) == ("sync", "awc8")
     found = [sync["E"], sync["alpha"], awc8["holdout_error"]]
     assert found == pytest.approx([3.146795, 0.422511, 0.002530], abs=1e-6)

@@ -1,5 +1,6 @@
 """`trunkline fit`."""
 
+import itertools
 import math
 import textwrap
 from pathlib import Path
@@ -51,7 +52,7 @@ def fit(
 ) -> None:
     """Fit loss against tokens, and against model size where the table has several."""
     from trunkline.analysis.sizes import Sizes
-    from trunkline.analysis.table_fits import table_fits
+    from trunkline.analysis.table_fits import matches, table_fits
     from trunkline.tables.recorded import Choice, recorded_runs
 
     choice = Choice(tokens, loss, params, seed, group or (), tuned or ())
@@ -64,21 +65,25 @@ def fit(
         flag = "--at-params" if at_params else "--at-flops" if at_flops else "--shared-exponent"
         raise InputError(f"{table}: {flag} needs runs of several sizes, in the column of --params")
     fits = []
-    for line, notes in lines:
+    for line, more in lines:
         joint = isinstance(line, Sizes)
         row = {"group": line.label} | dict.fromkeys([*KEYS, *("B", "beta") * joint])
         row |= line.row(at_flops) if isinstance(line, Sizes) else line.row()
-        row["note"] = "; ".join(filter(None, [row["note"], *notes]))
+        row["note"] = "; ".join(filter(None, [row["note"], *more.pop("notes")]))
+        row |= more
         if line.fit and at_tokens:
             at = (at_params, at_tokens) if joint else (at_tokens,)
             row["prediction"] = line.prediction(*at)
         fits.append(row)
     if figure:
         _draw([line for line, _ in lines], over_sizes, at_tokens, figure)
+    matched = list(matches([line for line, _ in lines if not isinstance(line, Sizes)]))
     if as_json:
-        print_json({"columns": recorded.used | {"group": recorded.groups}, "fits": fits})
+        read = recorded.used | {"group": recorded.groups}
+        print_json({"fits": fits, "matches": matched, "columns": read})
     else:
         _print_fits(fits, recorded.used, recorded.tuned)
+        _print_matches(matched)
 
 
 def _draw(lines: list[Any], over_sizes: list[Any], budget: float | None, path: Path) -> None:
@@ -94,6 +99,17 @@ def _draw(lines: list[Any], over_sizes: list[Any], budget: float | None, path: P
             draw_fits(lines, budget, path)
     except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
         raise InputError(f"--figure: cannot write {path}: {error.strerror}") from None
+
+
+def _print_matches(matched: list[dict[str, Any]]) -> None:
+    known = (row for row in matched if not math.isnan(row["tokens_to_match"]))
+    for (a, b), rows in itertools.groupby(known, lambda row: (row["a"], row["b"])):
+        print(f"\nFor the loss that {a} has at a budget, {b} needs:")
+        for row in rows:
+            ratio, note = row["tokens_to_match"] / row["tokens"], row["note"]
+            print(
+                f"  at {row['tokens']:.3g} tokens, {ratio:.2f} times as many{note and f' ({note})'}"
+            )
 
 
 def _print_fits(fits: list[dict[str, Any]], used: dict[str, str], tuned: list[str]) -> None:
