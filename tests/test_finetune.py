@@ -154,7 +154,7 @@ def test_a_docstring_asks_and_its_function_answers():
         'class A:\n    def twice(self, x):\n        """Double x."""\n        return 2 * x\n\n'
         "def undocumented():\n    pass\n"
     )
-    file = SourceFile(path=Path("module.py"), format="python", sha256="", size=0)
+    file = SourceFile(path=Path("module.py"), format="python", sha256="", size=0, stamp=[])
     assert [turns for _, turns in conversations([file])] == [
         [("user", "Double x."), ("assistant", "def twice(self, x):\n    return 2 * x")]
     ]
@@ -177,7 +177,7 @@ def test_a_bad_conversation_is_named(row, message):
 
 def test_roles_may_be_typed_in_any_case():
     Path("chat.jsonl").write_text('{"messages": [{"role": "User ", "content": "Hi"}]}')
-    file = SourceFile(path=Path("chat.jsonl"), format="jsonl", sha256="", size=0)
+    file = SourceFile(path=Path("chat.jsonl"), format="jsonl", sha256="", size=0, stamp=[])
     assert [turns for _, turns in conversations([file])] == [[("user", "Hi")]]
 
 

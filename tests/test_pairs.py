@@ -24,7 +24,11 @@ SIZED = {
 def pair(**base):
     study = oom(SIZED | base)
     (record,) = train(study)
-    return record.result["a"], record.result["b"], oom_tables([(record, plan(study).runs[0].names)])
+    return (
+        record.result["a"],
+        record.result["b"],
+        oom_tables([(record, plan(study).sections["oom"].rows[0][1])]),
+    )
 
 
 def test_both_arms_give_the_same_weights_and_release_saves_the_pool():

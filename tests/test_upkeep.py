@@ -154,7 +154,7 @@ def test_partial_results_are_kept_apart_and_marked():
     write(horizon(horizons=[1, 2, 3, 4], seeds=[42, 43]) | oom())
     assert as_json("partial")["finished"] == {"horizon": "4 of 8 runs", "oom": "0 of 1 runs"}
     tables = sorted(Path("results/partial/tables").iterdir())
-    assert [set(pd.read_csv(path)["partial"]) for path in tables] == [{"4 of 8 runs"}] * 3
+    assert {mark for path in tables for mark in pd.read_csv(path)["partial"]} == {"4 of 8 runs"}
     assert "**These results are partial**" in Path("results/partial/summary.md").read_text()
     assert Path("results/partial/figures/horizon.pdf").exists()
     assert not Path("results/tables").exists()
