@@ -9,6 +9,8 @@ pytest_plugins = ["slurm"]
 os.environ["SLURM_CONF"] = str(Path(__file__).with_name("no-cluster.conf"))
 for name in ("SLURM_JOB_ID", "SNAKEMAKE_PROFILE"):
     os.environ.pop(name, None)
+# Tests start Python hundreds of times, and each start would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 
