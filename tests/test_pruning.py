@@ -2,11 +2,12 @@
 
 import json
 import runpy
+import shutil
 
 import pandas as pd
 import pytest
 
-from project import RUNS, Project
+from project import FIGURE, RUNS, Project
 from studies import ROOT, as_json, horizon, identities, plan, train, trunkline
 from trunkline.analysis.replay import replays, report
 from trunkline.tables.foreign import read_foreign
@@ -83,10 +84,15 @@ def test_a_fuller_store_changes_no_choice_and_the_plan_is_an_upper_bound(policy)
 def test_a_race_through_snakemake_saves_its_reasons_and_keeps_the_cache(tmp_path):
     project = Project.create(tmp_path / "project")
     grid = {"grid": {"lr": [0.001, 0.01, 1e12]}, "seeds": [1, 2], "horizons": [0.5, 1]}
+    # Snakemake can take an old figure for current while a checkpoint above it is undecided.
+    project.set_study(horizon(seeds=[1], horizons=[0.5]))
+    first, old = project.run(FIGURE), (project.root / FIGURE).read_bytes()
+    shutil.rmtree(project.root / ".snakemake")
     project.set_study(horizon(prune="race", **grid))
-    assert len(project.run("-n")) == 3
+    assert len(project.run("-n")) == 2
     assert "whose results choose the rest" in project.output
-    first = project.run()
+    first += project.run(FIGURE)
+    assert (project.root / FIGURE).read_bytes() != old
     runs, decisions = project.table("horizon_runs"), project.table("horizon_decisions")
     assert len(runs) == len(first) < 12
     dropped = decisions[decisions["decision"] == "dropped"].set_index("lr")["reason"]
@@ -94,7 +100,7 @@ def test_a_race_through_snakemake_saves_its_reasons_and_keeps_the_cache(tmp_path
     won = decisions[decisions["decision"] == "wins"]
     assert list(won["lr"]) == list(project.table("horizon_best")["lr"]) == [0.01, 0.01]
     table = (project.root / RUNS).read_bytes()
-    assert project.run() == []
+    assert project.run(FIGURE) == []
     assert "Nothing to be done" in project.output
     assert project.run(RUNS, "--forceall") == []
 
