@@ -14,7 +14,7 @@ horizon:
   batch_size: 16
   schedule: {warmup_steps: 20, decay_percent: 10}
   methods: [sync, awc8] # synchronous, and eight workers that average with one peer a step
-  horizons: [3, 6, 12, 24, 48] # tokens per parameter
+  horizons: [4, 8, 16, 24, 32] # tokens per parameter: a fifth of the published ones
   grid:
     lr: [0.0025, 0.005, 0.01]
   seeds: [42, 43]
