@@ -92,6 +92,8 @@ def test_an_override_changes_single_keys_and_a_new_source_replaces_the_old():
     overridden = identities(builtin, horizon={"data": {"files": [str(CORPUS)]}, "seeds": ["7"]})
     assert overridden == identities(horizon(seeds=[7]))
     assert list(plan(horizon() | oom(), oom="null").sections) == ["horizon"]
+    unlimited = identities(horizon(evaluation_tokens=9), horizon={"evaluation_tokens": "null"})
+    assert unlimited == identities(horizon())
 
 
 def test_a_warm_up_may_end_at_the_first_fork():

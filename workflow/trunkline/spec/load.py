@@ -104,6 +104,13 @@ def validate(model: type[SpecT], content: Any, origin: str, place: str = "") -> 
         raise InputError(f"{origin}: {_describe(error.errors()[0], place)}") from None
 
 
+def _with_nulls(value: Any) -> Any:
+    """Snakemake hands over the null of `--config oom=null` as text, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: _with_nulls(item) for key, item in value.items()}
+    return None if value in ("null", "Null", "NULL", "~", "") else value
+
+
 def load_study(paths: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
     """The study, and how to name it in a message."""
     content: dict[str, Any] = {}
@@ -112,12 +119,7 @@ def load_study(paths: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Stu
             raise InputError(f'{short_path(path)}: expected a study, with keys such as "horizon"')
         content = overlay(content, layer)
     origin = ", ".join(map(short_path, paths)) + (" with --config" if overrides else "")
-    content = overlay(content, overrides)
-    for section in ("horizon", "variants", "oom"):
-        # Snakemake hands over `--config oom=null` as text.
-        if content.get(section) in ("null", "~", ""):
-            content[section] = None
-    study = validate(Study, content, origin)
+    study = validate(Study, overlay(content, _with_nulls(overrides)), origin)
     if not (study.horizon or study.variants or study.oom or study.published):
         raise InputError(f'{origin}: nothing to do. Add "horizon", "variants" or "oom".')
     return study, origin
