@@ -60,5 +60,7 @@ def fit_sentences(subject: str, fit: Row) -> Iterator[str]:
             f"Over the {fit['lr_optima']} horizons at which the grid brackets it, the best lr goes "
             f"as D^{fit['lr_exponent']:.2f}{interval(fit, 'lr_exponent', '.2f')}."
         )
+    if _has(fit, "lr_exponent_low"):
+        yield "That interval leaves out noise that the horizons share."
     if fit["note"]:
         yield f"Caution: {fit['note']}."
