@@ -100,6 +100,14 @@ def test_resampled_fits_spread_as_much_as_fits_to_fresh_noise():
     assert 0.5 < np.std([other.alpha for other in fits[0].resampled]) / true_spread < 2.5
 
 
+def test_an_exponent_that_the_runs_leave_open_has_no_limit():
+    params, tokens, _ = simulated(np.random.default_rng(0))
+    # Only the smallest model is worse, which any large alpha fits.
+    losses = TRUTH(math.inf, tokens) + 0.3 * (params == params.min())
+    runs = pd.DataFrame({"params": params, "tokens": tokens, "loss": losses})
+    assert Sizes({}, runs).row()["alpha_high"] == math.inf
+
+
 def test_the_best_split_is_the_lowest_loss_at_that_compute():
     def loss(log):
         return TRUTH(math.exp(log), 1e21 / 6 / math.exp(log))

@@ -1,6 +1,7 @@
 """Loss over model sizes and budgets, with the checks that say how far to trust its fit."""
 
 import math
+import operator
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from trunkline.analysis.joint import (
+    EXPONENT_BOUNDS,
     FLOPS_PER_PARAMETER_AND_TOKEN,
     JointFit,
     Objective,
@@ -81,8 +83,14 @@ class Sizes:
             return row
         surface, budget = self.fit.surface, flops or float(self.flops.max())
         row |= vars(surface) | {"objective": self.fit.error, "holdout_error": self.holdout_error}
-        row |= self._with_interval("alpha", lambda other: other.alpha)
-        row |= self._with_interval("beta", lambda other: other.beta)
+        for name in ("alpha", "beta"):
+            row |= self._with_interval(name, operator.attrgetter(name))
+            # An end that the search's own bound has set is no limit.
+            for end, bound, value in zip(
+                ("low", "high"), EXPONENT_BOUNDS, (0.0, math.inf), strict=True
+            ):
+                if math.isclose(row[f"{name}_{end}"], bound):
+                    row[f"{name}_{end}"] = value
         row |= self._with_interval("optimal_params", lambda other: other.optimal(budget)[0])
         params, tokens = surface.optimal(budget)
         row |= {"params_exponent": surface.params_exponent, "flops": budget}

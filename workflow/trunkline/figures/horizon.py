@@ -101,7 +101,11 @@ def _draw_line(
         ends = [tokens[0], tokens[-1], budget or tokens[0]]
         grid = np.geomspace(min(ends), max(ends), 80)
         low, high = fit.band(grid) - base(grid)
+        frame = axis.dataLim.frozen()
         axis.fill_between(grid, low, high, color=colour, alpha=0.15, linewidth=0)
+        if not (residual or budget):
+            # A vague fit's band would flatten the curves. The other panel shows all of it.
+            axis.dataLim.set(frame)
         axis.plot(grid, fit.curve(grid) - base(grid), color=colour, linestyle=look.dashes)
     if fit and budget:
         axis.plot(budget, fit.curve(np.array(budget)), "*", color=colour, markersize=8)

@@ -72,7 +72,7 @@ def looks(lines: Sequence[dict[str, str]]) -> list[Look]:
     colours, found = dict(METHOD_COLOURS), list[Look]()
     for method in (names["method"] for names in lines):
         if method not in colours:
-            others, first = COLOURS[2:], zlib.crc32(method.encode())
+            others, first = (GREEN, PINK, "black"), zlib.crc32(method.encode())
             choices = [others[(first + n) % len(others)] for n in range(len(others))]
             colours[method] = min(choices, key=list(colours.values()).count)
         found.append(Look(colours[method], sum(look.colour == colours[method] for look in found)))
