@@ -100,6 +100,8 @@ def proposed_manifest(wildcards):
 
 @exit_on_error()
 def settle():
+    # Below an undecided checkpoint Snakemake compares nothing, and takes any old file for current.
+    workflow.dag.forcerules.add(workflow.get_rule("prune"))
     launch.settle(lambda number: checkpoints.prune.get(launch=launch.folder.name, number=number))
 
 
