@@ -6,10 +6,9 @@ from safetensors.numpy import load_file
 
 from trunkline.analysis.winners import winning_runs
 from trunkline.store.entries import check_entry
-from trunkline.store.store import Store
+from trunkline.store.store import HISTORY_FILE, Store
 from trunkline.tables.horizon import by_line, compared_columns, matching, tuned_columns
 
-HISTORY = "history.safetensors"
 # Each point is the mean over some steps. A short run has fewer.
 POINTS = {"trunk": 100, "decay": 8}
 FEWEST_STEPS = 10
@@ -27,8 +26,8 @@ def curve_table(runs: pd.DataFrame, best: pd.DataFrame, store: Store) -> pd.Data
         last = won[won["horizon"] == won["horizon"].max()].iloc[0]
         chain = matching(runs, last[keys].to_dict()).dropna(subset="loss")
         for run in chain.to_dict("records"):
-            check_entry(path := store.run_path(run["identity"]), HISTORY)
-            history = load_file(path / HISTORY)["loss"]
+            check_entry(path := store.run_path(run["identity"]), HISTORY_FILE)
+            history = load_file(path / HISTORY_FILE)["loss"]
             tokens = np.arange(1, len(history) + 1) * (run["tokens"] // len(history))
             losses = pd.Series(history, tokens, float)
             parts = {"decay": losses[tokens > run["fork_tokens"]]}

@@ -10,6 +10,7 @@ import pandas as pd
 from trunkline.analysis.pairs import by_configuration
 from trunkline.analysis.prose import Tables, table
 from trunkline.analysis.sweep import sweep_tables
+from trunkline.tables.horizon import by_line
 from trunkline.tables.published import published_tables
 
 COLUMNS = ["claim", "published", "ours", "comparable", "verdict"]
@@ -23,9 +24,8 @@ Finding = tuple[str, Iterable[float]] | None
 
 
 def _best(tables: Tables, method: str) -> list[pd.DataFrame]:
-    best = tables("horizon_best")
-    keys = [name for name in ("method", "model", "optimizer") if name in best]
-    return [own for _, own in best[best["method"] == method].groupby(keys) if len(own) > 1]
+    lines = by_line(tables("horizon_best"))
+    return [own for names, own in lines if names["method"] == method and len(own) > 1]
 
 
 def _falls(method: str, column: str, form: str) -> Callable[[Tables], Finding]:

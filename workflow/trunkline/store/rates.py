@@ -8,6 +8,9 @@ from trunkline.errors import TrunklineError
 from trunkline.store.entries import write_json
 from trunkline.store.store import Store
 
+# Fewer steps say more about a job's start than about its speed.
+STEPS_FOR_A_RATE = 20
+
 
 def save_rate(store: Store, key: str, measured: dict[str, Any]) -> None:
     with suppress(TrunklineError):

@@ -29,6 +29,8 @@ from trunkline.store.provenance import provenance
 
 FORMAT = 1
 IDENTITY = re.compile(r"[0-9a-f]{64}")
+# In a sweep's run's entry, and in that of its weights.
+HISTORY_FILE, WEIGHTS_FILE = "history.safetensors", "weights.safetensors"
 
 
 @dataclass(frozen=True)

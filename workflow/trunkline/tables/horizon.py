@@ -7,6 +7,7 @@ import pandas as pd
 
 from trunkline.spec.recipes import PretrainRecipe
 from trunkline.spec.sweep import SETTINGS
+from trunkline.store.rates import STEPS_FOR_A_RATE
 from trunkline.store.store import Named, Record
 from trunkline.tables.csvfile import whole_where_possible
 from trunkline.tables.published_recipe import is_published
@@ -18,8 +19,6 @@ COLUMNS = [
 COMPARED = ("method", "model", "optimizer")
 # The setting "loss" would have the name of the result.
 SETTING_COLUMNS = {name: name for name in SETTINGS} | {"loss": "loss_function"}
-# Fewer steps say more about a job's start than about its speed.
-STEPS_FOR_A_RATE = 20
 
 Names = dict[str, str]
 

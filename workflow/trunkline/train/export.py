@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save
 from trunkline.errors import InputError, naming_os_errors
 from trunkline.spec.recipes import PretrainRecipe
 from trunkline.store.entries import check_entry, read_json, write_json
-from trunkline.store.store import Record, Store
+from trunkline.store.store import WEIGHTS_FILE, Record, Store
 from trunkline.train.llama import NORM_EPS, ROPE_BASE
 
 
@@ -58,7 +58,7 @@ def _weights(store: Store, record: Record) -> Path:
             f"and run `trunkline forget {name}`."
         )
     check_entry(path)
-    return path / "weights.safetensors"
+    return path / WEIGHTS_FILE
 
 
 def export_run(store: Store, record: Record, folder: Path) -> list[str]:

@@ -22,9 +22,9 @@ from trunkline.progress import Progress, say
 from trunkline.spec.methods import Method
 from trunkline.store.entries import DamagedEntryError, check_entry, new_entry, remove_entry
 from trunkline.store.prepared import require_prepared
-from trunkline.store.rates import save_rate
+from trunkline.store.rates import STEPS_FOR_A_RATE, save_rate
 from trunkline.store.states import RunStates
-from trunkline.store.store import Store
+from trunkline.store.store import HISTORY_FILE, WEIGHTS_FILE, Store
 from trunkline.train.device import autocast, compiled, device_name, host_peak_mb, synchronize
 from trunkline.train.feed import Feed, as_batch, on_device
 from trunkline.train.llama import Llama
@@ -36,8 +36,6 @@ from trunkline.train.ranks import Ranks
 STATE_FILE = "state.safetensors"
 # A run can blow up and stay finite. Ending at twice the loss of a uniform guess counts too.
 DIVERGED_OVER_UNIFORM = 2.0
-# Fewer steps say more about a job's start than about its speed.
-STEPS_FOR_A_RATE = 20
 
 
 class Pretraining:
@@ -202,10 +200,10 @@ class Pretraining:
         remove_entry(weights := self.store.weights_path(identity))
         if result["status"] == "completed" and self.job.keep.weights != "none":
             with new_entry(weights) as folder:
-                save_tensors(self.model.state_dict(), folder / "weights.safetensors")
+                save_tensors(self.model.state_dict(), folder / WEIGHTS_FILE)
         with self.store.new_run(identity, self.recipe.plain(), result, name) as folder:
             loss, norm = (column.clone() for column in self.trainer.history.T)
-            save_tensors({"loss": loss, "grad_norm": norm}, folder / "history.safetensors")
+            save_tensors({"loss": loss, "grad_norm": norm}, folder / HISTORY_FILE)
         self.states.finish(self.job.keep.states, self.job.ends_chain)
 
 
