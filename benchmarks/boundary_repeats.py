@@ -7,9 +7,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from trunkline import assets
-from trunkline.plan.jobs import PairJob, write_job
-from trunkline.plan.planner import make_plan, read_study
+from trunkline.base import assets
+from trunkline.spec.jobs import PairJob, write_job
+from trunkline.studies.planner import make_plan, read_study
 from trunkline.trial.launcher import launching
 from trunkline.worker.runner import run_job
 

@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trunkline.plan.jobs import Job, PretrainJob, write_job
-from trunkline.plan.planner import Plan, make_plan
-from trunkline.spec.study import Study
+from trunkline.spec.jobs import Job, PretrainJob, write_job
 from trunkline.store.entries import SCRATCH
 from trunkline.store.states import RunStates
 from trunkline.store.verify import check_store
+from trunkline.studies.planner import Plan, make_plan
+from trunkline.studies.study import Study
 from trunkline.train.loop import Trainer
 from trunkline.worker import rank  # noqa: F401  Imported once, before any fork.
 from trunkline.worker.runner import run_job

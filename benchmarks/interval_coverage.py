@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from trunkline.analysis.fit import Array, Curve, Fit
-from trunkline.analysis.joint import JointFit, Surface
+from trunkline.stats.fit import Array, Curve, Fit
+from trunkline.stats.joint import JointFit, Surface
 
 TOKENS = 20_403_520 * np.array([20.0, 40, 80, 120, 160])
 TRUTH = Curve(3.15, 1800.0, 0.42)

@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 
 from trunkline.data.documents import python_source
-from trunkline.plan.files import stdlib_files
-from trunkline.plan.jobs import write_job
-from trunkline.plan.planner import make_plan
-from trunkline.spec.study import Study
+from trunkline.inputs.files import stdlib_files
+from trunkline.spec.jobs import write_job
 from trunkline.store.prepared import prepared_meta
+from trunkline.studies.planner import make_plan
+from trunkline.studies.study import Study
 
 MEGABYTES, FILES = (100, 1000), 8
 SWEEP = {

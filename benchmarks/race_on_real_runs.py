@@ -7,13 +7,13 @@ import os
 import tempfile
 from pathlib import Path
 
-from trunkline import assets
-from trunkline.analysis.replay import replays, report
-from trunkline.plan.jobs import Job, write_job
-from trunkline.plan.planner import make_plan, read_study
+from trunkline.base import assets
+from trunkline.spec.jobs import Job, write_job
+from trunkline.studies.horizon.search.replay import replays, report
+from trunkline.studies.horizon.tables import horizon_tables
+from trunkline.studies.planner import make_plan, read_study
 from trunkline.tables.csvfile import write_table
 from trunkline.tables.foreign import read_foreign
-from trunkline.tables.horizon import horizon_tables
 from trunkline.tables.recorded import Choice, recorded_runs
 from trunkline.worker.runner import run_job
 

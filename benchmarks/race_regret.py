@@ -6,8 +6,8 @@ import random
 import statistics
 from dataclasses import dataclass, replace
 
-from trunkline.plan.pruning import prune
-from trunkline.plan.search import Search, Trial
+from trunkline.studies.horizon.search.policies import prune
+from trunkline.studies.horizon.search.state import Search, Trial
 
 SWEEPS = 300
 FORK = 0.9

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 
-from trunkline import assets
+from trunkline.base import assets
 
 # Snakemake's arguments, and the most seconds that two cores should need.
 CASES = {

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from measuring import RUNS, Result, compare, run_once
-
 from studies import default_sweep, prepared, published_sweep
-from trunkline import assets
-from trunkline.plan.jobs import PretrainJob, write_job
-from trunkline.plan.manifests import manifests
-from trunkline.plan.planner import make_plan, read_study
+
+from trunkline.base import assets
+from trunkline.launch.manifests import manifests
+from trunkline.spec.jobs import PretrainJob, write_job
+from trunkline.studies.planner import make_plan, read_study
 
 SNAKEMAKE = (sys.executable, "-m", "snakemake", "-n", "--cores", "2", "--workflow-profile", "none")
 TRUNKLINE = (sys.executable, "-m", "trunkline")

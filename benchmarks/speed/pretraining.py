@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from measuring import THREADS, Turns
-
 from studies import default_sweep, prepared, published_sweep
+
 from trunkline.data.run_data import RunData
-from trunkline.plan.jobs import PretrainJob
+from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.parts import PretrainModel
 from trunkline.train.device import keep_freed_memory, open_device
 from trunkline.train.pretrain import Pretraining

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trunkline import assets
-from trunkline.plan.jobs import write_job
-from trunkline.plan.planner import Plan, make_plan, read_study
+from trunkline.base import assets
+from trunkline.spec.jobs import write_job
 from trunkline.spec.load import overlay, read_yaml
+from trunkline.studies.planner import Plan, make_plan, read_study
 from trunkline.worker.runner import run_job
 
 

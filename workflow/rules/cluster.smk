@@ -1,4 +1,4 @@
-# Training on a cluster. `trunkline.plan.tasks` decides what each job does, and what it waits for.
+# Training on a cluster. `trunkline.launch.tasks` decides what each job does, and what it waits for.
 
 
 localrules:

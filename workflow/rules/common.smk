@@ -6,15 +6,15 @@ import sys
 from snakemake.cli import get_profile_dir
 from snakemake_interface_executor_plugins import utils as job_arguments
 
-from trunkline.errors import InputError, exit_on_error
-from trunkline.plan import conda, outputs, resources as slurm
-from trunkline.plan.captions import CAPTIONS
-from trunkline.plan.cluster import ClusterLaunch, JobSide
-from trunkline.plan.launch import LAUNCHES, HeadLaunch
-from trunkline.plan.manifests import current_path
-from trunkline.plan.planner import make_plan, read_study
-from trunkline.startup import large_imports
-from trunkline.spec.site import load_site
+from trunkline.base.errors import InputError, exit_on_error
+from trunkline.launch import conda, outputs, resources as slurm
+from trunkline.studies.captions import CAPTIONS
+from trunkline.launch.cluster import ClusterLaunch, JobSide
+from trunkline.launch.head import LAUNCHES, HeadLaunch
+from trunkline.launch.manifests import current_path
+from trunkline.studies.planner import make_plan, read_study
+from trunkline.base.startup import large_imports
+from trunkline.launch.site import load_site
 
 # Snakemake's own interpreter, so that its environment need not be activated.
 PYTHON = shlex.quote(sys.executable)

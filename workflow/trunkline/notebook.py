@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from trunkline.analysis.scaling import Scaling, scalings
-from trunkline.analysis.sizes import Sizes, sizes
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.spec.base import unknown_key
+from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
+from trunkline.studies.horizon.analysis.sizes import Sizes, sizes
 from trunkline.tables.csvfile import read_table
 
 

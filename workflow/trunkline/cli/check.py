@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import typer
 
+from trunkline.base.errors import InputError
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
-from trunkline.errors import InputError
-from trunkline.plan.jobs import PretrainJob
-from trunkline.plan.planner import make_plan
+from trunkline.spec.jobs import PretrainJob
+from trunkline.studies.planner import make_plan
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from trunkline.base.errors import InputError
 from trunkline.cli.options import (
     AsJson,
     ConfigFiles,
@@ -14,7 +15,6 @@ from trunkline.cli.options import (
     print_json,
 )
 from trunkline.cli.records import Identity
-from trunkline.errors import InputError
 from trunkline.store.store import Store
 
 

@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from trunkline.base.errors import InputError
 from trunkline.cli import columns
 from trunkline.cli.options import AsJson, print_json, writing_figure
-from trunkline.errors import InputError
 
 KEYS = ("E", "A", "alpha", "alpha_low", "alpha_high", "holdout_error")
 
 
 def _amount(text: str) -> float:
-    from trunkline.numerals import parse_number
+    from trunkline.base.numerals import parse_number
 
     if not 1 <= (value := parse_number(text) or 0) < math.inf:
         raise typer.BadParameter(f'expected an amount such as 4e10 or 40B, not "{text}"')
@@ -51,8 +51,8 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Fit loss against tokens, and against model size where the table has several."""
-    from trunkline.analysis.sizes import Sizes
-    from trunkline.analysis.table_fits import matches, table_fits
+    from trunkline.studies.horizon.analysis.sizes import Sizes
+    from trunkline.studies.horizon.analysis.table_fits import matches, table_fits
     from trunkline.tables.recorded import Choice, recorded_runs
 
     choice = Choice(tokens, loss, params, seed, group or (), tuned or ())
@@ -87,8 +87,8 @@ def fit(
 
 
 def _draw(lines: list[Any], over_sizes: list[Any], budget: float | None, path: Path) -> None:
-    from trunkline.figures.horizon import draw_fits
-    from trunkline.figures.sizes import draw_sizes
+    from trunkline.studies.horizon.figures import draw_fits
+    from trunkline.studies.horizon.figures_sizes import draw_sizes
 
     with writing_figure("--figure", path):
         if over_sizes:
@@ -109,7 +109,7 @@ def _print_matches(matched: list[dict[str, Any]]) -> None:
 
 
 def _print_fits(fits: list[dict[str, Any]], used: dict[str, str], tuned: list[str]) -> None:
-    from trunkline.analysis.fit_words import fit_sentences, interval
+    from trunkline.studies.horizon.fit_words import fit_sentences, interval
 
     read = ", ".join(
         f'{name} from "{column}"' for name, column in used.items() if name not in tuned

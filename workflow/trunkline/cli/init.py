@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from trunkline import assets
+from trunkline.base import assets
+from trunkline.base.errors import InputError
 from trunkline.cli.options import AsJson, print_json
-from trunkline.errors import InputError
 
 SNAKEFILE = """\
 # The rules are those of the installed Trunkline, so upgrading it upgrades them.
-from trunkline.assets import SNAKEFILE
+from trunkline.base.assets import SNAKEFILE
 
 
 include: SNAKEFILE
@@ -29,7 +29,7 @@ SCHEMA = "config/study.schema.json"
 
 
 def _files() -> dict[str, bytes]:
-    from trunkline.spec.schema import study_schema
+    from trunkline.studies.schema import study_schema
 
     patterns = ("config/*.yaml", "config/examples/*.*", "profiles/*/*.*")
     paths = sorted(path for pattern in patterns for path in assets.ROOT.glob(pattern))
@@ -73,6 +73,6 @@ def init(
 
 def schema(as_json: AsJson = True) -> None:
     """Print the JSON Schema of the study file, for an editor."""
-    from trunkline.spec.schema import study_schema
+    from trunkline.studies.schema import study_schema
 
     print_json(study_schema())

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from trunkline.base.errors import InputError, warn
 from trunkline.cli.options import AsJson, print_json, writing_figure
-from trunkline.errors import InputError, warn
 from trunkline.spec.base import unknown_key
 
 Logs = Annotated[list[Path], typer.Argument(metavar="LOG...", help="Files or folders.")]
@@ -37,8 +37,8 @@ def import_(logs: Logs, as_json: AsJson = False) -> None:
 
 def audit(logs: Logs, as_json: AsJson = False) -> None:
     """Say which runs cannot be trusted, and why. Exits with 1 on an error or a warning."""
-    from trunkline.analysis import audit as checks
-    from trunkline.analysis.prose import aligned, count, number, printable
+    from trunkline.report import audit as checks
+    from trunkline.report.prose import aligned, count, number, printable
     from trunkline.tables.logs.read import read_logs
 
     runs = read_logs(logs)
@@ -74,7 +74,7 @@ def plot(
     as_json: AsJson = False,
 ) -> None:
     """Draw the loss curves of any tool's logs."""
-    from trunkline.figures.logs import draw_logs
+    from trunkline.report.log_figure import draw_logs
     from trunkline.tables.logs.read import read_logs
     from trunkline.tables.logs.tidy import drawn_curves
 

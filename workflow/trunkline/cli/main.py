@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from trunkline.base.errors import exit_on_error
 from trunkline.cli import (
     check,
     export,
@@ -21,7 +22,6 @@ from trunkline.cli import (
     steps,
     upkeep,
 )
-from trunkline.errors import exit_on_error
 
 app = typer.Typer(
     help="Controlled studies of language-model training. Run a study with `snakemake`.",

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from trunkline.errors import InputError
-from trunkline.plan.planner import read_study
+from trunkline.base.errors import InputError
 from trunkline.spec.load import overlay, parse_yaml
-from trunkline.spec.study import Study
+from trunkline.studies.planner import read_study
+from trunkline.studies.study import Study
 
 ConfigFiles = Annotated[
     list[Path] | None, typer.Option("--configfile", help="A study, in place of the default one.")

@@ -20,9 +20,9 @@ def pairs(
     as_json: AsJson = False,
 ) -> None:
     """Give the statistics of paired OOM trials, with the configuration as the observation."""
-    from trunkline.analysis import prose
-    from trunkline.analysis.oom import pair_blocks
-    from trunkline.analysis.pairs import pair_statistics
+    from trunkline.report import prose
+    from trunkline.studies.oom.statistics import pair_statistics
+    from trunkline.studies.oom.words import pair_blocks
     from trunkline.tables.recorded_pairs import recorded_pairs
 
     rows = columns.chosen_rows(table, where)

@@ -2,18 +2,18 @@
 
 import shutil
 
+from trunkline.base.errors import InputError
 from trunkline.cli import steps
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
-from trunkline.errors import InputError
-from trunkline.plan.outputs import FIGURES, PARTIAL, has_figure
-from trunkline.plan.planner import make_plan
+from trunkline.launch.outputs import FIGURES, PARTIAL, has_figure
+from trunkline.studies.planner import make_plan
 
 
 def partial(
     configfile: ConfigFiles = None, config: Overrides = None, as_json: AsJson = False
 ) -> None:
     """Make tables and figures from the runs that have finished so far, marked as partial."""
-    from trunkline.analysis.summary import DEMONSTRATION, PARTIAL_WARNING
+    from trunkline.studies.summary import DEMONSTRATION, PARTIAL_WARNING
 
     plan = make_plan(*chosen_study(configfile, config))
     shutil.rmtree(PARTIAL, ignore_errors=True)

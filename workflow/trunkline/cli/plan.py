@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
+from trunkline.base.errors import InputError
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json, size
-from trunkline.errors import InputError
 from trunkline.plan.cost import section_cost
-from trunkline.plan.planner import Plan, make_plan
-from trunkline.spec.sweep import Budget
+from trunkline.studies.horizon.spec import Budget
+from trunkline.studies.planner import Plan, make_plan
 
 
 def plan(

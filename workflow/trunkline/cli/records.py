@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from trunkline.base.errors import InputError
 from trunkline.cli.options import (
     AsJson,
     ConfigFiles,
@@ -13,11 +14,10 @@ from trunkline.cli.options import (
     only_match,
     print_json,
 )
-from trunkline.errors import InputError
-from trunkline.plan.planner import make_plan
 from trunkline.spec.base import leaves
-from trunkline.spec.study import Study
 from trunkline.store.store import Store
+from trunkline.studies.planner import make_plan
+from trunkline.studies.study import Study
 
 Identity = Annotated[str, typer.Argument(metavar="ID", help="An identity, or the start of one.")]
 LONGEST_LIST_SHOWN = 6

@@ -27,7 +27,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Show what a pruning policy would have cost and chosen, on recorded runs."""
-    from trunkline.analysis.replay import replays, report
+    from trunkline.studies.horizon.search.replay import replays, report
     from trunkline.tables.recorded import Choice, recorded_runs
 
     choice = Choice(tokens, loss, None, seed, group or (), tuned or ())

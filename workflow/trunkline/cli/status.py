@@ -5,13 +5,13 @@ from typing import Any
 
 import typer
 
+from trunkline.base.progress import time_left
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
-from trunkline.plan.jobs import Job, PretrainJob
-from trunkline.plan.planner import make_plan
 from trunkline.plan.section import Section
-from trunkline.progress import time_left
+from trunkline.spec.jobs import Job, PretrainJob
 from trunkline.store.attempts import attempts
 from trunkline.store.store import Store
+from trunkline.studies.planner import make_plan
 
 STATES = ("done", "running", "failed", "waiting")
 # A job's state, from that of its last attempt.

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trunkline.plan.outputs import PUBLISHED_SECTIONS, SUMMARY_PAGE, TRAIN_STATS, WINNERS_TEX
-from trunkline.startup import large_imports
+from trunkline.base.startup import large_imports
+from trunkline.launch.outputs import PUBLISHED_SECTIONS, SUMMARY_PAGE, TRAIN_STATS, WINNERS_TEX
 from trunkline.store.entries import write_json
 from trunkline.store.store import Named, Record, Store
 from trunkline.store.train_stats import train_stats
@@ -31,7 +31,7 @@ def write(folder: Path, tables: "dict[str, pd.DataFrame]") -> None:
 def write_summary(
     folder: Path, title: str, preface: str, sections: list[str], closing: Iterable[str] = ()
 ) -> None:
-    from trunkline.analysis.summary import summary
+    from trunkline.studies.summary import summary
 
     text = summary(title, preface, sections, lambda name: read(folder, name), closing)
     (folder / "summary.md").write_text(text, encoding="utf-8")
@@ -40,19 +40,19 @@ def write_summary(
 def stored_tables(
     section: str, store: Store, runs: list[Named], decisions: list[dict[str, Any]]
 ) -> "dict[str, pd.DataFrame]":
-    from trunkline.analysis.study_audit import arm_findings, findings_table, sweep_findings
-    from trunkline.tables.stored import section_tables
+    from trunkline.studies.audit import arm_findings, findings_table, sweep_findings
+    from trunkline.studies.stored import section_tables
 
     tables, findings = section_tables(section, runs, decisions), arm_findings(runs)
     if section == "horizon":
-        from trunkline.analysis.curves import curve_table
-        from trunkline.analysis.winners import winners
+        from trunkline.studies.horizon.analysis.curves import curve_table
+        from trunkline.studies.horizon.analysis.winners import winners
 
         sweep = tables["horizon_runs"]
         tables["horizon_curves"] = curve_table(sweep, best := winners(sweep), store)
         findings = sweep_findings(sweep, best, store)
     if section == "variants":
-        from trunkline.analysis.variants import by_variant
+        from trunkline.studies.variants.words import by_variant
 
         tables["variants_summary"] = by_variant(tables["variants"])
     return tables | {f"{section}_audit": findings_table(findings)}
@@ -62,10 +62,10 @@ def stored_tables(
 def tabulate(manifest: Path, folder: Path) -> None:
     """Write the tables of the part that a manifest describes."""
     if manifest.stem == "published":
-        from trunkline.analysis.study_audit import findings_table, winner_findings
-        from trunkline.analysis.variants import by_variant
-        from trunkline.analysis.winners import winners
-        from trunkline.tables.published import published_tables
+        from trunkline.studies.audit import findings_table, winner_findings
+        from trunkline.studies.horizon.analysis.winners import winners
+        from trunkline.studies.published.tables import published_tables
+        from trunkline.studies.variants.words import by_variant
 
         tables = published_tables()
         sweep = tables["horizon_runs"]
@@ -77,7 +77,7 @@ def tabulate(manifest: Path, folder: Path) -> None:
 
     listed = imported_runs(part.get("imports", ()))
     if manifest.stem == "imported":
-        from trunkline.analysis.imported import imported_tables
+        from trunkline.studies.imported.words import imported_tables
 
         write(folder, imported_tables(listed))
         return
@@ -94,8 +94,8 @@ def tabulate(manifest: Path, folder: Path) -> None:
 @large_imports()
 def analyse(folder: Path) -> None:
     """Find a sweep's winners, fit them, and compare its lines."""
-    from trunkline.analysis.latex import winners_table
-    from trunkline.analysis.sweep import sweep_tables
+    from trunkline.studies.horizon.analysis.latex import winners_table
+    from trunkline.studies.horizon.analysis.sweep import sweep_tables
 
     runs = read(folder, "horizon_runs")
     mark = {"partial": runs["partial"].iloc[0]} if "partial" in runs else {}
@@ -106,7 +106,7 @@ def analyse(folder: Path) -> None:
 @large_imports()
 def draw(name: str, folder: Path) -> None:
     """Draw one figure."""
-    from trunkline.figures.catalogue import draw_figure
+    from trunkline.studies.catalogue import draw_figure
 
     draw_figure(name, folder, lambda table: read(folder, table))
 
@@ -114,9 +114,9 @@ def draw(name: str, folder: Path) -> None:
 @large_imports()
 def summarize(manifest: Path, folder: Path) -> None:
     """Write the findings in sentences, and set them beside the published ones."""
-    from trunkline.analysis.reproduction import reproduction_section, reproduction_table
-    from trunkline.analysis.summary import CREDIT, DEMONSTRATION, provenance_section
-    from trunkline.tables.provenance import provenance_table
+    from trunkline.report.provenance import provenance_table
+    from trunkline.studies.published.reproduction import reproduction_section, reproduction_table
+    from trunkline.studies.summary import CREDIT, DEMONSTRATION, provenance_section
 
     title, preface, sections = "Published results", CREDIT, list(PUBLISHED_SECTIONS)
     records: dict[str, Iterable[Record]] = {}
@@ -138,7 +138,7 @@ def summarize(manifest: Path, folder: Path) -> None:
 
 def page(folder: Path, figures: list[Path]) -> None:
     """Write the summary with its figures as one HTML page."""
-    from trunkline.analysis.page import page as html
+    from trunkline.report.page import page as html
 
     text = html(folder, [figure.stem for figure in figures])
     (folder / SUMMARY_PAGE).write_text(text, encoding="utf-8")

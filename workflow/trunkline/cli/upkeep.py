@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from trunkline.base.errors import InputError
 from trunkline.cli.options import (
     AsJson,
     ConfigFiles,
@@ -15,15 +16,14 @@ from trunkline.cli.options import (
     print_json,
     size,
 )
-from trunkline.errors import InputError
-from trunkline.plan.garbage import find_garbage
-from trunkline.plan.planner import Plan, make_plan
 from trunkline.spec.recipes import trunk_of
-from trunkline.spec.study import Study
 from trunkline.store.entries import DamagedEntryError, remove_entry
 from trunkline.store.query import select
 from trunkline.store.store import Store
 from trunkline.store.verify import check_store
+from trunkline.studies.garbage import find_garbage
+from trunkline.studies.planner import Plan, make_plan
+from trunkline.studies.study import Study
 
 
 def _existing_store(study: Study) -> Store:
@@ -55,8 +55,8 @@ def _contenders(plan: Plan) -> set[str]:
         return set()
     if sweep.missing or not sweep.decided:
         return {run.identity for run in sweep.runs}
-    from trunkline.analysis.winners import winners, winning_runs
-    from trunkline.tables.horizon import horizon_tables
+    from trunkline.studies.horizon.analysis.winners import winners, winning_runs
+    from trunkline.studies.horizon.tables import horizon_tables
 
     named = ((plan.store.read(identity), names) for identity, names in sweep.rows)
     runs = horizon_tables(named)["horizon_runs"]

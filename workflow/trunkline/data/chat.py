@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from trunkline.base.errors import InputError
+from trunkline.base.progress import Progress
 from trunkline.data.conversations import TEXT, Conversation, Turn, conversations, from_rows
 from trunkline.data.dataset_rows import dataset_rows
 from trunkline.data.documents import check_unchanged
 from trunkline.data.order import content_key
 from trunkline.data.stream import token_type
 from trunkline.data.tokenizer import Encoder, ensure_tokenizer
-from trunkline.errors import InputError
-from trunkline.plan.jobs import DataJob
-from trunkline.progress import Progress
+from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import Pretrained, Rows
 
 # A conversation's tokens, and for each whether it is the assistant's.

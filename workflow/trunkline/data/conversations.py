@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trunkline.base.errors import InputError
 from trunkline.data.documents import (
     json_list_or_rows,
     parquet_rows,
@@ -14,8 +15,7 @@ from trunkline.data.documents import (
     python_source,
     text_of,
 )
-from trunkline.errors import InputError
-from trunkline.plan.jobs import SourceFile
+from trunkline.spec.jobs import SourceFile
 from trunkline.spec.recipes import RowChoice
 
 ROLES = ("system", "user", "assistant", "tool")

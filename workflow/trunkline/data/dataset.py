@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trunkline.base.errors import InfrastructureError, InputError, TrunklineError, first_line
+from trunkline.base.extras import optional
 from trunkline.data.blocks import BLOCK_BYTES, Block
 from trunkline.data.documents import check_unchanged, text_of
 from trunkline.data.order import content_key, permutation
-from trunkline.errors import InfrastructureError, InputError, TrunklineError, first_line
-from trunkline.extras import optional
-from trunkline.plan.jobs import DataJob
+from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import Dataset, Rows
 
 FILES_AT_ONCE = 8

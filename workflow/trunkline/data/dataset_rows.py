@@ -8,7 +8,7 @@ from typing import Any
 
 from trunkline.data.dataset import opened
 from trunkline.data.tokenizer import fetch_tokenizer
-from trunkline.plan.jobs import DataJob
+from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import HubSource, Rows
 from trunkline.store.entries import check_entry, new_entry
 from trunkline.store.store import Store

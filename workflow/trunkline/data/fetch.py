@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
+from trunkline.base.errors import InfrastructureError, InputError, first_line
+from trunkline.base.progress import say
 from trunkline.data.tokenizer import fetch_tokenizer
-from trunkline.errors import InfrastructureError, InputError, first_line
-from trunkline.plan.jobs import FetchJob
-from trunkline.progress import say
 from trunkline.spec.combinations import model_sizes
+from trunkline.spec.jobs import FetchJob
 from trunkline.store.rates import save_rate
 from trunkline.store.store import Store
 

@@ -2,15 +2,15 @@
 
 import shutil
 
+from trunkline.base.errors import InputError
+from trunkline.base.progress import Progress, say
 from trunkline.data.chat import write_chat
 from trunkline.data.dataset_rows import fetch_rows, fetched_path
 from trunkline.data.documents import check_unchanged
 from trunkline.data.problems import write_problems
 from trunkline.data.shards import Sharding, seal_shard
 from trunkline.data.stream import Stream, file_part
-from trunkline.errors import InputError
-from trunkline.plan.jobs import DataJob, TokenFile
-from trunkline.progress import Progress, say
+from trunkline.spec.jobs import DataJob, TokenFile
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import Rows
 from trunkline.store.entries import (

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from trunkline.base.errors import InputError
+from trunkline.base.progress import say
 from trunkline.data.answers import LONGEST, canonical, is_right, marked_answer
 from trunkline.data.chat import prompt_renderer
 from trunkline.data.dataset_rows import dataset_rows
 from trunkline.data.documents import json_list_or_rows, parquet_rows, text_of
 from trunkline.data.order import content_key, permutation
 from trunkline.data.tokenizer import Encoder, ensure_tokenizer
-from trunkline.errors import InputError
-from trunkline.plan.jobs import DataJob
-from trunkline.progress import say
+from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import DataRecipe, Pretrained, RowChoice, Rows
 from trunkline.store.entries import read_json
 from trunkline.store.prepared import require_prepared, shard_path

@@ -1,9 +1,9 @@
 """The tokens of one run of a sweep."""
 
+from trunkline.base.errors import InputError
 from trunkline.data.documents import check_unchanged
 from trunkline.data.stream import Samples, Stream, file_part
-from trunkline.errors import InputError
-from trunkline.plan.jobs import PretrainJob, samples_to_prepare
+from trunkline.spec.jobs import PretrainJob, samples_to_prepare
 from trunkline.store.prepared import require_prepared
 from trunkline.store.store import Store
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from trunkline.base.deadline import time_is_up
+from trunkline.base.errors import OutOfTimeError
+from trunkline.base.progress import Progress
 from trunkline.data.blocks import Block, first_training_text
 from trunkline.data.dataset import Streamed
 from trunkline.data.shuffle import Shuffled
 from trunkline.data.stream import token_type
 from trunkline.data.tokenizer import Encoder, ensure_tokenizer
-from trunkline.deadline import time_is_up
-from trunkline.errors import OutOfTimeError
-from trunkline.plan.jobs import DataJob
-from trunkline.progress import Progress
+from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import Corpus, Dataset
 from trunkline.store.entries import (
     SCRATCH,

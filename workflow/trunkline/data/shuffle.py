@@ -20,13 +20,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trunkline.base.errors import InputError
+from trunkline.base.processes import child_process, module_command, supervise
+from trunkline.base.progress import Progress, say
 from trunkline.data.blocks import BLOCK_BYTES, Block
 from trunkline.data.documents import check_unchanged, documents
 from trunkline.data.order import content_key
-from trunkline.errors import InputError
-from trunkline.plan.jobs import BYTES_PER_TOKEN, DataJob, read_job, write_job
-from trunkline.processes import child_process, module_command, supervise
-from trunkline.progress import Progress, say
+from trunkline.spec.jobs import BYTES_PER_TOKEN, DataJob, read_job, write_job
 from trunkline.spec.recipes import Corpus
 
 KEYS = 2**64

@@ -15,7 +15,7 @@ from trunkline.spec.schedule import GROUP_SAMPLES
 
 # A user's trainer imports this module, in an interpreter that may have nothing but NumPy.
 if TYPE_CHECKING:
-    from trunkline.plan.jobs import TokenFile
+    from trunkline.spec.jobs import TokenFile
 
 # Each map holds a file open.
 OPEN_FILES = 128

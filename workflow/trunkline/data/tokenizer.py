@@ -9,10 +9,10 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from trunkline.base.errors import InfrastructureError, InputError, first_line
+from trunkline.base.progress import say
 from trunkline.data.documents import check_unchanged
-from trunkline.errors import InfrastructureError, InputError, first_line
-from trunkline.plan.jobs import DataJob, Folder
-from trunkline.progress import say
+from trunkline.spec.jobs import DataJob, Folder
 from trunkline.spec.recipes import HubSource, Pretrained, Recipe, TrainedTokenizer
 from trunkline.store.entries import check_entry, new_entry, read_json, write_json
 from trunkline.store.store import Store

@@ -1,1 +1,1 @@
-"""From a study to recipes, and from recipes to the jobs that the store still needs."""
+"""What all kinds of study plan with: the context, sections, arms, pairs and costs."""

@@ -4,14 +4,13 @@ import functools
 from pathlib import Path
 from typing import Any, Literal
 
-from trunkline.errors import InputError
-from trunkline.plan.files import Digests, folder_files, source_files
-from trunkline.plan.hub import Pins
-from trunkline.plan.jobs import DataJob, Demand, SourceFile
-from trunkline.plan.models import Models
-from trunkline.plan.own_code import OwnCode
-from trunkline.plan.token_files import token_corpus
+from trunkline.base.errors import InputError
+from trunkline.inputs.files import Digests, folder_files, source_files
+from trunkline.inputs.hub import Pins
+from trunkline.inputs.models import Models
+from trunkline.inputs.token_files import token_corpus
 from trunkline.spec.base import digest
+from trunkline.spec.jobs import DataJob, Demand, SourceFile
 from trunkline.spec.recipes import (
     Corpus,
     DataRecipe,
@@ -22,9 +21,10 @@ from trunkline.spec.recipes import (
     TrainedTokenizer,
 )
 from trunkline.spec.sources import RowSource, Source, TextSource, Tokenizer
-from trunkline.spec.study import Study
-from trunkline.spec.sweep import HorizonStudy
 from trunkline.store.store import Store
+from trunkline.studies.horizon.own_code import OwnCode
+from trunkline.studies.horizon.spec import HorizonStudy
+from trunkline.studies.study import Study
 
 WORK = Path("results/.work")
 LOCK_FILE = Path("trunkline.lock")

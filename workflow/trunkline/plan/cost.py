@@ -4,8 +4,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from trunkline.plan.jobs import BYTES_PER_TOKEN, ArmsJob, DataJob, FinetuneJob, PairJob, PretrainJob
 from trunkline.plan.section import Run, Section
+from trunkline.spec.jobs import BYTES_PER_TOKEN, ArmsJob, DataJob, FinetuneJob, PairJob, PretrainJob
 from trunkline.spec.methods import Method
 from trunkline.spec.parts import PretrainModel
 from trunkline.spec.recipes import (

@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.plan.context import Context
-from trunkline.plan.finetune import PlannedArm, job_fields, most_tokens
-from trunkline.plan.jobs import PairJob
 from trunkline.plan.section import Run, Section
 from trunkline.spec.base import unknown_key
+from trunkline.spec.jobs import PairJob
 from trunkline.spec.load import SpecT, overlay, validate
-from trunkline.spec.oom import OomStudy
 from trunkline.spec.recipes import (
     ArmRecipe,
     Boundary,
@@ -20,8 +18,10 @@ from trunkline.spec.recipes import (
     Pair,
     Settings,
 )
-from trunkline.spec.study import VariantsStudy
 from trunkline.store.provenance import versions
+from trunkline.studies.finetune.plan import PlannedArm, job_fields, most_tokens
+from trunkline.studies.oom.spec import OomStudy
+from trunkline.studies.study import VariantsStudy
 
 Arms = dict[str, PlannedArm]
 NamedRun = tuple[Run, dict[str, Any]]

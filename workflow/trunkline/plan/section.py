@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from trunkline.plan.jobs import DataJob, TrainingJob
+from trunkline.spec.jobs import DataJob, TrainingJob
 
 if TYPE_CHECKING:
-    from trunkline.plan.budget import Budgeting
+    from trunkline.studies.horizon.budget.budgeting import Budgeting
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The study file, recipes and their identities."""
+"""The vocabulary that all layers share: settings, recipes, their identities, and jobs."""

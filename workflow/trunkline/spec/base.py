@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from trunkline.numerals import parse_number
+from trunkline.base.numerals import parse_number
 
 # Words that other tools use, and that no spelling distance would lead to ours.
 SYNONYMS = {

@@ -9,10 +9,10 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
+from trunkline.base.textfile import open_text
 from trunkline.spec.base import Spec
-from trunkline.spec.study import Study
-from trunkline.textfile import open_text
+from trunkline.studies.study import Study
 
 SpecT = TypeVar("SpecT", bound=Spec)
 

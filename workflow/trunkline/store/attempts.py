@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trunkline import progress
-from trunkline.errors import OutOfTimeError, TrunklineError, naming_os_errors
+from trunkline.base import progress
+from trunkline.base.errors import OutOfTimeError, TrunklineError, naming_os_errors
 from trunkline.store.entries import write_json
 from trunkline.store.store import Store
 

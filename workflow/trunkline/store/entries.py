@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trunkline.errors import InfrastructureError, naming_os_errors
+from trunkline.base.errors import InfrastructureError, naming_os_errors
 
 CHECKSUMS = "checksums.json"
 SCRATCH = ".tmp-"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trunkline.errors import InfrastructureError
+from trunkline.base.errors import InfrastructureError
 from trunkline.store.entries import DamagedEntryError, check_entry, read_json
 from trunkline.store.store import Store
 

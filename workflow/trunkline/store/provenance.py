@@ -9,8 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from trunkline import assets
-from trunkline.errors import InputError
+from trunkline.base import assets
+from trunkline.base.errors import InputError
 
 LIBRARIES = ("trunkline", "torch", "transformers", "tokenizers", "numpy")
 NOT_INSTALLED = "not installed"

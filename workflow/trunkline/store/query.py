@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trunkline.errors import InputError, warn
+from trunkline.base.errors import InputError, warn
 from trunkline.spec.base import leaves, unknown_key
 from trunkline.store.entries import DamagedEntryError
 from trunkline.store.store import Store

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from trunkline.errors import TrunklineError
+from trunkline.base.errors import TrunklineError
 from trunkline.store.entries import write_json
 from trunkline.store.store import Store
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trunkline.deadline import time_is_up
-from trunkline.errors import InputError, OutOfTimeError
-from trunkline.progress import say
+from trunkline.base.deadline import time_is_up
+from trunkline.base.errors import InputError, OutOfTimeError
+from trunkline.base.progress import say
 from trunkline.store.entries import (
     DamagedEntryError,
     new_entry,

@@ -1,1 +1,1 @@
-"""The store and the published results, as tidy tables."""
+"""Reading and writing tables and logs, both Trunkline's and other tools'."""

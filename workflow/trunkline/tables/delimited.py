@@ -5,8 +5,8 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from trunkline.errors import InputError
-from trunkline.numerals import parse_number
+from trunkline.base.errors import InputError
+from trunkline.base.numerals import parse_number
 
 DELIMITERS = "\t;,|"
 HEAD_LINES = 40

@@ -14,12 +14,12 @@ from typing import Any
 
 import pandas as pd
 
-from trunkline.errors import InputError, warn
-from trunkline.numerals import MISSING, parse_number
-from trunkline.startup import without_collection
+from trunkline.base.errors import InputError, warn
+from trunkline.base.numerals import MISSING, parse_number
+from trunkline.base.startup import without_collection
+from trunkline.base.textfile import first_bytes, read_text
 from trunkline.tables import delimited, pasted, records, sheets
 from trunkline.tables.numbers import parse_column
-from trunkline.textfile import first_bytes, read_text
 
 MOST_COLUMNS = 10_000
 CHUNK_ROWS, SAMPLE_ROWS = 50_000, 200

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from trunkline.errors import InputError
-from trunkline.numerals import parse_number
+from trunkline.base.errors import InputError
+from trunkline.base.numerals import parse_number
 
 
 def _plain_numbers(cells: "pd.Series[str]") -> "pd.Series[float] | None":

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.tables.delimited import Row
 
 # Clutter stands at the top.

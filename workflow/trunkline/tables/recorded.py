@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.spec.base import SYNONYMS
 from trunkline.spec.functions import OPTION
+from trunkline.studies.horizon.tables import SETTING_COLUMNS
 from trunkline.tables.foreign import Foreign, plain_name
-from trunkline.tables.horizon import SETTING_COLUMNS
 
 # Patterns for a column's name in lower case, the likeliest first.
 PATTERNS = {

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from trunkline.errors import InputError
-from trunkline.numerals import MISSING
+from trunkline.base.errors import InputError
+from trunkline.base.numerals import MISSING
 from trunkline.tables.foreign import Foreign, plain_name
 
 PEAK, SECONDS = "resident_minus_release_peak_mib", "resident_minus_release_elapsed_seconds"

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from trunkline.errors import InputError, warn
+from trunkline.base.errors import InputError, warn
 from trunkline.tables.delimited import HEAD_LINES, lines_of
 
 # Numbers stay as they were written, as they do in every other kind of table.

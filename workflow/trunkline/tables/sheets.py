@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from trunkline.errors import InputError, warn
-from trunkline.extras import optional
+from trunkline.base.errors import InputError, warn
+from trunkline.base.extras import optional
+from trunkline.base.textfile import MOST_BYTES, reading, too_large
 from trunkline.tables.delimited import HEAD_LINES, Row, header_among
 from trunkline.tables.records import MOST_CELLS
-from trunkline.textfile import MOST_BYTES, reading, too_large
 
 PARQUET, ZIP = b"PAR1", b"PK\x03\x04"
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.spec.combinations import conflicts
 from trunkline.spec.recipes import FinetuneRecipe
 from trunkline.train import probes, ulysses

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.plan.context import WORK
 from trunkline.spec.base import Device, Precision
 from trunkline.store.provenance import cpu_name

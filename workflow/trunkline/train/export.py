@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors.torch import load_file, save
 
-from trunkline.errors import InputError, naming_os_errors
+from trunkline.base.errors import InputError, naming_os_errors
 from trunkline.spec.parts import PretrainModel
 from trunkline.spec.recipes import DataRecipe, PretrainRecipe, TrainedTokenizer
 from trunkline.store.entries import CHECKSUMS, check_entry, read_json, remove_entry, write_json

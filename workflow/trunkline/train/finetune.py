@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from trunkline.base.errors import InputError
 from trunkline.data.rows import IGNORED, ChatRows, FullRows
-from trunkline.errors import InputError
-from trunkline.plan.jobs import Folder
+from trunkline.spec.jobs import Folder
 from trunkline.spec.recipes import FinetuneRecipe
 from trunkline.spec.schedule import linear_factor
-from trunkline.steplog import Step, as_result, describe
 from trunkline.store.entries import read_json
+from trunkline.store.steplog import Step, as_result, describe
 from trunkline.train.causal_lm import Scored, attention_kernel, load_model, summed_loss
 from trunkline.train.device import power_watts, step_peak_mib, synchronize
 from trunkline.train.loop import Batch, Trainer

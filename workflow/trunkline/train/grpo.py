@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trunkline.base.progress import Progress
 from trunkline.data.arithmetic import Sums
 from trunkline.data.problems import WordProblems
-from trunkline.progress import Progress
 from trunkline.train.device import autocast
 from trunkline.train.engine import Engine
 from trunkline.train.loop import Batch, finite

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from trunkline.errors import warn
-from trunkline.progress import Progress
+from trunkline.base.errors import warn
+from trunkline.base.progress import Progress
 from trunkline.spec.base import Precision
 from trunkline.spec.parts import Optimizer
 from trunkline.train.adamw import AdamW

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.spec.parts import Lora
 
 ADAPTER = "default"

@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from trunkline.errors import InputError, TrunklineError, first_line
-from trunkline.plan.jobs import PretrainJob
+from trunkline.base.errors import InputError, TrunklineError, first_line
 from trunkline.spec.base import digest
+from trunkline.spec.jobs import PretrainJob
 from trunkline.store.entries import check_entry
 from trunkline.store.provenance import check_versions, versions
 from trunkline.train.loop import Batch, Trainer

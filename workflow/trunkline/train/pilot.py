@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from trunkline.errors import InputError
-from trunkline.progress import say
+from trunkline.base.errors import InputError
+from trunkline.base.progress import say
 from trunkline.store.entries import SCRATCH
 from trunkline.store.prepared import damaged_shards
 from trunkline.train.device import device_name, synchronize

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.train.engine import Decoder
 
 # Prompts go through the model in groups of about this many tokens, as they do in vLLM.

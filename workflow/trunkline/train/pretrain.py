@@ -12,12 +12,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from trunkline.base.deadline import time_is_up
+from trunkline.base.errors import InputError, OutOfTimeError, StalledError, warn
+from trunkline.base.progress import Progress, say
 from trunkline.data.run_data import RunData
 from trunkline.data.stream import windows
-from trunkline.deadline import time_is_up
-from trunkline.errors import InputError, OutOfTimeError, StalledError, warn
-from trunkline.plan.jobs import PretrainJob
-from trunkline.progress import Progress, say
+from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.methods import Method
 from trunkline.spec.parts import PretrainModel
 from trunkline.store.entries import DamagedEntryError, check_entry, new_entry, remove_entry

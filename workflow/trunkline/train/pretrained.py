@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, logging
 from transformers.utils import cached_file
 
+from trunkline.base.errors import InfrastructureError, InputError, TrunklineError, first_line
 from trunkline.data.documents import check_unchanged
 from trunkline.data.tokenizer import located
-from trunkline.errors import InfrastructureError, InputError, TrunklineError, first_line
-from trunkline.plan.jobs import Folder
+from trunkline.spec.jobs import Folder
 from trunkline.spec.parts import FreshModel, Lora
 from trunkline.spec.recipes import Pretrained
 from trunkline.train import lora as adapters

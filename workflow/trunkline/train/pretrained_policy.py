@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.spec.combinations import grpo_conflicts
 from trunkline.spec.recipes import GrpoRecipe
 from trunkline.train import lora

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.spec.combinations import head_changes
 from trunkline.train import ulysses
 

@@ -11,13 +11,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from trunkline import steplog
-from trunkline.deadline import time_is_up
-from trunkline.errors import InputError, OutOfTimeError, warn
-from trunkline.plan.jobs import FinetuneJob
-from trunkline.progress import say
+from trunkline.base.deadline import time_is_up
+from trunkline.base.errors import InputError, OutOfTimeError, warn
+from trunkline.base.progress import say
+from trunkline.spec.jobs import FinetuneJob
 from trunkline.spec.recipes import HubSource
-from trunkline.steplog import Step
+from trunkline.store import steplog
 from trunkline.store.entries import (
     CHECKSUMS,
     DamagedEntryError,
@@ -28,6 +27,7 @@ from trunkline.store.entries import (
     write_json,
 )
 from trunkline.store.states import RunStates
+from trunkline.store.steplog import Step
 from trunkline.store.store import Store
 from trunkline.train import lora
 from trunkline.train.adamw import local

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trunkline.errors import RanOutError
-from trunkline.processes import child_process, silence
+from trunkline.base.errors import RanOutError
+from trunkline.base.processes import child_process, silence
+from trunkline.base.startup import large_imports
 from trunkline.spec.recipes import ArmRecipe, CommandRecipe, GrpoRecipe
-from trunkline.startup import large_imports
 from trunkline.store.entries import write_json
 from trunkline.trial.launcher import RESULT, TRIAL, Trial
 

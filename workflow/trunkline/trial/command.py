@@ -16,10 +16,10 @@ from pathlib import Path
 
 import psutil
 
+from trunkline.base.errors import InfrastructureError, InputError
+from trunkline.base.processes import child_process, end_with_parent, thread_limits
 from trunkline.data.documents import check_unchanged
-from trunkline.errors import InfrastructureError, InputError
-from trunkline.plan.jobs import PairJob
-from trunkline.processes import child_process, end_with_parent, thread_limits
+from trunkline.spec.jobs import PairJob
 from trunkline.spec.placeholders import fill, values_of
 from trunkline.spec.recipes import CommandRecipe
 from trunkline.store.entries import write_json

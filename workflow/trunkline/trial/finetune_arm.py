@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from trunkline import steplog
+from trunkline.base.errors import RanOutError
+from trunkline.base.progress import say
 from trunkline.data.rows import FullRows
-from trunkline.errors import RanOutError
-from trunkline.plan.jobs import ArmsJob, FinetuneJob, PairJob
-from trunkline.progress import say
 from trunkline.spec.combinations import model_sizes
+from trunkline.spec.jobs import ArmsJob, FinetuneJob, PairJob
 from trunkline.spec.recipes import FinetuneRecipe
+from trunkline.store import steplog
 from trunkline.store.prepared import require_prepared, shard_path
 from trunkline.store.store import Store
 from trunkline.train.finetune import Finetuning

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from trunkline.base.errors import RanOutError
+from trunkline.base.progress import say
 from trunkline.data.arithmetic import Sums
 from trunkline.data.problems import WordProblems
-from trunkline.errors import RanOutError
-from trunkline.plan.jobs import ArmsJob
-from trunkline.progress import say
 from trunkline.spec.cases import POOL_TOO_SMALL
+from trunkline.spec.jobs import ArmsJob
 from trunkline.spec.parts import Arithmetic, Shape
 from trunkline.spec.recipes import GrpoRecipe
 from trunkline.store.store import Store

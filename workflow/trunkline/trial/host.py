@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 from typing import Self
 
-from trunkline.errors import TrunklineError
-from trunkline.processes import PARENT_VARIABLE, child_process, failure, post, supervise
-from trunkline.spawn import Spawn
+from trunkline.base.errors import TrunklineError
+from trunkline.base.processes import PARENT_VARIABLE, child_process, failure, post, supervise
+from trunkline.base.spawn import Spawn
 
 
 class Host:

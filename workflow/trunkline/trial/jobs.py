@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trunkline.plan.jobs import FinetuneJob, PairJob
-from trunkline.progress import say
+from trunkline.base.progress import say
+from trunkline.spec.jobs import FinetuneJob, PairJob
 from trunkline.spec.recipes import Boundary, Longest, Pair, Settings
 from trunkline.store.rates import save_rate
 from trunkline.store.states import RunStates

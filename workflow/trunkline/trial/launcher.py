@@ -11,15 +11,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from trunkline import assets, steplog
+from trunkline.base import assets
+from trunkline.base.errors import InputError, RanOutError
+from trunkline.base.processes import PARENT_VARIABLE, failure, module_command
+from trunkline.base.spawn import Spawn
 from trunkline.data.fetch import fetch
-from trunkline.errors import InputError, RanOutError
-from trunkline.plan.interpreters import versions_in
-from trunkline.plan.jobs import ArmsJob, FetchJob, FinetuneJob, PairJob
-from trunkline.processes import PARENT_VARIABLE, failure, module_command
-from trunkline.spawn import Spawn
+from trunkline.inputs.interpreters import versions_in
 from trunkline.spec.base import Spec
+from trunkline.spec.jobs import ArmsJob, FetchJob, FinetuneJob, PairJob
 from trunkline.spec.recipes import ArmRecipe
+from trunkline.store import steplog
 from trunkline.store.provenance import check_versions, versions
 from trunkline.trial.host import Host
 from trunkline.trial.live import following

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trunkline import steplog
-from trunkline.errors import first_line, warn
-from trunkline.plan.jobs import FinetuneJob, PairJob
+from trunkline.base.errors import first_line, warn
+from trunkline.spec.jobs import FinetuneJob, PairJob
+from trunkline.store import steplog
 
 POLL_SECONDS = 2.0
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from trunkline.errors import InfrastructureError, InputError
+from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.train.device import M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
 
 MIB = 2**20

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from trunkline import headroom
-from trunkline.progress import say
+from trunkline.base.progress import say
 from trunkline.spec.cases import arm_of, cases, must_fail, recipe_of
 from trunkline.spec.recipes import Boundary, Settings
+from trunkline.trial import headroom
 from trunkline.trial.launcher import Launcher
 from trunkline.trial.search import first_true
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trunkline.errors import InfrastructureError, InputError
+from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.spec.recipes import CommandRecipe
 
 MIB = 2**20

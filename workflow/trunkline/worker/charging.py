@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trunkline import deadline
-from trunkline.errors import OutOfTimeError, TrunklineError
-from trunkline.plan.jobs import Job, PretrainJob
+from trunkline.base import deadline
+from trunkline.base.errors import OutOfTimeError, TrunklineError
+from trunkline.spec.jobs import Job, PretrainJob
 from trunkline.store.attempts import HEARTBEAT_SECONDS
 from trunkline.store.entries import write_json
 from trunkline.store.ledger import entries, ledger_path

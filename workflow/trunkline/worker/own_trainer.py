@@ -16,14 +16,20 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from trunkline import assets
+from trunkline.base import assets
+from trunkline.base.deadline import time_is_up
+from trunkline.base.errors import (
+    InfrastructureError,
+    InputError,
+    OutOfTimeError,
+    StalledError,
+    warn,
+)
+from trunkline.base.processes import POLL_SECONDS, end_with_parent, thread_limits
+from trunkline.base.progress import Progress, say
 from trunkline.data.run_data import RunData
-from trunkline.deadline import time_is_up
-from trunkline.errors import InfrastructureError, InputError, OutOfTimeError, StalledError, warn
-from trunkline.plan.interpreters import versions_in
-from trunkline.plan.jobs import PretrainJob
-from trunkline.processes import POLL_SECONDS, end_with_parent, thread_limits
-from trunkline.progress import Progress, say
+from trunkline.inputs.interpreters import versions_in
+from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.recipes import OwnSizes
 from trunkline.store.entries import (
     DamagedEntryError,

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from trunkline.errors import InputError
-from trunkline.plan.jobs import PretrainJob, read_job
-from trunkline.processes import child_process, silence
+from trunkline.base.errors import InputError
+from trunkline.base.processes import child_process, silence
+from trunkline.spec.jobs import PretrainJob, read_job
 from trunkline.train.device import open_device
 from trunkline.train.own import from_snapshot
 from trunkline.train.pilot import pilot

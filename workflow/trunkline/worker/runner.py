@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from trunkline.plan.jobs import DataJob, FetchJob, FinetuneJob, Job, PairJob, read_job
-from trunkline.processes import module_command
-from trunkline.progress import say
-from trunkline.spawn import Spawn
-from trunkline.startup import large_imports
+from trunkline.base.processes import module_command
+from trunkline.base.progress import say
+from trunkline.base.spawn import Spawn
+from trunkline.base.startup import large_imports
+from trunkline.spec.jobs import DataJob, FetchJob, FinetuneJob, Job, PairJob, read_job
 from trunkline.store.attempts import Attempt, recording
 from trunkline.store.store import Store
 from trunkline.worker.charging import charging

@@ -8,9 +8,15 @@ import time
 import traceback
 from pathlib import Path
 
-from trunkline import deadline
-from trunkline.errors import OutOfTimeError, StalledError, TrunklineError, naming_os_errors, warn
-from trunkline.progress import say
+from trunkline.base import deadline
+from trunkline.base.errors import (
+    OutOfTimeError,
+    StalledError,
+    TrunklineError,
+    naming_os_errors,
+    warn,
+)
+from trunkline.base.progress import say
 from trunkline.worker.runner import run_job
 
 # Slurm ends a job within moments of requeueing it.
@@ -18,7 +24,7 @@ REQUEUE_WAIT_SECONDS = 120
 
 
 def run_task(task_file: Path, receipt: Path, minutes: float, log: Path | None) -> None:
-    """The receipt lists the failures that no retry can mend. `plan.cluster` says why."""
+    """The receipt lists the failures that no retry can mend. `launch.cluster` says why."""
     task = json.loads(task_file.read_text())
     deadline.heed_warnings()
     deadline.set_deadline(60 * minutes - task["warning_seconds"])

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trunkline.errors import InputError
-from trunkline.numerals import parse_number
+from trunkline.base.errors import InputError
+from trunkline.base.numerals import parse_number
 from trunkline.tables.foreign import from_records
 from trunkline.tables.logs.runs import LoggedRun, assemble, counted
 from trunkline.tables.logs.tabular import table_runs

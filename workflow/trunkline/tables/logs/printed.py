@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from trunkline.errors import warn
+from trunkline.base.errors import warn
 from trunkline.tables.logs.runs import Logged, LoggedRun, assemble
 
 # A value counts only once something has ended it, since a log can stop in the middle of one.

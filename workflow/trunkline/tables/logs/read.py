@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from trunkline.errors import InputError, warn
-from trunkline.plan.imported import log_files
-from trunkline.startup import without_collection
+from trunkline.base.errors import InputError, warn
+from trunkline.base.startup import without_collection
+from trunkline.base.textfile import COMPRESSED, WIDE_MARKS, first_bytes, read_text
+from trunkline.studies.imported.plan import log_files
 from trunkline.tables import pasted, records, sheets
 from trunkline.tables.foreign import from_records, from_text, read_foreign
 from trunkline.tables.logs.documents import document_runs
@@ -17,7 +18,6 @@ from trunkline.tables.logs.runs import LoggedRun, NotALogError
 from trunkline.tables.logs.tabular import table_runs
 from trunkline.tables.logs.tensorboard import event_run, is_event_file
 from trunkline.tables.logs.trackio import SQLITE, trackio_runs
-from trunkline.textfile import COMPRESSED, WIDE_MARKS, first_bytes, read_text
 
 # A file with such a name is known by its folder.
 UNTELLING = re.compile(r"metrics|trainer_(state|log)|train_stats|main|log|train|stdout|output")

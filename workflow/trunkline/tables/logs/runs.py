@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
 from trunkline.tables.foreign import plain_name
 
 Floats = NDArray[np.float64]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trunkline.errors import InputError, warn
-from trunkline.numerals import parse_number
+from trunkline.base.errors import InputError, warn
+from trunkline.base.numerals import parse_number
 from trunkline.tables.foreign import Foreign, plain_name
 from trunkline.tables.logs.runs import (
     Logged,

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from trunkline.errors import InputError, warn
-from trunkline.extras import optional
+from trunkline.base.errors import InputError, warn
+from trunkline.base.extras import optional
+from trunkline.base.textfile import open_bytes, reading
 from trunkline.tables.logs.runs import Logged, LoggedRun, assemble
-from trunkline.textfile import open_bytes, reading
 
 VERSION = b"brain.Event:"
 # A record is its length with that number's checksum (12 bytes), its content, and a checksum (4).

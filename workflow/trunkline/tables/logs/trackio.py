@@ -6,12 +6,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from trunkline.errors import InputError
+from trunkline.base.errors import InputError
+from trunkline.base.textfile import reading
 from trunkline.tables.foreign import from_records
 from trunkline.tables.logs.runs import LoggedRun, NotALogError
 from trunkline.tables.logs.tabular import table_runs
 from trunkline.tables.records import CHUNK_LINES, DECODER
-from trunkline.textfile import reading
 
 SQLITE = b"SQLite format 3\0"
 

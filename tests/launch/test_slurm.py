@@ -1,0 +1,109 @@
+"""What the Slurm profile asks for, and what comes of it."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.project import RUNS
+from tests.support.slurm import POLL_FAST, PROFILE, needs_slurm, slurm, until
+from tests.support.studies import horizon, long, oom, outcome, train, variants
+
+pytestmark = needs_slurm
+
+
+def test_three_sections_finish_on_the_unedited_profile_with_the_local_losses(site):
+    study = horizon(threads=2) | variants() | oom()
+    site.configure(study)
+    site.start()
+    local = train(study)
+    site.finish()
+    for record in local[:2]:
+        assert outcome(site.store.read(record.identity), site.store.root) == outcome(record)
+    for record, key in zip(local[2:], ("losses", "weights_sha256"), strict=True):
+        stored = site.store.read(record.identity)
+        assert [stored.result[arm][key] for arm in "ab"] == [
+            record.result[arm][key] for arm in "ab"
+        ]
+        assert stored.provenance["job_id"]
+    assert (site.root / "results/figures/oom.pdf").exists()
+
+    assert [len(site.jobs(stage)) for stage in ("prepare", "pilot", "train", "")] == [2, 1, 4, 7]
+    assert sorted(job["NumCPUs"] for job in site.jobs("train")) == ["1", "1", "2", "2"]
+    asked = dict(
+        re.findall(r"Job (\d+) has been submitted with SLURM jobid (\d+)", site.log.read_text())
+    )
+    assert set(asked.values()) == {job["JobId"] for job in site.jobs()}
+    for job in site.jobs():
+        assert (job["JobState"], job["Partition"]) == ("COMPLETED", "cpu")
+        assert "TresPerJob" not in job
+        assert 1000 <= int(job["MinMemoryNode"].removesuffix("M")) <= 2500
+
+
+@pytest.mark.long
+def test_a_pruned_sweep_goes_through_its_stages_as_it_does_here(site):
+    study = horizon(grid={"lr": [0.01, 1e12]}, prune="lr_ceiling")
+    site.configure(study, runs_per_job=2, pilot=False)
+    site.start(RUNS)
+    local = sorted(map(outcome, train(study)))
+    site.finish()
+    assert site.outcomes() == local
+    assert (len(site.table("horizon_runs")), len(site.jobs("train"))) == (3, 2)
+
+
+@pytest.mark.long
+def test_ranks_on_two_nodes_under_a_head_job_equal_ranks_on_this_machine(site):
+    study = horizon(ranks=2)
+    site.configure(study, gpus_per_node=1, runs_per_job=2, max_memory_mb=1100)
+    submit = ["sbatch", "--parsable", "profiles/slurm/head.sbatch", RUNS, *POLL_FAST]
+    head = subprocess.run(submit, cwd=site.root, capture_output=True, text=True).stdout.strip()
+    local = sorted(map(outcome, train(study)))
+    until(lambda: not slurm("squeue", "--noheader", "--jobs", head))
+    assert (site.root / RUNS).exists(), (site.root / f"trunkline-head-{head}.log").read_text()
+    assert site.outcomes() == local
+    (job,) = site.jobs("train")
+    assert (job["NumNodes"], job["NodeList"], job["MinMemoryNode"]) == ("2", "n[1-2]", "1100M")
+
+
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this test needs the GPUs to be fake")
+@pytest.mark.parametrize(
+    ("settings", "stage", "field"),
+    [
+        ({}, "pilot", "TresPerJob"),
+        long({"gpu_flag": "gres", "pilot": False}, "train", "TresPerNode"),
+    ],
+    ids=["gpus", "gres"],
+)
+def test_only_training_asks_for_gpus_and_a_fault_costs_one_job(site, settings, stage, field):
+    study = horizon(ranks=2, threads=3, seeds=[1, 2, 3] if stage == "pilot" else [1])
+    site.configure(study | {"device": "cuda"}, gpu_partition="gpu", gpu_type="fake", **settings)
+    assert 'the study asks for "device: cuda"' in site.refusal(*PROFILE)
+    prepare, job = site.jobs()
+    assert prepare["Partition"] == "cpu"
+    assert not {"TresPerJob", "TresPerNode"} & set(prepare)
+    assert job["Comment"].endswith(stage)
+    assert (job["Partition"], job["NumCPUs"]) == ("gpu", "6")
+    assert job[field].endswith("gpu:fake:2")
+
+    done = site.call("trunkline", "status", "--json")
+    (failed,) = (
+        job for job in json.loads(done.stdout)["horizon"]["jobs"] if job["state"] == "failed"
+    )
+    assert (done.returncode, failed["job_id"], failed["attempts"]) == (1, job["JobId"], 1)
+    assert failed["cause"] in Path(failed["log"]).read_text()
+
+
+@pytest.mark.long
+def test_arms_whose_ranks_are_on_two_nodes_train_as_they_do_here(site):
+    sharded = {"ranks": 2, "model": {"architecture": "llama"}, "lora": {}}
+    study = variants({"ranks": 2, "parallel": "fsdp2"}) | oom(sharded)
+    site.configure(study, gpus_per_node=1)
+    site.start()
+    local = train(study)
+    site.finish()
+    for record, key in zip(local, ("losses", "weights_sha256"), strict=True):
+        stored = site.store.read(record.identity).result
+        assert [stored[arm][key] for arm in "ab"] == [record.result[arm][key] for arm in "ab"]
+    assert [job["NumNodes"] for job in site.jobs("train")] == ["2", "2"]

@@ -1,1 +1,0 @@
-"""Winners, fits, paired statistics, and the summary that puts them into words."""

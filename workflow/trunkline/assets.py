@@ -1,9 +1,0 @@
-"""Where the workflow's own files are: inside an installed wheel, or in the checkout."""
-
-from pathlib import Path
-
-PACKAGE = Path(__file__).resolve().parent
-ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parents[1]
-SNAKEFILE = ROOT / "Snakefile"
-DEFAULT_STUDY = ROOT / "config" / "config.yaml"
-PUBLISHED = ROOT / "resources" / "published"

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, progress, text files and child processes."""

@@ -1,0 +1,153 @@
+"""A job's child processes: they end with it, and hand it the cause when they fail."""
+
+import ctypes
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from trunkline.base import deadline, errors, progress
+
+PR_SET_PDEATHSIG = 1
+PARENT_VARIABLE = "TRUNKLINE_PARENT"
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+POLL_SECONDS = 0.05
+# How long the others get to notice and leave, once one process has failed.
+GRACE_SECONDS = 3.0
+
+# A command with its variables, or a function to fork for.
+Child = tuple[Sequence[str], Mapping[str, str]] | Callable[[], None]
+
+
+def module_command(module: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", module, *map(str, arguments)]
+
+
+def thread_limits(threads: int) -> dict[str, str]:
+    return dict.fromkeys(THREAD_VARIABLES, str(threads))
+
+
+def end_with_parent(by: int = signal.SIGKILL) -> None:
+    """An orphan would go on using the cores or the GPU that the next attempt needs."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, by)
+
+
+def silence() -> None:
+    """The first rank speaks for all."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    os.environ.pop(progress.FILE_VARIABLE, None)
+
+
+def post(error: Exception, mailbox: Path) -> None:
+    kind = type(error).__name__
+    letter = {"kind": kind, "message": str(error)}
+    if not isinstance(error, errors.TrunklineError):
+        letter = {"kind": "", "message": f"{kind}: {error}".splitlines()[0]}
+    try:
+        (mailbox / f"failure-{time.time_ns()}.json").write_text(json.dumps(letter))
+    except OSError:
+        print(letter["message"], file=sys.stderr)
+
+
+@contextmanager
+def child_process(mailbox: Path) -> Iterator[None]:
+    """The body of a child. If it fails, the cause goes into `mailbox` for `supervise`."""
+    end_with_parent()
+    if os.environ.get(PARENT_VARIABLE, "") not in ("", str(os.getppid())):
+        sys.exit(1)
+    deadline.heed_warnings()
+    try:
+        with errors.naming_os_errors():
+            yield
+    except Exception as error:
+        # A peer's end is an error here too, and its traceback would only bury the cause.
+        if not (isinstance(error, errors.TrunklineError) or _cause(mailbox)):
+            traceback.print_exc()
+        post(error, mailbox)
+        # At once: a rank that shuts down in order waits for the others, which wait for it.
+        sys.stdout.flush()
+        os._exit(1)
+
+
+def _cause(mailbox: Path) -> errors.TrunklineError | None:
+    """The first that we raised ourselves. Any other may only be the echo of a peer's end."""
+    letters = []
+    for path in sorted(mailbox.glob("failure-*.json")):
+        with suppress(ValueError):
+            letters.append(json.loads(path.read_text()))
+    for letter in sorted(letters, key=lambda letter: not letter["kind"]):
+        kind = getattr(errors, letter["kind"] or "", errors.InfrastructureError)
+        return kind(letter["message"])
+    return None
+
+
+def failure(codes: Mapping[str, int], mailbox: Path, place: str) -> errors.TrunklineError:
+    """The error for processes that ended with these codes."""
+    # NCCL aborts a rank whose peer has gone. Any other signal came from outside.
+    cause = _cause(mailbox)
+    echoes = (-signal.SIGABRT,) if isinstance(cause, errors.RanOutError) else ()
+    code, name = min((1 if code in echoes else code, name) for name, code in codes.items())
+    if code > 0 and cause:
+        return cause
+    how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
+    return errors.InfrastructureError(f"{place}: {name} {how}. That is no result.")
+
+
+class _Fork:
+    """What `supervise` uses of a Popen."""
+
+    def __init__(self, body: Callable[[], None]) -> None:
+        def run() -> None:
+            os.environ[PARENT_VARIABLE] = parent
+            body()
+
+        parent, self._process = (
+            str(os.getpid()),
+            multiprocessing.get_context("fork").Process(target=run),
+        )
+        self._process.start()
+        self.kill, self.wait = self._process.kill, self._process.join
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def send_signal(self, number: int) -> None:
+        if self._process.pid and self.poll() is None:
+            os.kill(self._process.pid, number)
+
+
+def supervise(children: Mapping[str, Child], mailbox: Path, place: str) -> None:
+    """Run named children side by side. If one fails, end all and raise its cause."""
+    running: dict[str, subprocess.Popen[bytes] | _Fork] = {}
+    try:
+        for name, start in children.items():
+            if callable(start):
+                running[name] = _Fork(start)
+            else:
+                environment = {**os.environ, PARENT_VARIABLE: str(os.getpid()), **start[1]}
+                running[name] = subprocess.Popen(start[0], env=environment)
+        give_up, warned = float("inf"), False
+        while None in (codes := [child.poll() for child in running.values()]):
+            if any(codes):
+                give_up = min(give_up, time.monotonic() + GRACE_SECONDS)
+            if time.monotonic() > give_up:
+                break
+            if deadline.time_is_up() and not warned:
+                warned = True
+                for child in running.values():
+                    child.send_signal(signal.SIGURG)
+            time.sleep(POLL_SECONDS)
+    finally:
+        for child in running.values():
+            child.kill()
+            child.wait()
+    if failed := {name: code for name, code in zip(running, codes, strict=True) if code}:
+        raise failure(failed, mailbox, place)

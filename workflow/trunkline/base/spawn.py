@@ -1,0 +1,64 @@
+"""Starting ranks, on this node or through srun on several.
+
+They meet through a file in their folder, so nobody needs a list of nodes or a free port. On each of
+several nodes this runs as `python -m trunkline.spawn FOLDER`.
+"""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from trunkline.base.processes import (
+    PARENT_VARIABLE,
+    module_command,
+    supervise,
+    thread_limits,
+)
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+FILE = "ranks.json"
+
+
+@dataclass(frozen=True)
+class Spawn:
+    # Each rank's number, and its number on its node, are added to it.
+    command: list[str]
+    count: int
+    threads: int
+    variables: dict[str, str]
+    place: str
+    nodes: int = 1
+    # How a message names them together.
+    name: str = ""
+
+    @property
+    def environment(self) -> dict[str, str]:
+        sockets = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if self.nodes == 1 else ()
+        return thread_limits(self.threads) | dict.fromkeys(sockets, LOOPBACK) | self.variables
+
+    def rank_name(self, rank: int) -> str:
+        return ", ".join(filter(None, [self.name, f"rank {rank}" * (self.count > 1)])) or "the run"
+
+    def run(self, folder: Path) -> None:
+        if self.nodes == 1:
+            self.run_on_node(folder, 0)
+            return
+        (folder / FILE).write_text(json.dumps(vars(self)))
+        cpus = self.threads * -(-self.count // self.nodes)
+        srun = [
+            "srun",
+            f"--nodes={self.nodes}",
+            f"--ntasks={self.nodes}",
+            f"--cpus-per-task={cpus}",
+        ]
+        command = [*srun, "--kill-on-bad-exit=1", *module_command("trunkline.spawn", folder)]
+        supervise({"srun": (command, {PARENT_VARIABLE: ""})}, folder, self.place)
+
+    def run_on_node(self, folder: Path, node: int) -> None:
+        each = -(-self.count // self.nodes)
+        children = {
+            self.rank_name(rank): ([*self.command, str(rank), str(local)], self.environment)
+            for local, rank in enumerate(range(self.count)[node * each :][:each])
+        }
+        supervise(children, folder, self.place)

@@ -1,1 +1,0 @@
-"""Tables as PDF and PNG."""

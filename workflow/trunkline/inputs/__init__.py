@@ -1,0 +1,1 @@
+"""Users' files, code, interpreters and Hub names, each known by its content."""

@@ -1,0 +1,123 @@
+"""Finding a corpus's files, and knowing them by content."""
+
+import contextlib
+import glob
+import json
+import os
+import sysconfig
+import time
+from pathlib import Path
+
+from trunkline.base.errors import InputError, TrunklineError
+from trunkline.base.textfile import COMPRESSED
+from trunkline.spec.jobs import Format, SourceFile
+from trunkline.spec.sources import Source
+from trunkline.store.entries import file_digest, write_json
+
+NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
+NOT_TEXT = {".zip", ".tar", ".tgz", ".bz2", ".xz", ".parquet", ".arrow", ".pdf"}
+JSON_LINES = {".jsonl", ".ndjson", ".json"}
+# Smaller files are hashed about as fast as they are looked up.
+REMEMBER_BYTES = 2**20
+# A file's clock is coarse, so one that has just changed can change again under the same stamp.
+SETTLED_SECONDS = 2.0
+
+
+def stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino]
+
+
+class Digests:
+    """File digests, remembered by size and change time, which no program can set back."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.known = dict(json.loads(path.read_text()))
+        except (OSError, ValueError, TypeError):
+            self.known = {}
+
+    def of(self, path: Path) -> str:
+        status, now, entry = path.stat(), stamp(path), self.known.get(str(path))
+        if entry and entry["stamp"] == now:
+            return str(entry["sha256"])
+        settled = time.time() - status.st_ctime > SETTLED_SECONDS
+        sha256 = file_digest(path)
+        if settled and status.st_size >= REMEMBER_BYTES:
+            self.known[str(path)] = {"stamp": now, "sha256": sha256}
+            with contextlib.suppress(TrunklineError):
+                write_json(self.path, self.known)
+        return sha256
+
+
+def stdlib_files() -> list[Path]:
+    found = []
+    for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
+        # Build settings hold this machine's paths, and are no source.
+        folders[:] = [f for f in folders if f not in NOT_STDLIB and not f.startswith("config-")]
+        found += [
+            Path(folder, name)
+            for name in names
+            if name.endswith(".py") and not name.startswith("_sysconfigdata")
+        ]
+    return sorted(path for path in found if path.is_file() and path.stat().st_size)
+
+
+def expand(names: list[str], place: str, empty: bool = False) -> list[Path]:
+    """Files in the order of their names. A pattern gives its matches, sorted."""
+    found: dict[Path, None] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        if not path.exists() and glob.has_magic(name):
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            if not (paths := [match for match in matches if not match.is_dir()]):
+                raise InputError(f'{place}: "{name}" matches no file (looked from {Path.cwd()})')
+        elif path.is_dir():
+            raise InputError(f'{place}: "{name}" is a folder. Name its files, as in "{path}/*".')
+        else:
+            paths = [path]
+        for path in paths:
+            if not path.is_file():
+                raise InputError(f'{place}: "{path}" does not exist (looked for {path.absolute()})')
+            if not os.access(path, os.R_OK):
+                raise InputError(f'{place}: cannot read "{path}": Permission denied')
+            if not (empty or path.stat().st_size):
+                raise InputError(f'{place}: "{path}" is empty')
+            found[path.absolute()] = None
+    return list(found)
+
+
+def described(path: Path, kind: Format, digests: Digests) -> SourceFile:
+    before = stamp(path)
+    return SourceFile(path=path, format=kind, stamp=before, sha256=digests.of(path), size=before[0])
+
+
+def _format(path: Path, place: str) -> Format:
+    suffix = path.suffix.lower()
+    if suffix in COMPRESSED:
+        suffix = path.with_suffix("").suffix.lower()
+    elif suffix == ".parquet":
+        return "parquet"
+    if suffix in (".bin", ".npy"):
+        raise InputError(f'{place}: "{path.name}" is no text. If it holds tokens, use "tokens".')
+    if suffix in NOT_TEXT:
+        raise InputError(
+            f'{place}: "{path.name}": {suffix} files are not read. Use text, JSONL or parquet.'
+        )
+    return "jsonl" if suffix in JSON_LINES else "text"
+
+
+def source_files(source: Source, place: str, digests: Digests) -> list[SourceFile]:
+    if source.files is not None:
+        paths = expand(source.files, place := f"{place}.files")
+        return [described(path, _format(path, place), digests) for path in paths]
+    if not (paths := stdlib_files()):
+        raise InputError(f'{place}: this Python came without its library\'s source. Use "files".')
+    return [described(path, "python", digests) for path in paths]
+
+
+def folder_files(folder: Path, digests: Digests) -> list[SourceFile]:
+    """All that is not hidden."""
+    names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
+    return [described(folder / n, "text", digests) for n in names if (folder / n).is_file()]

@@ -1,0 +1,100 @@
+"""An arm's own interpreter and variables, and the versions of the libraries that they give it."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from trunkline.base.errors import InputError
+from trunkline.spec.arms import Interpreter, Process
+from trunkline.spec.recipes import Environment
+from trunkline.store.provenance import NOT_INSTALLED
+
+# What Trunkline's own code imports in an arm's process. Trunkline itself is lent to it.
+NEEDED = ("pydantic", "filelock", "PyYAML", "safetensors", "numpy")
+TRAINING_LIBRARIES = (
+    *("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "flash-attn"),
+    *("verl", "vllm", "sglang", "ray"),
+)
+TIMEOUT_SECONDS = 60
+QUERY = f"""
+import json, platform, sys
+from importlib import metadata
+found = {{"python": platform.python_version()}}
+for name in sys.argv[1:]:
+    try:
+        found[name] = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        found[name] = {NOT_INSTALLED!r}
+print(json.dumps(found))
+"""
+
+
+def find_python(name: str, place: str) -> Path:
+    """Links are not followed: a virtual environment is the place of its link to Python."""
+    if not (found := shutil.which(Path(name).expanduser() if name.startswith("~") else name)):
+        raise InputError(f'{place}: python "{name}" is no program (looked from {Path.cwd()})')
+    return Path(found).absolute()
+
+
+@functools.cache
+def _ask(python: str, variables: tuple[tuple[str, str], ...], names: tuple[str, ...]) -> str:
+    command, environment = [python, "-c", QUERY, *names], os.environ | dict(variables)
+    try:
+        done = subprocess.run(
+            command, env=environment, input=b"", capture_output=True, timeout=TIMEOUT_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    text = (done.stderr if done.returncode else done.stdout).decode(errors="replace").strip()
+    return text.rpartition("\n")[2]
+
+
+def versions_in(
+    python: Path | None, variables: Mapping[str, str], names: Iterable[str], place: str
+) -> dict[str, str]:
+    """With Python's own. Variables count, since PYTHONPATH can put other libraries first."""
+    program, wanted = str(python or sys.executable), tuple(sorted(set(names) - {"python"}))
+    answer = _ask(program, tuple(sorted(variables.items())), wanted)
+    try:
+        return dict(json.loads(answer))
+    except (ValueError, TypeError):
+        cause = answer or "it printed nothing"
+        raise InputError(f"{place}: {program} does not run as Python: {cause}") from None
+
+
+def require(found: Mapping[str, str], python: Path | None, place: str) -> None:
+    if missing := [name for name, version in found.items() if version == NOT_INSTALLED]:
+        program = python or sys.executable
+        raise InputError(
+            f"{place}: this needs {missing[0]}. Run: {program} -m pip install {' '.join(missing)}"
+        )
+
+
+def command_environment(process: Interpreter, place: str) -> tuple[Environment, Path | None]:
+    """Of the usual training libraries, those count that the interpreter has."""
+    variables, named = process.variables, set(process.libraries or ())
+    python = find_python(process.python, place) if process.python else None
+    found = versions_in(python, variables, {*TRAINING_LIBRARIES, *named}, place)
+    require({name: found[name] for name in sorted(named)}, python, place)
+    kept = {name: version for name, version in found.items() if version != NOT_INSTALLED}
+    return Environment(variables=variables, libraries=kept), python
+
+
+def own_environment(
+    process: Process, libraries: list[str], place: str, needed: Iterable[str] = NEEDED
+) -> tuple[Environment | None, Path | None]:
+    """For an arm that names an interpreter, variables or libraries, and else nothing."""
+    variables = process.variables
+    if not (process.python or variables or process.libraries):
+        return None, None
+    python = find_python(process.python, place) if process.python else None
+    counted = {"python", *libraries, *(process.libraries or ())}
+    found = versions_in(python, variables, {*counted, *needed}, place)
+    require(found, python, place)
+    kept = {name: version for name, version in found.items() if name in counted}
+    return Environment(variables=variables, libraries=kept), python

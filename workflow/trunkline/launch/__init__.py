@@ -1,0 +1,1 @@
+"""Running a plan through Snakemake, on this machine or on Slurm."""

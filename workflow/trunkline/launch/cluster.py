@@ -1,0 +1,113 @@
+"""What the cluster rules ask of a plan.
+
+Snakemake retries every failure alike. So a job whose failure no retry can mend ends well and writes
+the cause into its receipt, and a step on the login node, which has no retries, then fails for it.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trunkline.launch import resources
+from trunkline.launch.head import LAUNCHES, HeadLaunch
+from trunkline.launch.site import Site
+from trunkline.launch.tasks import Task, Tasks
+from trunkline.store.entries import write_json
+from trunkline.studies.planner import Plan
+
+
+def _task_file(launch: str, identity: str) -> Path:
+    return LAUNCHES / launch / f"{identity}.task.json"
+
+
+class JobSide:
+    """The view from inside a cluster job, which parses the rules again but never the study."""
+
+    def _read(self, launch: str, identity: str) -> Any:
+        return json.loads(_task_file(launch, identity).read_text())
+
+    def targets(self) -> list[Path]:
+        return []
+
+    def tasks_before(self, identity: str) -> list[Path]:
+        return []
+
+    def advice(self) -> list[str]:
+        return []
+
+    def task_label(self, launch: str, identity: str) -> str:
+        return str(self._read(launch, identity)["label"])
+
+    def task_threads(self, launch: str, identity: str) -> int:
+        return int(self._read(launch, identity)["threads"])
+
+    def resource(self, name: str, launch: str, identity: str, attempt: int) -> Any:
+        return self._read(launch, identity)["resources"].get(name)
+
+
+class ClusterLaunch(HeadLaunch):
+    def __init__(self, plan: Plan, site: Site) -> None:
+        super().__init__(plan)
+        self.site, self.tasks = site, Tasks(plan, site)
+        self._take_jobs()
+        for run, _ in plan.sections["horizon"].ahead if not plan.decided else ():
+            resources.layout(Task("train", [run.job]), site)
+        self.begun = False
+        self._asked: dict[tuple[str, int], dict[str, Any]] = {}
+
+    def _take_jobs(self) -> None:
+        for task in self.tasks.by_identity.values():
+            resources.layout(task, self.site)
+            self.jobs |= {job.identity: job for job in task.jobs}
+
+    def _take_stage(self) -> None:
+        super()._take_stage()
+        self.tasks.add_training("horizon", self.plan.sections["horizon"])
+        self._take_jobs()
+
+    def begin(self) -> None:
+        super().begin()
+        self.begun = True
+        self._asked.clear()
+
+    def _receipt(self, task: Task) -> Path:
+        end = "fetched" if task.stage == "fetch" else f"{task.stage}.confirmed"
+        return self.folder / f"{task.identity}.{end}"
+
+    def receipts(self, section: str) -> list[Path]:
+        self._require(section)
+        return [self._receipt(task) for task in self.tasks.training[section]]
+
+    def tasks_before(self, identity: str) -> list[Path]:
+        return [self._receipt(task) for task in self.tasks.by_identity[identity].after]
+
+    def task_label(self, launch: str, identity: str) -> str:
+        return self.tasks.by_identity[identity].label
+
+    def task_threads(self, launch: str, identity: str) -> int:
+        return resources.threads(self.tasks.by_identity[identity], self.site)
+
+    def resource(self, name: str, launch: str, identity: str, attempt: int) -> Any:
+        """Snakemake asks again once a job's inputs are there, and by then a pilot has measured."""
+        task = self.tasks.by_identity[identity]
+        if (identity, attempt) not in self._asked:
+            asked = resources.resources(task, self.plan, self.site, attempt, self.begun)
+            if self.begun and not all(path.exists() for path in self.tasks_before(identity)):
+                return asked.get(name)
+            self._asked[identity, attempt] = asked
+            budgeting = self.plan.sections[task.section].budgeting if task.section else None
+            if self.begun and budgeting and budgeting.spent > budgeting.budget.amount:
+                raise budgeting.allowance.used_up(budgeting.place, budgeting.spent)
+            if self.begun:
+                self._write_task(task, asked)
+        return self._asked[identity, attempt].get(name)
+
+    def _write_task(self, task: Task, asked: dict[str, Any]) -> None:
+        content = {
+            "label": task.label,
+            "jobs": [f"{job.identity}.json" for job in task.jobs],
+            "threads": resources.threads(task, self.site),
+            "warning_seconds": self.site.warning_seconds,
+            "resources": asked,
+        }
+        write_json(_task_file(self.folder.name, task.identity), content)

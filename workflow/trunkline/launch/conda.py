@@ -1,0 +1,44 @@
+"""The environment in which jobs run under `--sdm conda`."""
+
+import re
+import sys
+from pathlib import Path
+
+from trunkline.base import assets
+from trunkline.plan.context import WORK
+from trunkline.store.provenance import NOT_INSTALLED, versions
+
+TEMPLATE = assets.ROOT / "envs" / "jobs.yaml"
+
+
+def _keep_or_write(path: Path, text: str) -> None:
+    if not path.is_file() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
+def job_environment() -> Path:
+    """With the versions that the head has, since those are in the identities of pairs."""
+
+    def own(found: re.Match[str]) -> str:
+        (version,) = versions([found[1]]).values()
+        # A label such as +cpu names a build, which no index need have.
+        return found[0] if version == NOT_INSTALLED else f"{found[1]}=={version.partition('+')[0]}"
+
+    text = re.sub(r"([\w.-]+)==[\w.]+", own, TEMPLATE.read_text())
+    text = re.sub(r"python=[\d.]+", "python={}.{}".format(*sys.version_info), text)
+    path = (WORK / "jobs.yaml").absolute()
+    _keep_or_write(path, text)
+    return path
+
+
+def lent_package() -> Path:
+    """A folder that holds Trunkline and none of the libraries that lie beside it."""
+    (folder := (WORK / "lent").absolute()).mkdir(parents=True, exist_ok=True)
+    if (link := folder / "trunkline").resolve() != assets.PACKAGE:
+        link.unlink(missing_ok=True)
+        link.symlink_to(assets.PACKAGE)
+    # For the version in the jobs' provenance.
+    text = "Name: trunkline\nVersion: {trunkline}\n".format_map(versions(["trunkline"]))
+    _keep_or_write(folder / "trunkline.dist-info" / "METADATA", text)
+    return folder

@@ -1,0 +1,123 @@
+"""What each cluster job asks of Slurm, in the names that Snakemake's plugin knows."""
+
+import functools
+import math
+import re
+import subprocess
+from typing import Any
+
+from trunkline.base.errors import InputError
+from trunkline.launch.site import Site
+from trunkline.launch.tasks import Task
+from trunkline.plan.cost import MB, estimate
+from trunkline.spec.jobs import DataJob, PretrainJob, TrainingJob
+from trunkline.studies.planner import Plan
+
+NAMES = (
+    *("runtime", "mem_mb", "nodes", "mpi", "tasks", "tasks_per_gpu", "gpu", "gpu_model", "gres"),
+    *("slurm_account", "slurm_partition", "slurm_extra"),
+)
+TIME_MARGIN = 1.5
+START_SECONDS = 180
+PILOT_SECONDS = 180
+PILOT_STEPS = 10
+COMPILE_SECONDS = 600
+PREPARE_BYTES_PER_SECOND = 500_000
+# Each job runs inside two more Snakemake processes.
+SNAKEMAKE_MB = 500
+# A retry may follow a kill for time or memory, which leaves no word of its cause.
+RETRY_TIME, RETRY_MEMORY = 2.0, 1.5
+LIMIT_IF_UNKNOWN = 24 * 60
+
+
+def parse_minutes(text: str) -> int | None:
+    """Slurm's [days-][hours:]minutes:seconds, or None for "infinite"."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", text)):
+        return None
+    days, hours, minutes = (int(part or 0) for part in found.groups())
+    return (days * 24 + hours) * 60 + minutes
+
+
+@functools.cache
+def partition_limit(partition: str | None) -> int:
+    command = ["sinfo", "--noheader", "--format", "%P %l"]
+    try:
+        lines = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return LIMIT_IF_UNKNOWN
+    limits = [
+        parse_minutes(limit) or LIMIT_IF_UNKNOWN
+        for name, limit in re.findall(r"^(\S+) (\S+)$", lines, re.MULTILINE)
+        if (name.rstrip("*") in partition.split(",") if partition else name.endswith("*"))
+    ]
+    return min(limits, default=LIMIT_IF_UNKNOWN)
+
+
+def layout(task: Task, site: Site) -> tuple[int, int]:
+    """The number of nodes, and of ranks on each."""
+    ranks = (job := task.jobs[0]).ranks
+    nodes = math.ceil(ranks / site.gpus_per_node)
+    if nodes > 1 and (
+        getattr(job, "commands", None) or getattr(getattr(job, "recipe", None), "trainer", None)
+    ):
+        raise InputError(
+            f"{job.place}.ranks: a command runs on one node, which has {site.gpus_per_node} GPUs"
+        )
+    if ranks % nodes:
+        raise InputError(
+            f"{job.place}.ranks: {ranks} ranks do not divide evenly over {nodes} nodes "
+            f"(site.yaml has gpus_per_node: {site.gpus_per_node})"
+        )
+    return nodes, ranks // nodes
+
+
+def threads(task: Task, site: Site) -> int:
+    """CPUs on each node."""
+    job = task.jobs[0]
+    if isinstance(job, TrainingJob):
+        return job.threads * layout(task, site)[1]
+    return site.prepare_cpus
+
+
+def _seconds_and_memory(task: Task, plan: Plan) -> tuple[float, float]:
+    job = task.jobs[0]
+    if isinstance(job, DataJob):
+        # Chat rows are held whole, and a stream goes by.
+        held = 8 * job.bytes * (job.recipe.kind != "stream")
+        return job.bytes / PREPARE_BYTES_PER_SECOND, 1500 + held / MB
+    section = plan.sections[task.section or ""]
+    estimates = [estimate(plan.store, run, section) for run in task.runs]
+    seconds, memory = sum(e.seconds for e in estimates), max(e.memory_mb for e in estimates)
+    if task.stage == "pilot" and isinstance(job, PretrainJob):
+        steps = max(1, task.runs[0].tokens_to_train / job.recipe.batch_tokens)
+        # A pilot also reads all of the data, and holds a second state to compare.
+        reading = sum(data.bytes for data in section.data.values()) / (100 * MB)
+        reading += COMPILE_SECONDS * job.recipe.compile
+        return PILOT_SECONDS + reading + seconds * PILOT_STEPS / steps, 1.5 * memory
+    return seconds, memory
+
+
+def resources(task: Task, plan: Plan, site: Site, attempt: int, ask_slurm: bool) -> dict[str, Any]:
+    on_gpu = task.stage != "prepare" and plan.study.device == "cuda"
+    partition = (site.gpu_partition if on_gpu else None) or site.partition
+    nodes, ranks = layout(task, site)
+    seconds, memory = _seconds_and_memory(task, plan)
+    seconds = TIME_MARGIN * seconds + START_SECONDS + site.warning_seconds
+    memory = (SNAKEMAKE_MB + memory * ranks) * RETRY_MEMORY ** (attempt - 1)
+    limit = site.max_minutes or (partition_limit(partition) if ask_slurm else LIMIT_IF_UNKNOWN)
+    asked = {
+        "runtime": min(limit, math.ceil(seconds * RETRY_TIME ** (attempt - 1) / 60)),
+        "mem_mb": int(min(site.max_memory_mb or math.inf, 100 * math.ceil(memory / 100))),
+        "nodes": nodes,
+        "slurm_account": site.account,
+        "slurm_partition": partition,
+        "slurm_extra": f"--requeue --signal=URG@{site.warning_seconds} {site.sbatch_flags or ''}",
+    }
+    if nodes > 1:
+        # As an MPI job it is left to call srun itself.
+        asked |= {"mpi": "srun", "tasks": nodes, "tasks_per_gpu": 0}
+    if on_gpu and (nodes > 1 or site.gpu_flag == "gres"):
+        asked["gres"] = ":".join(filter(None, ["gpu", site.gpu_type, str(ranks)]))
+    elif on_gpu:
+        asked |= {"gpu": ranks, "gpu_model": site.gpu_type}
+    return asked

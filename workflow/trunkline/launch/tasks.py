@@ -1,0 +1,109 @@
+"""A plan as cluster jobs. A task is what one does: prepare data, pilot, or train some runs."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trunkline.launch.site import Site
+from trunkline.plan.section import Run, Section
+from trunkline.spec.base import digest
+from trunkline.spec.jobs import ArmsJob, DataJob, FetchJob, Job, PretrainJob
+from trunkline.spec.recipes import Dataset, HubSource, Rows
+from trunkline.studies.planner import Plan
+
+
+@dataclass(frozen=True)
+class Task:
+    stage: Literal["fetch", "prepare", "pilot", "train"]
+    jobs: list[Job]
+    # The tasks that must have succeeded first.
+    after: list["Task"] = field(default_factory=list, repr=False)
+    # What it trains, or for a pilot the run that it tries out.
+    runs: list[Run] = field(default_factory=list, repr=False)
+    section: str | None = None
+
+    @property
+    def identity(self) -> str:
+        first, *others = identities = [job.identity for job in self.jobs]
+        return digest(identities) if others else first
+
+    @property
+    def label(self) -> str:
+        more = f" and {len(self.jobs) - 1} more" if len(self.jobs) > 1 else ""
+        return f"{'train ' * (self.stage == 'train')}{self.jobs[0].label}{more}"
+
+
+def bundles(runs: list[Run], size: int) -> Iterator[list[Run]]:
+    """Whole trunks together, or pieces of one. Any other mix makes trunks wait on each other."""
+    chains: list[list[Run]] = []
+    for run in runs:
+        if run.parent is None:
+            chains.append([])
+        chains[-1].append(run)
+    together: list[Run] = []
+    for chain in chains:
+        if len(chain) > size:
+            yield from (chain[first : first + size] for first in range(0, len(chain), size))
+            continue
+        if len(together) + len(chain) > size:
+            yield together
+            together = []
+        together += chain
+    if together:
+        yield together
+
+
+class Tasks:
+    def __init__(self, plan: Plan, site: Site) -> None:
+        self.site = site
+        self.by_identity: dict[str, Task] = {}
+        # The task that makes each run or piece of data.
+        self._makes: dict[str, Task] = {}
+        for identity, job in plan.to_prepare.items():
+            self._makes[identity] = self._add(Task("prepare", [job], self._fetches(job)))
+        # The latest stage of each section.
+        self.training: dict[str, list[Task]] = {}
+        for name, section in plan.sections.items():
+            self.add_training(name, section)
+
+    def _add(self, task: Task) -> Task:
+        return self.by_identity.setdefault(task.identity, task)
+
+    def _fetches(self, job: Job) -> list[Task]:
+        """Compute nodes often have no network, so the login node fetches what a job will read."""
+        sources: list[object] = []
+        if isinstance(job, DataJob):
+            if isinstance(job.recipe.corpus, Dataset | Rows) and not job.folder:
+                return [self._add(Task("fetch", [job.as_fetch()]))]
+            sources = [job.recipe.tokenizer]
+        elif isinstance(job, ArmsJob):
+            sources = [*job.hub_models]
+        return [
+            self._add(Task("fetch", [FetchJob.of(job, source, weights=isinstance(job, ArmsJob))]))
+            for source in sources
+            if isinstance(source, HubSource)
+        ]
+
+    def _made_first(self, run: Run) -> list[Task]:
+        return [self._makes[key] for key in (*run.data, run.parent) if key in self._makes]
+
+    def _pilots(self, name: str, run: Run) -> list[Task]:
+        if not (self.site.pilot and isinstance(run.job, PretrainJob)) or run.job.recipe.trainer:
+            return []
+        data = [self._makes[key] for key in run.data if key in self._makes]
+        return [self._add(Task("pilot", [run.job.as_pilot()], data, [run], name))]
+
+    def add_training(self, name: str, section: Section) -> None:
+        self.training[name] = []
+        # A job has one set of resources.
+        alike = itertools.groupby(section.missing, lambda run: run.job.ranks)
+        for runs in (b for _, own in alike for b in bundles(list(own), self.site.runs_per_job)):
+            before = itertools.chain.from_iterable(
+                self._made_first(run) + self._pilots(name, run) + self._fetches(run.job)
+                for run in runs
+            )
+            after = list({task.identity: task for task in before}.values())
+            task = self._add(Task("train", [run.job for run in runs], after, runs, name))
+            self._makes |= {run.identity: task for run in runs}
+            self.training[name].append(task)

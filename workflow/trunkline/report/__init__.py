@@ -1,0 +1,1 @@
+"""What all reports share: prose, the style of figures, and the audit."""

@@ -1,0 +1,372 @@
+"""Job files. The head process writes one for each job, and the job reads nothing else of the study.
+
+A job holds its recipe and what stays out of the identity: paths, threads, intervals and names.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from trunkline.base.errors import InputError
+from trunkline.base.textfile import COMPRESSED
+from trunkline.spec.base import Device, Spec, digest
+from trunkline.spec.recipes import (
+    ArmRecipe,
+    Boundary,
+    DataRecipe,
+    Dataset,
+    FinetuneRecipe,
+    HubSource,
+    Longest,
+    Pair,
+    PretrainRecipe,
+    Rows,
+    Settings,
+)
+from trunkline.spec.schedule import GROUP_SAMPLES
+from trunkline.studies.horizon.spec import Budget
+from trunkline.studies.study import Keep
+
+Format = Literal["text", "jsonl", "parquet", "python"]
+# These leave a run's speed as it is.
+NOT_SPEED = {"horizon", "seed", "optimizer", "schedule", "numerics"}
+# For estimates only.
+BYTES_PER_TOKEN, COMPRESSION, UNKNOWN_DATASET_BYTES = 4, 3, 500_000_000
+
+
+def samples_to_prepare(samples: int) -> int:
+    """A group's order depends on its size, so the last one that a run reads has to be whole."""
+    return -(-samples // GROUP_SAMPLES) * GROUP_SAMPLES
+
+
+class KnownFile(Spec):
+    path: Path
+    sha256: str
+    # While this stays the same, so does the content.
+    stamp: list[int]
+
+
+class SourceFile(KnownFile):
+    format: Format
+    size: int
+
+    @property
+    def packed(self) -> bool:
+        return self.format == "parquet" or self.path.suffix.lower() in COMPRESSED
+
+    @property
+    def text_bytes(self) -> int:
+        """Roughly."""
+        return self.size * (COMPRESSION if self.packed else 1)
+
+
+class TokenFile(KnownFile):
+    """`count` tokens, from byte `offset` of a user's file."""
+
+    dtype: str
+    offset: int
+    count: int
+
+
+class Folder(Spec):
+    """A user's model or tokenizer."""
+
+    path: Path
+    files: list[SourceFile]
+
+
+class Outside(Spec):
+    """What stays out of the identity of an outside command."""
+
+    directory: Path
+    sources: list[SourceFile]
+    timeout_seconds: float
+    hang_seconds: float
+
+
+class Snapshot(Spec):
+    """A user's code as it was at planning."""
+
+    path: Path
+    libraries: dict[str, str]
+    python: Path | None
+
+
+class Allowance(Spec):
+    """The budget that a run is charged to."""
+
+    ledger: str
+    budget: Budget
+
+    def used_up(self, place: str, spent: float) -> InputError:
+        words = self.budget.words
+        return InputError(
+            f"{place}: {words(spent)} of the budget's {words(self.budget.amount)} are spent, "
+            "which leaves too little. Raise it, or run `trunkline plan --replan`."
+        )
+
+
+class Demand(Spec):
+    """The longest run of a sweep, which the corpus must be able to feed."""
+
+    horizon: float
+    tokens: int
+    # How much of the stream has to be there, unless it ends sooner.
+    prepare: int
+    repeats: bool
+
+    def shortage(self, place: str, supply: str) -> InputError:
+        return InputError(
+            f"{place}: the corpus is too small: horizon {self.horizon:g} trains on "
+            f"{self.tokens:,} tokens, and {supply}. Add text, shorten the horizon, "
+            'or set "allow_repeats: true" here.'
+        )
+
+    def check(self, place: str, train_tokens: int) -> None:
+        # The last target lies one token past the last input.
+        if train_tokens <= self.tokens and not self.repeats:
+            raise self.shortage(place, f"the training split has {train_tokens:,}")
+
+
+class BaseJob(Spec):
+    store: Path
+    label: str
+    # How a message names the part of the study that this job comes from.
+    place: str
+
+    @property
+    def device(self) -> Device:
+        return "cpu"
+
+    @property
+    def ranks(self) -> int:
+        return 1
+
+    @property
+    def devices(self) -> int:
+        """The GPUs or CPU threads whose time counts as training."""
+        return 0
+
+    @property
+    def uses(self) -> list[str]:
+        """The owners of the states, and the data, that it needs."""
+        return []
+
+
+class FetchJob(BaseJob):
+    kind: Literal["fetch"] = "fetch"
+    source: HubSource
+    weights: bool
+
+    @classmethod
+    def of(cls, job: BaseJob, source: HubSource, weights: bool) -> Self:
+        label = f"fetch the {'weights' if weights else 'tokenizer'} of {source.hub}"
+        return cls(store=job.store, label=label, place=job.place, source=source, weights=weights)
+
+    @property
+    def identity(self) -> str:
+        return digest(["fetch", self.source.identity, self.weights])
+
+
+class DataJob(BaseJob):
+    kind: Literal["data"] = "data"
+    recipe: DataRecipe
+    files: list[SourceFile] = []
+    # A dataset's folder, which stands in for the Hub.
+    folder: Path | None = None
+    tokenizer_folder: Folder | None = None
+    token_files: dict[str, list[TokenFile]] = {}
+    vocab_size: int | None
+    demand: Demand | None = None
+    # Only bring a dataset's text into the store, for a job with no network to tokenize.
+    fetch: bool = False
+
+    def as_fetch(self) -> Self:
+        return self.model_copy(update={"fetch": True, "label": f"fetch the text to {self.label}"})
+
+    @property
+    def identity(self) -> str:
+        return digest(["fetch", self.recipe.identity]) if self.fetch else self.recipe.identity
+
+    @property
+    def bytes(self) -> int:
+        """Roughly how much it works through."""
+        parts = (file for files in self.token_files.values() for file in files)
+        local = sum(file.text_bytes for file in self.files) + sum(2 * file.count for file in parts)
+        if self.demand is None or self.token_files:
+            return local or UNKNOWN_DATASET_BYTES
+        wanted = BYTES_PER_TOKEN * self.demand.prepare
+        if isinstance(self.recipe.corpus, Dataset | Rows):
+            return wanted
+        return min(local, wanted + int(local * (self.recipe.corpus.validation_fraction or 0)))
+
+    def satisfied_by(self, prepared: dict[str, Any] | None) -> bool:
+        enough = prepared and self.demand and prepared["train_tokens"] >= self.demand.prepare
+        return bool(prepared and (prepared["complete"] or enough))
+
+    def check(self, prepared: dict[str, Any]) -> None:
+        """Refuse prepared data that cannot serve the study."""
+        if self.vocab_size not in (None, prepared["vocab_size"]):
+            raise InputError(
+                f"{self.place}: the tokenizer has {prepared['vocab_size']} tokens, and the study "
+                f'declares {self.vocab_size}. Set its "vocab_size" to {prepared["vocab_size"]}.'
+            )
+        if self.demand and prepared["complete"]:
+            self.demand.check(self.place, prepared["train_tokens"])
+
+
+class PretrainJob(BaseJob):
+    kind: Literal["pretrain"] = "pretrain"
+    recipe: PretrainRecipe
+    token_files: dict[str, list[TokenFile]] = {}
+    # For each rank.
+    threads: int
+    hardware: str
+    checkpoint_seconds: float
+    keep: Keep
+    # No longer horizon of the study waits for this run's fork.
+    ends_chain: bool
+    pilot: bool = False
+    snapshot: Snapshot | None = None
+    allowance: Allowance | None = None
+
+    def as_pilot(self) -> Self:
+        return self.model_copy(update={"pilot": True, "label": f"pilot with {self.label}"})
+
+    @property
+    def identity(self) -> str:
+        return digest(["pilot", self.rate_key]) if self.pilot else self.recipe.identity
+
+    @property
+    def rate_key(self) -> str:
+        """Shared by all runs that go equally fast."""
+        shape = self.recipe.model_dump(mode="json", exclude=NOT_SPEED)
+        shape.get("functions", {}).get("optimizer", {}).pop("arguments", None)
+        shape.get("trainer", {}).pop("options", None)
+        return digest([shape, self.hardware, self.threads])
+
+    @property
+    def ranks(self) -> int:
+        return self.recipe.world_size
+
+    @property
+    def device(self) -> Device:
+        return self.recipe.device
+
+    @property
+    def devices(self) -> int:
+        return self.recipe.world_size * (self.threads if self.device == "cpu" else 1)
+
+    @property
+    def uses(self) -> list[str]:
+        return [self.recipe.trunk, self.recipe.identity, self.recipe.data.identity]
+
+
+class ArmsJob(BaseJob):
+    """A job whose training happens in child processes, which can have interpreters of their own."""
+
+    # For each rank.
+    threads: int = 1
+    # By arm.
+    pythons: dict[str, Path] = {}
+    # By the model's identity: where it lies if it is a user's, and its sizes where they are known.
+    folders: dict[str, Folder] = {}
+    sizes: dict[str, dict[str, int]] = {}
+    trackio: str | None = None
+
+    @property
+    def arms(self) -> dict[str, ArmRecipe]:
+        raise NotImplementedError
+
+    @property
+    def ranks(self) -> int:
+        return max(arm.world_size for arm in self.arms.values())
+
+    @property
+    def device(self) -> Device:
+        return next(iter(self.arms.values())).device
+
+    @property
+    def devices(self) -> int:
+        return self.ranks * (self.threads if self.device == "cpu" else 1)
+
+    @property
+    def uses(self) -> list[str]:
+        read = (getattr(arm, key, None) for arm in self.arms.values() for key in ("data", "task"))
+        return sorted({data.identity for data in read if isinstance(data, DataRecipe)})
+
+    @property
+    def hub_models(self) -> list[HubSource]:
+        models = dict.fromkeys(getattr(arm, "model", None) for arm in self.arms.values())
+        return [model for model in models if isinstance(model, HubSource)]
+
+
+class PairJob(ArmsJob):
+    kind: Literal["pair"] = "pair"
+    recipe: Annotated[Pair | Longest | Boundary | Settings, Field(discriminator="kind")]
+    # By arm, for outside commands.
+    commands: dict[str, Outside] = {}
+
+    @property
+    def identity(self) -> str:
+        return self.recipe.identity
+
+    @property
+    def rate_key(self) -> str:
+        ignored = {"a": NOT_SPEED, "b": NOT_SPEED, "first": True, "libraries": True}
+        return digest(self.recipe.model_dump(mode="json", exclude=ignored))  # type: ignore[arg-type]
+
+    @property
+    def arms(self) -> dict[str, ArmRecipe]:
+        return {"a": self.recipe.a, "b": self.recipe.b}
+
+
+class FinetuneJob(ArmsJob):
+    kind: Literal["finetune"] = "finetune"
+    ARM: ClassVar[str] = "run"
+
+    recipe: FinetuneRecipe
+    # The study's name for the model.
+    base: str
+    hardware: str
+    checkpoint_seconds: float
+    keep: Keep
+
+    @property
+    def identity(self) -> str:
+        return self.recipe.identity
+
+    @property
+    def rate_key(self) -> str:
+        shape = self.recipe.model_dump(mode="json", exclude=NOT_SPEED | {"steps"})
+        return digest([shape, self.hardware, self.threads])
+
+    @property
+    def arms(self) -> dict[str, ArmRecipe]:
+        return {self.ARM: self.recipe}
+
+    @property
+    def uses(self) -> list[str]:
+        return [self.identity, self.recipe.data.identity]
+
+
+TrainingJob = PretrainJob | PairJob | FinetuneJob
+Job = FetchJob | DataJob | TrainingJob
+
+
+def write_job(path: Path, job: Job) -> None:
+    path.write_text(job.model_dump_json(indent=1), encoding="utf-8")
+
+
+def read_job(path: Path) -> Job:
+    adapter: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
+    try:
+        return adapter.validate_json(path.read_bytes())
+    except FileNotFoundError:
+        raise InputError(
+            f"{path}: no such job file. The workflow writes it in its onstart hook, "
+            "so it cannot run with --no-hooks."
+        ) from None
+    except ValidationError:
+        raise InputError(f"{path}: not a job file of this version of Trunkline") from None

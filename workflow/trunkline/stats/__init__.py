@@ -1,0 +1,1 @@
+"""Fits and intervals. Numbers go in and numbers come out."""

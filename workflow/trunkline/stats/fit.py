@@ -1,0 +1,129 @@
+"""The fit L = E + A D^-alpha, with its interval. `docs/methods.md` gives the reasons."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import optimize
+
+from trunkline.stats.intervals import t_quantile
+
+Array = NDArray[np.float64]
+
+ALPHAS = np.geomspace(1e-3, 4.0, 600)
+PARAMETERS = 3
+
+
+@dataclass(frozen=True)
+class Curve:
+    E: float
+    A: float
+    alpha: float
+
+    def __call__(self, tokens: Array) -> Array:
+        return self.E + self.A * tokens**-self.alpha
+
+
+def _linear_part(x: Array, losses: Array, alphas: Array) -> tuple[Array, Array, Array]:
+    """For each alpha, the best E >= 0, the best A, and their squared error."""
+    basis = x ** -alphas[:, None]
+    centred = basis - basis.mean(1, keepdims=True)
+    scale = centred @ losses / (centred**2).sum(1)
+    floor = losses.mean() - scale * basis.mean(1)
+    scale = np.where(floor < 0, basis @ losses / (basis**2).sum(1), scale)
+    floor = np.maximum(floor, 0)
+    return floor, scale, ((floor[:, None] + scale[:, None] * basis - losses) ** 2).sum(1)
+
+
+class Fit:
+    """Least squares on the mean over seeds. Alpha is scanned, so no starting point is needed."""
+
+    def __init__(self, tokens: Array, losses: Array) -> None:
+        """`tokens` rises, and `losses` is [horizons, seeds]."""
+        self.tokens, self.losses, self.mean = tokens, losses, losses.mean(1)
+        # In units of the shortest horizon, so that no power underflows.
+        self._x = tokens / tokens[0]
+        self._errors = _linear_part(self._x, self.mean, ALPHAS)[2]
+        best = int(self._errors.argmin())
+        bracket = ALPHAS[max(best - 1, 0)], ALPHAS[min(best + 1, len(ALPHAS) - 1)]
+        found = optimize.minimize_scalar(self._error, bounds=bracket, options={"xatol": 1e-12})
+        alpha = float(found.x)
+        floor, scale, error = (
+            float(v[0]) for v in _linear_part(self._x, self.mean, np.array([alpha]))
+        )
+        self.curve = Curve(floor, scale * float(tokens[0]) ** alpha, alpha)
+        self.error, self._scale = error, scale
+        self.at_bound = floor == 0 or best in (0, len(ALPHAS) - 1)
+        self.degrees_of_freedom = len(tokens) - PARAMETERS
+
+    def _error(self, alpha: float) -> float:
+        return float(_linear_part(self._x, self.mean, np.array([alpha]))[2][0])
+
+    def _jacobian(self, x: Array) -> Array:
+        power = x**-self.curve.alpha
+        return np.stack([np.ones_like(x), power, -self._scale * power * np.log(x)], -1)
+
+    def _allowance(self, gradient: Array) -> float:
+        """How far the squared error may rise, for the quantity that has this gradient.
+
+        Residuals miss noise that a seed carries along its trunk, and seeds miss a wrong form. So
+        take the larger of the two variances, with Satterthwaite's degrees of freedom.
+        """
+        variances, degrees = [self.error / self.degrees_of_freedom], [self.degrees_of_freedom]
+        if (seeds := self.losses.shape[1]) > 1:
+            weights = gradient @ np.linalg.pinv(self._jacobian(self._x))
+            variances.append(
+                float((weights @ self.losses).var(ddof=1) / seeds / (weights @ weights))
+            )
+            degrees.append(seeds - 1)
+        if not (largest := max(variances)):
+            return 0.0
+        shares = np.array(variances) / largest
+        pooled = shares.sum() ** 2 / (shares**2 / degrees).sum()
+        return float(t_quantile(pooled) ** 2 * largest)
+
+    def _alphas_within(self, allowance: float) -> tuple[float, float]:
+        """The outermost alphas that the data allow: 0 or infinity where the scan finds no end."""
+        limit, alpha = self.error + allowance, self.curve.alpha
+        inside = np.append(ALPHAS[self._errors <= limit], alpha)
+        below, above = ALPHAS[inside.min() > ALPHAS], ALPHAS[inside.max() < ALPHAS]
+        excess: Callable[[float], float] = lambda value: self._error(value) - limit  # noqa: E731
+        return (
+            optimize.brentq(excess, below[-1], inside.min()) if len(below) else 0.0,
+            optimize.brentq(excess, inside.max(), above[0]) if len(above) else math.inf,
+        )
+
+    def alpha_interval(self) -> tuple[float, float]:
+        """A 95% profile interval, or NaN with no point to spare."""
+        if self.degrees_of_freedom < 1:
+            return math.nan, math.nan
+        return self._alphas_within(self._allowance(np.array([0.0, 0.0, 1.0])))
+
+    def band(self, tokens: Array) -> Array:
+        """[2, tokens]: at each budget, a 95% profile interval for the mean loss."""
+        if self.degrees_of_freedom < 1:
+            return np.full((2, len(tokens)), math.nan)
+        return np.array([self._loss_interval(x) for x in tokens / self.tokens[0]]).T
+
+    def _loss_interval(self, x: float) -> tuple[float, float]:
+        allowance = self._allowance(self._jacobian(np.array(x)))
+        ends = np.clip(self._alphas_within(allowance), ALPHAS[0], ALPHAS[-1])
+        alphas = np.linspace(ends[0], ends[1], 101)
+        floor, scale, errors = _linear_part(self._x, self.mean, alphas)
+        # At a fixed alpha the model is linear, and its predictions spread by their leverage.
+        basis, here = self._x ** -alphas[:, None], x**-alphas
+        spread = basis.var(1) * len(self._x)
+        leverage = 1 / len(self._x) + (here - basis.mean(1)) ** 2 / spread
+        half = np.sqrt(np.maximum(self.error + allowance - errors, 0) * leverage)
+        centre = floor + scale * here
+        return float((centre - half).min()), float((centre + half).max())
+
+
+def fit_if_possible(tokens: Array, losses: Array) -> Fit | None:
+    """None with fewer than three horizons, or where the loss does not fall overall."""
+    if len(tokens) < PARAMETERS or losses[-1].mean() >= losses[0].mean():
+        return None
+    fit = Fit(tokens, losses)
+    return fit if fit.curve.A > 0 else None

@@ -1,0 +1,139 @@
+"""The fit L = E + A N^-alpha + B D^-beta, over models of several sizes."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from scipy import optimize, special
+
+from trunkline.stats.fit import Array
+from trunkline.stats.intervals import t_quantile
+
+Objective = Literal["huber", "squares"]
+HUBER_DELTA = 1e-3
+START_EXPONENTS = np.geomspace(0.05, 2.0, 14)
+STARTS, RESAMPLES = 6, 200
+EXPONENT_BOUNDS, LOG_BOUNDS = (1e-3, 4.0), (-20.0, 10.0)
+# With SciPy's defaults, each resample stops near its start, and intervals are 30 times too narrow.
+TIGHT = {"ftol": 1e-15, "gtol": 1e-12, "maxiter": 2000}
+FLOPS_PER_PARAMETER_AND_TOKEN = 6
+
+
+@dataclass(frozen=True)
+class Surface:
+    E: float
+    A: float
+    alpha: float
+    B: float
+    beta: float
+
+    def __call__(self, params: Array | float, tokens: Array | float) -> Array:
+        by_size = self.A * np.power(params, -self.alpha)
+        return np.asarray(self.E + by_size + self.B * np.power(tokens, -self.beta))
+
+    @property
+    def params_exponent(self) -> float:
+        """The best size grows as compute to this power."""
+        return self.beta / (self.alpha + self.beta)
+
+    def optimal(self, flops: float) -> tuple[float, float]:
+        """The parameters and tokens with the lowest loss, at 6 N D FLOPs."""
+        product = flops / FLOPS_PER_PARAMETER_AND_TOKEN
+        with np.errstate(over="ignore", divide="ignore"):
+            balance = self.alpha * self.A / (self.beta * self.B)
+            params = np.power(balance, 1 / (self.alpha + self.beta)) * product**self.params_exponent
+            return float(params), float(product / params)
+
+
+def shortfall(params: Array, tokens: Array, shared: bool) -> str:
+    """Why these runs cannot fix the surface, or nothing."""
+    needed, points = (4 if shared else 5), len(set(zip(params, tokens, strict=True)))
+    for values, what in ((params, "model sizes"), (tokens, "budgets")):
+        if (count := len(set(values))) < needed - 2:
+            return f"the fit needs {needed - 2} {what}, and there are {count}"
+    if points < needed:
+        return f"the fit needs {needed} runs that differ in size or budget, and there are {points}"
+    logs = np.log([params, tokens])
+    if abs(np.corrcoef(logs)[0, 1]) > 1 - 1e-6:
+        return "size and budget grow in step in every run, so their effects cannot be told apart"
+    return ""
+
+
+class JointFit:
+    """The point is (ln E, ln A, ln B, alpha[, beta]), with N and D in units of their middle."""
+
+    def __init__(
+        self, params: Array, tokens: Array, losses: Array, shared: bool, objective: Objective
+    ) -> None:
+        self.params, self.tokens, self.losses = params, tokens, losses
+        self.shared, self.objective = shared, objective
+        logs = np.log([params, tokens])
+        self._middle = logs.mean(1)
+        self._logs = logs - self._middle[:, None]
+        weights = np.ones(len(losses))
+        found = (self._descend(start, weights) for start in self._starts())
+        self.error, self._point = min(found, key=lambda pair: pair[0])
+        self.surface = self._surface(self._point)
+        self.degrees_of_freedom = len(set(zip(params, tokens, strict=True))) - len(self._point)
+        share = np.exp(self._point[:3]) / losses.mean()
+        ends = np.isclose(self._point[3:, None], EXPONENT_BOUNDS)
+        self.at_bound = bool((share < 1e-4).any() or ends.any())
+
+    def _starts(self) -> list[Array]:
+        """At fixed exponents the rest is linear, so a grid of them is cheap."""
+        pairs = itertools.product(START_EXPONENTS, repeat=2)
+        scored = []
+        for alpha, beta in (pair for pair in pairs if pair[0] == pair[1] or not self.shared):
+            powers = np.exp(-np.array([[alpha], [beta]]) * self._logs)
+            basis = np.vstack([np.ones_like(self.losses), powers]).T / self.losses[:, None]
+            scales, error = optimize.nnls(basis, np.ones_like(self.losses))
+            logs = np.log(np.maximum(scales, 1e-2 * self.losses.min()))
+            scored.append((error, np.array([*logs, alpha, beta][: 5 - self.shared])))
+        return [start for _, start in sorted(scored, key=lambda pair: pair[0])[:STARTS]]
+
+    def _cost(self, point: Array, weights: Array) -> tuple[float, Array]:
+        terms = np.exp(point[1:3, None] - point[[3, -1], None] * self._logs)
+        floor = math.exp(point[0])
+        predicted = floor + terms[0] + terms[1]
+        if self.objective == "squares":
+            residuals = predicted - self.losses
+            costs, slopes = residuals**2, 2 * residuals * weights
+        else:
+            residuals = np.log(predicted / self.losses)
+            costs = special.huber(HUBER_DELTA, residuals)
+            slopes = residuals.clip(-HUBER_DELTA, HUBER_DELTA) * weights / predicted
+        exponents = -(terms * self._logs) @ slopes
+        exponents = exponents.sum(keepdims=True) if self.shared else exponents
+        return float(costs @ weights), np.array([floor * slopes.sum(), *terms @ slopes, *exponents])
+
+    def _descend(self, start: Array, weights: Array) -> tuple[float, Array]:
+        bounds = [LOG_BOUNDS] * 3 + [EXPONENT_BOUNDS] * (len(start) - 3)
+        found = optimize.minimize(  # type: ignore[call-overload]
+            self._cost, start, (weights,), "L-BFGS-B", jac=True, bounds=bounds, options=TIGHT
+        )
+        return float(found.fun), found.x
+
+    def _surface(self, point: Array) -> Surface:
+        alpha, beta = exponents = point[[3, -1]]
+        by_size, by_tokens = np.exp(point[1:3] + exponents * self._middle)
+        return Surface(*map(float, (np.exp(point[0]), by_size, alpha, by_tokens, beta)))
+
+    @cached_property
+    def resampled(self) -> list[Surface]:
+        """Fits to runs drawn with replacement. None where too few runs are to spare."""
+        if self.degrees_of_freedom < len(self._point):
+            return []
+        generator, count = np.random.default_rng(0), len(self.losses)
+        draws = generator.multinomial(count, np.full(count, 1 / count), RESAMPLES)
+        return [self._surface(self._descend(self._point, draw)[1]) for draw in draws]
+
+    def interval(self, values: list[float]) -> tuple[float, float]:
+        """From a quantity's value in each resample. Wider with few runs, as Student's t is."""
+        if not values:
+            return math.nan, math.nan
+        tail = special.ndtr(-t_quantile(self.degrees_of_freedom))
+        low, high = np.quantile(values, [tail, 1 - tail], method="weibull")
+        return float(low), float(high)

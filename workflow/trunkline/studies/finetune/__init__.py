@@ -1,0 +1,1 @@
+"""A single fine-tune, without a partner."""

@@ -1,0 +1,102 @@
+"""From a fine-tune's settings to its recipe, and the section that runs one without a partner."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trunkline.base.errors import InputError
+from trunkline.inputs.interpreters import own_environment
+from trunkline.plan.context import Context
+from trunkline.plan.section import Run, Section
+from trunkline.spec.combinations import conflicts, model_sizes
+from trunkline.spec.jobs import DataJob, FinetuneJob, Outside
+from trunkline.spec.parts import BYTE_VOCABULARY, FreshModel
+from trunkline.spec.recipes import ArmRecipe, FinetuneRecipe, Pretrained
+from trunkline.spec.sources import HubName, Tokenizer
+from trunkline.store.states import saved_states
+from trunkline.studies.study import FinetuneSetup, FinetuneStudy
+
+
+@dataclass(frozen=True)
+class PlannedArm:
+    """With a seed yet to be put in."""
+
+    recipe: ArmRecipe
+    data: DataJob | None
+    python: Path | None
+    # Those that it runs on, where they are the workflow's own.
+    libraries: list[str]
+    outside: Outside | None = None
+
+
+def last_to_set(layers: Mapping[str, Any], key: str) -> str:
+    return [name for name, layer in layers.items() if key in layer][-1]
+
+
+def plan_arm(
+    context: Context, setup: FinetuneSetup, layers: Mapping[str, Any], keys: str
+) -> PlannedArm:
+    """`layers` are what made the set-up, and `keys` is the place of them all together."""
+
+    fields, device = setup.values(FinetuneRecipe), context.study.device
+    tokenizer: Tokenizer | Pretrained = setup.tokenizer or Tokenizer(vocab_size=BYTE_VOCABULARY)
+    if not isinstance(setup.model, FreshModel):
+        place = context.place(f"{last_to_set(layers, 'model')}.model")
+        fields["model"], tokenizer = context.models.resolve(setup.model, place)
+    data = context.rows_job(last_to_set(layers, "data"), setup.data, tokenizer)
+    libraries = ["torch", "transformers", *["peft"] * bool(setup.lora)]
+    libraries += ["flash-attn"] * (setup.attention == "flash_attention_2")
+    environment, python = own_environment(setup, libraries, context.place(keys))
+    # A CPU is deterministic anyway, so there the switch must not split the cache.
+    fields |= {"data": data.recipe, "deterministic": setup.deterministic and device == "cuda"}
+    fields |= {"seed": 0, "device": device, "world_size": setup.ranks, "environment": environment}
+    recipe = FinetuneRecipe(**fields)
+    for conflict in conflicts(recipe, context.models.config(recipe.model)):
+        raise InputError(f"{context.place(keys)}: {conflict}")
+    return PlannedArm(recipe, data, python, [] if environment else libraries)
+
+
+def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -> dict[str, Any]:
+    """What every job with arms needs beside its recipe."""
+    named = (getattr(arm.recipe, "model", None) for arm in arms.values())
+    models = [model for model in named if isinstance(model, Pretrained)]
+    folders = context.models.folders
+    return {
+        "store": context.store.root,
+        "threads": threads,
+        "trackio": context.study.trackio,
+        "pythons": {name: arm.python for name, arm in arms.items() if arm.python},
+        "folders": {m.identity: folders[m.identity] for m in models if m.identity in folders},
+        "sizes": {model.identity: model_sizes(context.models.config(model)) for model in models},
+    }
+
+
+def most_tokens(recipe: FinetuneRecipe, done: int = 0) -> int:
+    """A bound, since rows can be shorter than the limit."""
+    return (recipe.steps - done) * recipe.step_rows * recipe.max_length
+
+
+def plan_finetune(context: Context, study: FinetuneStudy) -> Section:
+    arm = plan_arm(context, study, {"finetune": ("model", "data")}, "finetune")
+    assert isinstance(arm.recipe, FinetuneRecipe) and arm.data
+    recipe, model = arm.recipe.model_copy(update={"seed": study.seed}), study.model
+    if isinstance(model, FreshModel):
+        base = f"{model.architecture} with random weights"
+    else:
+        base = model.hub if isinstance(model, HubName) else model.folder
+    job = FinetuneJob(
+        **job_fields(context, {FinetuneJob.ARM: arm}, study.threads),
+        label=f"{base} seed={study.seed}",
+        place=context.place("finetune"),
+        recipe=recipe,
+        base=base,
+        hardware=context.study.hardware_label,
+        checkpoint_seconds=context.study.checkpoint_seconds,
+        keep=context.study.keep,
+    )
+    done = max((state.step for state in saved_states(context.store, job.identity)), default=0)
+    tokens = most_tokens(recipe), most_tokens(recipe, done)
+    data = {arm.data.identity: arm.data}
+    run = Run(job.identity, job, context.store.has(job.identity), tuple(data), None, *tokens)
+    return Section([run], data, [(job.identity, {"base": base})])

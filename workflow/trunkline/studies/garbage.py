@@ -1,0 +1,85 @@
+"""What a store can lose: never a result or a tokenizer, nor anything that a study can still use."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trunkline.spec.jobs import FinetuneJob, PretrainJob
+from trunkline.store.attempts import all_attempts
+from trunkline.store.entries import SCRATCH, scratch_target
+from trunkline.store.states import saved_states
+from trunkline.store.store import Store
+from trunkline.studies.planner import Plan
+
+# A younger scratch folder may be a save that is still going on.
+ABANDONED_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Garbage:
+    path: Path
+    reason: str
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.stat().st_size for file in _files(self.path))
+
+
+def _files(path: Path) -> list[Path]:
+    return [file for file in (path, *path.rglob("*")) if file.is_file()]
+
+
+def _usable_states(plan: Plan) -> Iterator[Path]:
+    jobs = [(run.job, run.cached) for run in plan.runs if isinstance(run.job, PretrainJob)]
+    unfinished = {owner for job, cached in jobs if not cached for owner in job.uses}
+    unfinished |= {run.identity for run in plan.runs if not run.cached}
+    if not plan.decided:
+        # Pruning can still come back to any trunk.
+        unfinished |= {job.recipe.trunk for job, _ in jobs}
+    for owner in unfinished | {job.recipe.trunk for job, _ in jobs}:
+        states = saved_states(plan.store, owner)
+        if owner not in unfinished:
+            forks = [state for state in states if state.is_fork]
+            states = {"forks": forks, "last": forks[-1:], "none": []}[plan.study.keep.states]
+        yield from (state.path for state in states)
+
+
+def _unwanted_weights(plans: Sequence[Plan], contenders: Collection[str]) -> set[str]:
+    """Weights that every study of the run gives up. Those of other studies' runs all stay."""
+    unwanted: dict[str, bool] = {}
+    for plan in plans:
+        policy = plan.study.keep.weights
+        for run in plan.runs:
+            stands = run.identity in contenders or isinstance(run.job, FinetuneJob)
+            lost = policy == "none" or (policy == "winners" and not stands)
+            unwanted[run.identity] = unwanted.get(run.identity, True) and run.cached and lost
+    return {identity for identity, lost in unwanted.items() if lost}
+
+
+def _abandoned(store: Store, path: Path) -> bool:
+    newest = max(item.stat().st_mtime for item in [path, *_files(path)])
+    writers = (scratch_target(path), path.parent.name)
+    return time.time() - newest > ABANDONED_SECONDS and not any(map(store.is_locked, writers))
+
+
+def find_garbage(plans: Sequence[Plan], contenders: Collection[str]) -> Iterator[Garbage]:
+    """`contenders` are the runs that won their horizon, or still could."""
+    store = plans[0].store
+    running = {key for a in all_attempts(store) if a.state == "running" for key in a.uses}
+    usable = {path for plan in plans for path in _usable_states(plan)}
+    for owner in sorted((store.root / "states").glob("[!.]*")):
+        for state in saved_states(store, owner.name):
+            if owner.name not in running and state.path not in usable:
+                yield Garbage(state.path, "a state that the study cannot use, or does not keep")
+    read = running | {key for plan in plans for run in plan.runs for key in run.data}
+    for path in sorted((store.root / "data").glob("[!.]*")):
+        if path.name not in read and not store.is_locked(path.name):
+            yield Garbage(path, "prepared data that the study does not read")
+    for identity in sorted(_unwanted_weights(plans, contenders)):
+        if store.weights_path(identity).exists():
+            yield Garbage(store.weights_path(identity), "weights that the study does not keep")
+    for pattern in (f"*/{SCRATCH}*", f"states/[!.]*/{SCRATCH}*", f"data/[!.]*/{SCRATCH}*"):
+        for path in sorted(store.root.glob(pattern)):
+            if _abandoned(store, path):
+                yield Garbage(path, "left by a job that was killed while it wrote")

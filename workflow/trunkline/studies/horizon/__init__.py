@@ -1,0 +1,1 @@
+"""The horizon sweep: tuning and comparing pretraining runs over growing token budgets."""

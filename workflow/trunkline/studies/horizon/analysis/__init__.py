@@ -1,0 +1,1 @@
+"""What follows from a sweep's table of runs: winners, fits and comparisons."""

@@ -1,0 +1,52 @@
+"""A sweep's winners as a LaTeX table. It needs only booktabs."""
+
+import re
+from typing import Any
+
+import pandas as pd
+
+from trunkline.studies.horizon.tables import compared_columns, tuned_columns
+
+SPELT = {
+    "\\": "textbackslash",
+    "~": "textasciitilde",
+    "^": "textasciicircum",
+    "<": "textless",
+    ">": "textgreater",
+    "|": "textbar",
+}
+TITLES = {"beta1": r"$\beta_1$", "beta2": r"$\beta_2$"}
+
+
+def escape(text: Any) -> str:
+    def spelt(found: re.Match[str]) -> str:
+        # At the start of a row, a bracket or a star would belong to the line break before.
+        bare = f"{{{found[0]}}}" if found[0] in "[*" else f"\\{found[0]}"
+        return f"\\{SPELT[found[0]]}{{}}" if found[0] in SPELT else bare
+
+    return re.sub(
+        r"[\\~^<>|&%$#_{}\[*]", spelt, f"{text:g}" if isinstance(text, float) else str(text)
+    )
+
+
+def winners_table(best: pd.DataFrame) -> str:
+    compared, tuned = compared_columns(best), tuned_columns(best)
+    names = [*compared, "horizon", "tokens", *tuned, "seeds"]
+    lines = [[*(TITLES.get(name) or escape(name) for name in names), "validation loss"]]
+    for row in best.to_dict("records"):
+        cells = {name: escape(row[name]) for name in names} | {"tokens": f"{row['tokens']:,}"}
+        cells["lr"] += r"$^\dagger$" * bool(row["at_grid_edge"])
+        spread = "" if pd.isna(row["loss_sd"]) else rf" \pm {row['loss_sd']:.4f}"
+        lines.append([*cells.values(), f"${row['loss_mean']:.4f}{spread}$"])
+    head, *body = (" & ".join(line) + r" \\" for line in lines)
+    columns = "l" * len(compared) + "r" * (len(names) - len(compared) + 1)
+    if "partial" in best and len(best):
+        mark = f"Partial: {escape(best['partial'].iloc[0])}"
+        body += [r"\midrule", rf"\multicolumn{{{len(columns)}}}{{l}}{{{mark}}} \\"]
+    return "\n".join(
+        [
+            r"% Loss in nats: the mean and sd over seeds. \dagger: the lr is at the grid's edge.",
+            *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body),
+            *(r"\bottomrule", r"\end{tabular}", ""),
+        ]
+    )

@@ -1,0 +1,108 @@
+"""Each line's scaling curve, with the checks that say how far to trust it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trunkline.stats.fit import PARAMETERS, fit_if_possible
+from trunkline.studies.horizon.analysis import rates
+from trunkline.studies.horizon.analysis.winners import winning_runs
+from trunkline.studies.horizon.tables import (
+    Names,
+    by_line,
+    compared_columns,
+    leading,
+    line_label,
+    matching,
+)
+
+COLUMNS = [
+    *("E", "A", "alpha", "alpha_low", "alpha_high", "holdout_error"),
+    *("horizons", "E_without_shortest", "alpha_without_shortest", "note"),
+]
+# A held-out error, as a share of what the longest horizon gained over the one before.
+POOR_PREDICTION = 0.25
+
+
+class Scaling:
+    def __init__(self, names: Names, won: pd.DataFrame) -> None:
+        """`won` has the tokens, seed and loss of the winning runs."""
+        self.names, self.label = names, line_label(names)
+        self.by_seed = won.groupby(["tokens", "seed"])["loss"].mean().unstack().dropna(how="all")
+        self.tokens = self.by_seed.index.to_numpy(float)
+        self.mean = self.by_seed.mean(axis=1).to_numpy(float)
+        # Seeds tell of noise along a trunk only if each has every horizon.
+        self.paired = bool(self.by_seed.notna().all(axis=None))
+        self.losses = self.by_seed.to_numpy(float) if self.paired else self.mean[:, None]
+        self.fit = fit_if_possible(self.tokens, self.losses)
+        self.without_longest = self.fit and fit_if_possible(self.tokens[:-1], self.losses[:-1])
+        self.without_shortest = self.fit and fit_if_possible(self.tokens[1:], self.losses[1:])
+
+    @property
+    def holdout_error(self) -> float:
+        """Predicted less measured, at the longest horizon, for a fit that has not seen it."""
+        if not self.without_longest:
+            return math.nan
+        return float(self.without_longest.curve(self.tokens)[-1] - self.mean[-1])
+
+    @property
+    def doubtful(self) -> bool:
+        return bool(self._doubts())
+
+    def _doubts(self) -> list[str]:
+        notes = []
+        if len(self.tokens) < PARAMETERS:
+            notes.append(
+                f"a fit needs three horizons with a winner, and there are {len(self.tokens)}"
+            )
+        if (np.diff(self.mean) >= 0).any():
+            notes.append("the loss does not fall at every horizon")
+        if self.fit and not self.fit.degrees_of_freedom:
+            notes.append("three points fit exactly and prove nothing")
+        if self.fit and self.fit.at_bound:
+            notes.append(f"{'alpha' if self.fit.curve.E else 'E'} is at its bound")
+        if self.without_longest and abs(self.holdout_error) > POOR_PREDICTION * abs(
+            self.mean[-2] - self.mean[-1]
+        ):
+            notes.append("the form predicts the longest horizon poorly")
+        return notes
+
+    def notes(self) -> list[str]:
+        notes = self._doubts()
+        if self.fit and self.losses.shape[1] == 1:
+            seeds = "one seed" if self.paired else "seeds that differ between horizons"
+            notes.append(f"with {seeds}, noise that the horizons share is not in the interval")
+        return notes
+
+    def prediction(self, tokens: float) -> dict[str, float]:
+        assert self.fit
+        at = np.array([tokens])
+        (loss,), ((low,), (high,)) = self.fit.curve(at), self.fit.band(at)
+        losses = {"loss": float(loss), "loss_low": float(low), "loss_high": float(high)}
+        return {"tokens": tokens} | losses
+
+    def row(self) -> dict[str, Any]:
+        row = {"horizons": len(self.tokens), "note": "; ".join(self.notes())}
+        if self.fit:
+            low, high = self.fit.alpha_interval()
+            row |= vars(self.fit.curve)
+            row |= {"alpha_low": low, "alpha_high": high, "holdout_error": self.holdout_error}
+        if self.without_shortest:
+            curve = self.without_shortest.curve
+            row |= {"E_without_shortest": curve.E, "alpha_without_shortest": curve.alpha}
+        return row
+
+
+def scalings(runs: pd.DataFrame, best: pd.DataFrame) -> list[Scaling]:
+    won = winning_runs(runs, best)
+    return [Scaling(names, matching(won, names)) for names, _ in by_line(runs)]
+
+
+def fit_table(runs: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
+    rows = [
+        line.names | line.row() | rates.lr_trend(matching(best, line.names))
+        for line in scalings(runs, best)
+    ]
+    return leading(rows, ["method", *COLUMNS, *compared_columns(runs), *rates.COLUMNS])

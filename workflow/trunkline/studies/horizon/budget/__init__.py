@@ -1,0 +1,1 @@
+"""Choosing the runs of a sweep that fit into a budget."""

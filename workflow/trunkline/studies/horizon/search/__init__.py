@@ -1,0 +1,1 @@
+"""The policies that choose a sweep's next runs from its results so far."""

@@ -1,0 +1,131 @@
+"""The race: one seed for every configuration, all seeds for the best, and a shrinking field."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+from trunkline.studies.horizon.search.state import Ahead, Config, Search
+
+FINALISTS = 2
+# The share of the field that a horizon passes on, and the fewest places that it leaves.
+SHARE, FEWEST = 1 / 4, 4
+# How far behind the leader, in sd of a gap, a configuration may be: to go on, and to get all seeds.
+TO_GO_ON, TO_CONTEND = 6.0, 1.0
+# Which way a setting's best value tends to move as the horizon grows.
+DRIFT = {"lr": -1, "beta2": +1}
+
+
+def next_quota(places: int) -> int:
+    return min(places, max(FEWEST, math.ceil(places * SHARE)))
+
+
+class Noise:
+    """The sd of the gap between two configurations on one seed, pooled over the finals so far."""
+
+    def __init__(self) -> None:
+        self.squares, self.degrees = 0.0, 0
+
+    def add(self, a: Sequence[float], b: Sequence[float]) -> None:
+        gaps = [x - y for x, y in zip(a, b, strict=True)]
+        self.squares += statistics.pvariance(gaps) * len(gaps)
+        self.degrees += len(gaps) - 1
+
+    def margin(self, sds: float) -> float:
+        return sds * math.sqrt(self.squares / self.degrees) if self.degrees else math.inf
+
+
+def neighbours(search: Search, config: Config) -> Iterator[tuple[Config, str]]:
+    """One step along each axis, in the direction of its drift."""
+    for name, direction in DRIFT.items():
+        if name in search.axes:
+            axis = search.axes.index(name)
+            beyond = [
+                other
+                for other in search.configs
+                if (other[axis] - config[axis]) * direction > 0
+                and other[:axis] + other[axis + 1 :] == config[:axis] + config[axis + 1 :]
+            ]
+            if beyond:
+                side = "higher" if direction > 0 else "lower"
+                yield min(beyond) if direction > 0 else max(beyond), f"next {side} {name}"
+
+
+def _ahead(search: Search, horizon: float, places: int) -> list[Ahead]:
+    seeds = FINALISTS * (len(search.seeds) - 1)
+    found = [Ahead(horizon, seeds, None)]
+    for longer, before in search.after(horizon):
+        places = next_quota(places)
+        # A neighbour may have dropped out earlier, and a finalist may be new to the other seeds.
+        recalled = min(places - 1, len(DRIFT.keys() & set(search.axes)))
+        found += [Ahead(longer, places - recalled, before), Ahead(longer, recalled + seeds, None)]
+    return found
+
+
+def _final(
+    search: Search, horizon: float, gaps: dict[Config, float], noise: Noise, failed: set[Config]
+) -> dict[Config, list[float]]:
+    """Run the best on every seed. Others step in only if all of those fail."""
+    while waiting := [config for config in gaps if config not in failed]:
+        near = gaps[waiting[0]] + noise.margin(TO_CONTEND)
+        finalists = [config for config in waiting[:FINALISTS] if gaps[config] <= near]
+        losses = search.losses(finalists, search.seeds, horizon)
+        for config in finalists:
+            reason = f"{gaps[config]:.2g} nats behind the leader on seed {search.seeds[0]}"
+            search.decide(horizon, config, "gets all seeds", reason)
+        failed |= set(finalists) - set(losses)
+        if losses:
+            return losses
+    return {}
+
+
+def race(search: Search) -> None:
+    alive, places = list(search.configs), len(search.configs)
+    noise, failed = Noise(), set[Config]()
+    for horizon in search.horizons:
+        search.ahead = _ahead(search, horizon, places)
+        first = search.losses(alive, search.seeds[:1], horizon)
+        failed |= set(alive) - set(first)
+        ranked = sorted(first, key=lambda config: (first[config], config))
+        gaps = {config: first[config][0] - first[ranked[0]][0] for config in ranked}
+        finals = _final(search, horizon, gaps, noise, failed)
+        if len(finals) > 1:
+            noise.add(*finals.values())
+        winner = search.crown(finals, horizon)
+        for config in sorted(failed.intersection(alive)):
+            search.decide(horizon, config, "dropped", "a run of it gave no loss")
+        if winner is None or horizon == search.horizons[-1]:
+            return
+        places = next_quota(places)
+        gaps = {config: gap for config, gap in gaps.items() if config not in failed}
+        alive = _survivors(search, horizon, gaps, noise.margin(TO_GO_ON), places, failed)
+
+
+def _survivors(
+    search: Search,
+    horizon: float,
+    gaps: dict[Config, float],
+    margin: float,
+    places: int,
+    failed: set[Config],
+) -> list[Config]:
+    winner = search.winners[horizon]
+    kept = {winner: "it is the winner"}
+    for config, side in neighbours(search, winner):
+        # One place is always left to merit.
+        if config not in failed and len(kept) < places - 1:
+            kept[config] = f"it is the winner at the {side}"
+    dropped = {}
+    for config, gap in gaps.items():
+        behind = f"{gap:.2g} nats behind the leader"
+        if config in kept:
+            continue
+        if gap > margin:
+            dropped[config] = f"{behind}, and seed noise allows {margin:.2g}"
+        elif len(kept) == places:
+            dropped[config] = f"{behind}, and all {places} places are taken"
+        else:
+            kept[config] = f"{behind}, within the {places} places"
+    for decision, reasons in (("kept", kept), ("dropped", dropped)):
+        for config, reason in reasons.items():
+            search.decide(horizon, config, decision, reason)
+    return list(kept)

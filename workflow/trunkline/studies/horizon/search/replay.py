@@ -1,0 +1,128 @@
+"""What a pruning policy would have cost and chosen, on runs that are already recorded.
+
+A run that the table lacks is charged and gives no loss. Otherwise its source's pruning is free.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trunkline.base.errors import InputError
+from trunkline.studies.horizon.analysis.winners import mean_losses, tuning_runs
+from trunkline.studies.horizon.search.policies import prune
+from trunkline.studies.horizon.search.state import Search, Trial
+from trunkline.tables.recorded import Recorded
+
+# The budgets' common divisor is taken for a step if the shortest has at least this many.
+FEWEST_STEPS = 50
+
+
+def _forks(tokens: "pd.Series[float]", decay_percent: int) -> "pd.Series[float]":
+    step = max(1, math.gcd(*map(int, tokens.unique())))
+    step = step if tokens.min() >= FEWEST_STEPS * step else 1
+    return tokens // step * (100 - decay_percent) // 100 * step
+
+
+def _runs(recorded: Recorded, decay_percent: int) -> pd.DataFrame:
+    table, runs = recorded.table, recorded.runs
+    if "lr" not in recorded.tuned:
+        table.require(None, "", ["lr"])
+    fork = table.find(None, "", ["fork_tokens"])
+    runs = runs.assign(
+        lr=table.positive(recorded.used["lr"]),
+        fork=table.numbers(fork).fillna(0) if fork else _forks(runs["tokens"], decay_percent),
+    )
+    keys = ["group", "horizon", *recorded.tuned, "seed"]
+    for row in runs.index[runs.duplicated(keys)]:
+        raise InputError(
+            f"{table.place(row)}: a second run with the same horizon, settings and seed. Name the "
+            "column that tells them apart, with --group, --tuned or --seed."
+        )
+    return tuning_runs(runs)
+
+
+class Replay:
+    """Of one group."""
+
+    def __init__(self, runs: pd.DataFrame, tuned: list[str], first_seed: Any) -> None:
+        self.runs, self.tuned = runs, tuned
+        configs = list(runs[tuned].itertuples(index=False, name=None))
+        trials = map(Trial, configs, runs["seed"], runs["horizon"])
+        self.known = dict(
+            zip(trials, runs[["loss", "tokens", "fork"]].to_numpy(float), strict=True)
+        )
+        self.usual: Any = runs.groupby("horizon")[["loss", "tokens", "fork"]].max()
+        seeds = sorted(set(runs["seed"]), key=lambda seed: (seed != first_seed, seed))
+        self.search = Search(tuned, sorted(set(configs)), seeds, list(self.usual.index), self.loss)
+
+    def loss(self, trial: Trial) -> float:
+        return float(self.known[trial][0]) if trial in self.known else math.nan
+
+    def tokens(self, trials: Iterable[Trial]) -> int:
+        """Each run continues its trunk from the fork before it."""
+        total, reached = 0.0, {}  # type: ignore[var-annotated]
+        for trial in sorted(trials):
+            _, tokens, fork = (
+                self.known[trial] if trial in self.known else self.usual.loc[trial.horizon]
+            )
+            total += tokens - reached.get(trial[:2], 0)
+            reached[trial[:2]] = fork
+        return round(total)
+
+    def stage(self, horizon: float) -> dict[str, Any]:
+        """Regret is the pick's mean loss over all seeds, less the lowest that was recorded."""
+        asked = sum(trial.horizon == horizon for trial in self.search.asked)
+        stage = {"horizon": horizon, "runs": asked, "winner": None, "regret": math.nan}
+        if (winner := self.search.winners.get(horizon)) is None:
+            return stage
+        scores = mean_losses(self.runs[self.runs["horizon"] == horizon], self.tuned)
+        losses = dict(zip(scores[self.tuned].itertuples(False, None), scores["loss"], strict=True))
+        regret = losses[winner] - min(losses.values())
+        return stage | {"winner": dict(zip(self.tuned, winner, strict=True)), "regret": regret}
+
+
+def replays(
+    recorded: Recorded, policy: str, first_seed: str | None = None, decay_percent: int = 10
+) -> dict[str, Replay]:
+    runs, first = _runs(recorded, decay_percent), None
+    if first_seed is not None:
+        seeds = {
+            f"{seed:.0f}" if isinstance(seed, float) else str(seed): seed for seed in runs["seed"]
+        }
+        if first_seed not in seeds:
+            known = ", ".join(sorted(seeds))
+            raise InputError(
+                f'--first-seed: {recorded.table.origin} has the seeds {known}, not "{first_seed}"'
+            )
+        first = seeds[first_seed]
+    found = {
+        str(g): Replay(own, recorded.tuned, first) for g, own in runs.groupby("group", sort=False)
+    }
+    for replay in found.values():
+        prune(replay.search, policy, need_winners=True)
+    return found
+
+
+def report(recorded: Recorded, found: dict[str, Replay]) -> dict[str, Any]:
+    table, each = recorded.table, found.values()
+    spent = sum(replay.tokens(replay.known) for replay in each)
+    # Our own tables have the forks. Their start is where a run's last job took over.
+    if (start := table.like(["start_tokens"])) and not table.like(["fork_tokens"]):
+        spent = round((recorded.runs["tokens"] - table.numbers(start[0]).fillna(0)).sum())
+    stages = [
+        {"group": group} | replay.stage(horizon)
+        for group, replay in found.items()
+        for horizon in replay.search.horizons
+    ]
+    return {
+        "runs": sum(len(replay.search.asked) for replay in each),
+        "tokens": sum(replay.tokens(replay.search.asked) for replay in each),
+        "tokens_recorded": spent,
+        "unrecorded": sum(len(replay.search.asked.keys() - replay.known.keys()) for replay in each),
+        # NaN if any horizon is left with no winner.
+        "max_regret": float(np.max([stage["regret"] for stage in stages])),
+        "horizons": stages,
+    }

@@ -1,0 +1,82 @@
+"""The search for a line's winners: a pure function from the results so far to the next runs.
+
+A policy sees a result only by asking for its run, so a fuller store cannot change its answer.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from trunkline.studies.horizon.lines import Config, Trial
+
+
+class Decision(NamedTuple):
+    horizon: float
+    config: Config
+    decision: str
+    reason: str
+
+
+class Ahead(NamedTuple):
+    """At most `runs` more at a horizon, continuing from an earlier one or else from scratch."""
+
+    horizon: float
+    runs: int
+    continuing: float | None
+
+
+class UndecidedError(Exception):
+    """The search cannot go on until the runs that it has asked for are in."""
+
+
+@dataclass
+class Search:
+    axes: Sequence[str]
+    configs: Sequence[Config]
+    seeds: Sequence[int]
+    horizons: Sequence[float]
+    # A run's loss: NaN if it gave none, and None if it has yet to run.
+    outcome: Callable[[Trial], float | None]
+    asked: dict[Trial, None] = field(default_factory=dict)
+    decisions: list[Decision] = field(default_factory=list)
+    winners: dict[float, Config] = field(default_factory=dict)
+    # What the policy may still ask for, if it has to stop where it is.
+    ahead: list[Ahead] = field(default_factory=list)
+    decided: bool = True
+
+    def ask(self, configs: Iterable[Config], seeds: Sequence[int], horizon: float) -> None:
+        self.asked |= dict.fromkeys(Trial(c, seed, horizon) for c in configs for seed in seeds)
+
+    def losses(
+        self, configs: Sequence[Config], seeds: Sequence[int], horizon: float
+    ) -> dict[Config, list[float]]:
+        """By seed, for the configurations that complete with all of these seeds."""
+        self.ask(configs, seeds, horizon)
+        found: dict[Config, Any] = {
+            config: [self.outcome(Trial(config, seed, horizon)) for seed in seeds]
+            for config in configs
+        }
+        if any(None in losses for losses in found.values()):
+            raise UndecidedError
+        return {c: losses for c, losses in found.items() if all(map(math.isfinite, losses))}
+
+    def crown(self, losses: dict[Config, list[float]], horizon: float) -> Config | None:
+        if not losses:
+            return None
+        # Ties go to the first in sorted order, as they do in the table of winners.
+        winner = min(sorted(losses), key=lambda config: statistics.fmean(losses[config]))
+        self.winners[horizon] = winner
+        mean = statistics.fmean(losses[winner])
+        reason = f"mean loss {mean:.6f}, the lowest of the {len(losses)} that have every seed"
+        self.decide(horizon, winner, "wins", reason)
+        return winner
+
+    def decide(self, horizon: float, config: Config, decision: str, reason: str) -> None:
+        self.decisions.append(Decision(horizon, config, decision, reason))
+
+    def after(self, horizon: float) -> list[tuple[float, float]]:
+        """Each longer horizon, with the one before it."""
+        pairs = zip(self.horizons[1:], self.horizons, strict=False)
+        return [(longer, before) for longer, before in pairs if longer > horizon]

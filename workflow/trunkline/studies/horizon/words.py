@@ -1,0 +1,107 @@
+"""A sweep's findings in sentences, with their caveats."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from trunkline.report.prose import Tables, count, escape, number, table
+from trunkline.studies.horizon.fit_words import fit_sentences, interval
+from trunkline.studies.horizon.tables import by_line, compared_columns, line_label, tuned_columns
+
+
+def _setting(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else escape(value)
+
+
+def _winners(best: pd.DataFrame) -> str:
+    compared, tuned = compared_columns(best), tuned_columns(best)
+    return table(
+        [*compared, "horizon", "tokens", *tuned, "seeds", "loss", "sd"],
+        (
+            [
+                *(escape(row[name]) for name in compared),
+                *(f"{row['horizon']:g}", f"{row['tokens']:,}"),
+                _setting(row["lr"]) + (" (edge)" if row["at_grid_edge"] else ""),
+                *(_setting(row[name]) for name in tuned[1:]),
+                *(row["seeds"], f"{row['loss_mean']:.4f}", number(row["loss_sd"], ".4f")),
+            ]
+            for row in best.to_dict("records")
+        ),
+    )
+
+
+def _comparisons(comparison: pd.DataFrame) -> Iterator[str]:
+    for (a, b), rows in comparison.groupby(["a", "b"], sort=False):
+        a, b = escape(a), escape(b)
+        higher, lower = int((rows["gap_low"] > 0).sum()), int((rows["gap_high"] < 0).sum())
+        verdict = "With one seed, no gap has an interval."
+        if rows["gap_low"].notna().any():
+            verdict = (
+                f"Of {count(len(rows), 'horizon')}, the interval shows {b} worse at {higher} and "
+                f"better at {lower}."
+            )
+        if matched := int(rows["matched_configs"].sum()):
+            verdict += (
+                f" At matched settings {a} is lower in {int(rows['matched_a_lower'].sum())} of "
+                f"{count(matched, 'configuration')}."
+            )
+        yield f"**{b} against {a}.** {verdict}"
+        yield table(
+            ["horizon", "gap in nats", "tokens to match", "wall-clock speed-up", "tried", "note"],
+            (
+                [
+                    f"{row['horizon']:g}",
+                    f"{row['gap']:+.4f}{interval(row, 'gap', '+.4f')}",
+                    number(1 / row["token_speedup"], ".2f") + "x" * (row["token_speedup"] > 0),
+                    number(row["wall_clock_speedup"], ".2f"),
+                    *(f"{row['configs_b']} against {row['configs_a']}", row["note"]),
+                ]
+                for row in rows.to_dict("records")
+            ),
+        )
+
+
+def _caveats(runs: pd.DataFrame, best: pd.DataFrame, tables: Tables) -> Iterator[str]:
+    if tables("horizon_fit")["alpha"].notna().any():
+        yield (
+            "An interval assumes that the curve has this form. E and alpha trade off closely: "
+            "trust near predictions more than either, and read no difference into two floors."
+        )
+    if len(comparison := tables("horizon_comparison")):
+        uneven = (comparison["configs_a"] != comparison["configs_b"]).any()
+        yield "A gap's interval does not count the luck of choosing winners on the same seeds" + (
+            ", which favours the side that tried more configurations." if uneven else "."
+        )
+    if edges := int(best["at_grid_edge"].sum()):
+        yield f"A better lr may lie outside the grid in the {count(edges, 'row')} marked (edge)."
+    if lacking := runs.groupby([*compared_columns(runs), "horizon"]).ngroups - len(best):
+        yield f"No winner at {count(lacking, 'horizon')}: nothing completed with every seed."
+    if "winner_seed" in runs and (lost := int(runs[runs["winner_seed"]]["loss"].isna().sum())):
+        yield f"{count(lost, 'extra seed')} of a winner diverged, which its mean does not show."
+    if "passes" in runs and (passes := runs["passes"].max()) > 1:
+        yield f"The longest runs read the corpus {passes:.2f} times, which bends the curve."
+    grids = (line.groupby("horizon").size().nunique() for _, line in by_line(runs))
+    if any(kinds > 1 for kinds in grids) and "partial" not in runs:
+        yield "Pruning or a budget left runs out, so a winner is the best of what was tried."
+
+
+def horizon_section(tables: Tables) -> Iterator[str]:
+    runs, best = tables("horizon_runs"), tables("horizon_best")
+    diverged = int((runs["status"] == "diverged").sum())
+    yield "## Loss against tokens"
+    yield (
+        f"The sweep has {count(len(runs), 'run')}, of which {diverged or 'none'} diverged. "
+        "A winner has the lowest mean validation loss among the configurations that completed "
+        "with every seed."
+    )
+    yield _winners(best)
+    for name, subject in (
+        ("horizon_fit", "**{}**"),
+        ("horizon_joint_fit", "Over all sizes, **{}**"),
+    ):
+        for names, fit in by_line(tables(name)):
+            label = subject.format(escape(line_label(names)))
+            yield " ".join(fit_sentences(label, fit.to_dict("records")[0]))
+    yield from _comparisons(tables("horizon_comparison"))
+    yield "\n".join(f"- {caveat}" for caveat in _caveats(runs, best, tables))

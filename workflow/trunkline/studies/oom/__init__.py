@@ -1,0 +1,1 @@
+"""Paired GRPO trials under a memory cap, and searches for what fits."""

@@ -1,0 +1,164 @@
+"""An oom study's findings in sentences. Configurations come first, since they are the evidence."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from trunkline.report import prose
+from trunkline.report.prose import Tables, count, escape, number
+from trunkline.studies.oom.statistics import (
+    OUTCOMES,
+    PHASE_COUNTS,
+    by_configuration,
+    configuration_labels,
+    pair_statistics,
+)
+from trunkline.trial import headroom
+
+Layout = Callable[[Sequence[str], Iterable[Sequence[Any]]], str]
+OUTCOME_WORDS = dict(
+    zip(OUTCOMES, ("both finish", "release only", "resident only", "neither"), strict=True)
+)
+DIFFERENCES = {
+    "completion_difference": ("share that finishes, release - resident", "+.3f"),
+    "peak_delta_mib": ("peak MiB, resident - release", "+,.1f"),
+    "time_delta_seconds": ("seconds, resident - release", "+.2f"),
+}
+# Below this many configurations, a bootstrap's interval is well short of 95%.
+FEW = 10
+
+
+def _interval_row(label: str, form: str, found: dict[str, Any]) -> list[Any]:
+    ends = (
+        f"{found[low]:{form}} to {found[high]:{form}}" if not pd.isna(found[low]) else "none"
+        for low, high in (("low", "high"), ("t_low", "t_high"))
+    )
+    return [label, found["configurations"], format(found["mean"], form), *ends]
+
+
+def pair_blocks(
+    pairs: pd.DataFrame,
+    table: Layout = prose.table,
+    name: Callable[[Any], str] = escape,
+    bold: str = "**",
+) -> Iterator[str]:
+    """In Markdown, unless the last three arguments say otherwise."""
+    found, counts = pair_statistics(pairs), by_configuration(pairs)
+    yield (
+        f"{bold}Release rescued {found['rescued']} of {count(len(counts), 'configuration')} and "
+        f"harmed {found['harmed'] or 'none'}{bold} (sign test p = {found['sign_test_p']:.3g})."
+    )
+
+    def failures(configuration: str) -> str:
+        own = pairs[pairs["source_config_id"] == configuration]
+        return "; ".join(
+            f"{arm}: {name(kind)}"
+            for arm in ("release", "resident")
+            for kind in sorted(set(own[f"{arm}_failure_kind"]) - {""})
+        )
+
+    labels = configuration_labels(pairs)
+    rows = [[name(label), *counts.loc[key], failures(key)] for key, label in labels.items()]
+    yield table(
+        ["configuration", *OUTCOME_WORDS.values(), "failures"],
+        [*rows, [f"all {count(len(pairs), 'pair')}", *counts.sum(), ""]],
+    )
+    yield (
+        f"McNemar's exact test over the pairs gives p = {found['mcnemar_p']:.3g}. It takes seeds "
+        f"for independent evidence, and they disagree in {found['seeds_disagree'] or 'none'} of "
+        "the configurations, so quote the sign test."
+    )
+    rows = [
+        _interval_row(prefix + label, form, own[key])
+        for prefix, own in (("", found), ("order effect on ", found["order_effect"]))
+        for key, (label, form) in DIFFERENCES.items()
+        if own[key]["configurations"]
+    ]
+    yield table(["difference", "configurations", "mean", "95% bootstrap", "95% t"], rows)
+    yield (
+        "Both intervals are over configurations, and peak and time count only where both arms "
+        "finished. An order effect is a difference with release first, less that with resident "
+        "first."
+    ) + " With so few configurations the bootstrap is too narrow, and t is the safer." * any(
+        1 < row[1] < FEW for row in rows
+    )
+    for key in ("tier", "order"):
+        if len(groups := found[f"by_{key}"]) > 1:
+            rows = [[name(g[key]), g["configurations"], *(g[o] for o in OUTCOMES)] for g in groups]
+            yield table([key, "configurations", *OUTCOME_WORDS.values()], rows)
+    if phases := found["by_phase"]:
+        titles = ["phase", "release fails", "resident fails", "release peaks", "resident peaks"]
+        yield table(titles, ([name(p["phase"]), *(p[key] for key in PHASE_COUNTS)] for p in phases))
+
+
+def size_words(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB ({mib:,.0f} MiB)" if mib >= 1024 else f"{mib:,.0f} MiB"
+
+
+def _boundary_words(row: dict[Any, Any]) -> str:
+    if pd.isna(row["fits_from_mib"]):
+        words = f"does not fit in {size_words(row['fails_at_mib'])}, the most that was tried"
+    else:
+        words = f"fits from {size_words(row['fits_from_mib'])}"
+        if not pd.isna(row["fails_at_mib"]):
+            words += f" (it fails at {row['fails_at_mib']:,.0f}, in {escape(row['failed_phase'])})"
+    words += "" if row["confirmed"] else ", **but repeated trials disagreed**"
+    return f"{row['arm']} {words}" + ", **and its peak grows with each step**" * row["growing"]
+
+
+def _search_blocks(name: str, cases: pd.DataFrame) -> Iterator[str]:
+    rows = cases.to_dict("records")
+    yield (
+        f"**{escape(name)}: {escape(headroom.advice(rows))}.** Safe is "
+        f"{rows[0]['headroom_percent']:g}% of the cap to spare, and no growing peak. "
+        f"{int(cases['tried'].sum())} of {count(len(rows), 'case')} had to be tried."
+    )
+
+    def outcome(row: dict[Any, Any]) -> str:
+        if not row["tried"]:
+            return f"must fail, since {escape(row['implied_by'])} did"
+        if row["failed_phase"]:
+            return f"fails in {escape(row['failed_phase'])}, step {row['failed_step']:.0f}"
+        if row["growing"] is True:
+            return f"fits, but grows by {row['growth_mib']:,.1f} MiB a step"
+        unknown = "; too few steps were marked to see growth" * pd.isna(row["growing"])
+        return (
+            "safe" if row["safe"] else "fits" if row["status"] == "completed" else "diverged"
+        ) + unknown
+
+    yield prose.table(
+        ["settings", "headroom (MiB)", "seconds a step", "outcome"],
+        (
+            [
+                escape(r["settings"]),
+                number(r["headroom_mib"], "z,.0f"),
+                number(r["step_seconds"], ".3g"),
+                outcome(r),
+            ]
+            for r in rows
+        ),
+    )
+
+
+def oom_section(tables: Tables) -> Iterator[str]:
+    yield "## Releasing rollout memory"
+    if len(pairs := tables("oom_pairs")):
+        yield from pair_blocks(pairs)
+    for name, arms in optional(tables, "oom_boundary", "source_config_id"):
+        yield f"**{escape(name)}**: {'; '.join(map(_boundary_words, arms.to_dict('records')))}."
+    for name, cases in optional(tables, "oom_search", "source_config_id"):
+        yield from _search_blocks(name, cases)
+    caveats = ["- A short trial that fits does not show that a long job will."]
+    for name, arms in optional(tables, "oom_arms", "source_config_id"):
+        if growing := sorted(set(arms.loc[arms["growing"].eq(True), "arm"])):
+            caveats.append(
+                f"- {escape(name)}: the peak of {' and '.join(growing)} grows with each step."
+            )
+    yield "\n".join(caveats)
+
+
+def optional(tables: Tables, name: str, key: str) -> list[tuple[Any, pd.DataFrame]]:
+    """The groups of a table that the published results lack."""
+    table = prose.if_there(tables, name)
+    return [] if table is None else list(table.groupby(key, sort=False))

@@ -1,0 +1,134 @@
+"""A variants study's tables: a row for each pair with its verdict, each step, and each search."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trunkline.store.steplog import SERIES
+from trunkline.store.store import Named, Record
+from trunkline.studies.finetune.tables import (
+    final_loss,
+    row_counts,
+    step_rows,
+    step_seconds,
+    tokens_per_second,
+)
+
+OF_EACH_ARM = ("failed_step", "tokens_per_second", "rows", "rows_cut", "rows_without_targets")
+COLUMNS = [
+    *("variant", "seed", "status_a", "status_b", "max_loss_gap", "median_loss_gap"),
+    *("peak_ratio", "time_ratio", "verdict", "first_loss_gap", "first_gradient_gap"),
+    *("peak_mib_a", "peak_mib_b", "steps_a", "steps_b", "arm_a", "arm_b", "identity"),
+    "final_loss_gap",
+    *(f"{name}_{arm}" for name in OF_EACH_ARM for arm in "ab"),
+    "note",
+]
+STEP_COLUMNS = ["variant", "seed", "arm", "step", *SERIES]
+LONGEST_COLUMNS = [
+    *("variant", "arm", "longest", "fails_at", "limited_by"),
+    *("peak_mib", "cap_mib", "trials", "identity"),
+]
+# The largest relative gaps, in the first loss and the first gradient, that count as rounding.
+# Later steps are not judged: training amplifies rounding, by an amount that no one can bound.
+TOLERANCES = {"fp32": (1e-5, 1e-4), "bf16": (2e-3, 5e-2)}
+# On a CPU, torch's plain loss sums the vocabulary in eight lanes, and each addition can lose 2^-24.
+ROUNDING_FOR_EACH_TOKEN = 2**-27
+
+
+def _relative_gap(a: Any, b: Any) -> float:
+    first, second = np.array(a, float), np.array(b, float)
+    scale = max(np.linalg.norm(first), np.linalg.norm(second))
+    return float(np.linalg.norm(first - second) / scale) if scale else 0.0
+
+
+def compare(a: dict[str, Any], b: dict[str, Any], precisions: set[str]) -> dict[str, Any]:
+    if {a["status"], b["status"]} != {"completed"}:
+        return {"verdict": "incomplete"}
+    gaps = [abs(x - y) for x, y in zip(a["losses"], b["losses"], strict=False)]
+    loss_gap = _relative_gap(a["losses"][0], b["losses"][0])
+    gradient_gap = _relative_gap(a["first_gradient"], b["first_gradient"])
+    rounding = a.get("vocab_size", 0) * ROUNDING_FOR_EACH_TOKEN
+    limits = max(TOLERANCES[precision] for precision in precisions)
+    loss_limit, gradient_limit = (max(limit, rounding) for limit in limits)
+    return {
+        "max_loss_gap": max(gaps),
+        "median_loss_gap": float(np.median(gaps)),
+        "final_loss_gap": final_loss(b) - final_loss(a),
+        "peak_ratio": b["peak_mib"] / a["peak_mib"] if a["peak_mib"] > 0 else math.nan,
+        "time_ratio": step_seconds(b) / step_seconds(a),
+        "first_loss_gap": loss_gap,
+        "first_gradient_gap": gradient_gap,
+        "verdict": "agrees"
+        if loss_gap <= loss_limit and gradient_gap <= gradient_limit
+        else "differs",
+    }
+
+
+def _notes(record: Record, verdict: str) -> Iterator[str]:
+    """What a reader could not guess from the variant's name."""
+    for name in "ab":
+        recipe, arm = record.recipe[name], record.result[name]
+        on_cpu, ranks = recipe["device"] == "cpu", recipe["world_size"]
+        if on_cpu and recipe.get("attention") == "flash":
+            yield "torch's flash kernel for CPUs stands in for flash-attn"
+        if on_cpu and ranks * record.recipe["threads"] > arm.get("cores", math.inf):
+            yield f"{ranks} ranks shared {arm['cores']} cores"
+        if verdict == "differs" and arm.get("dropout"):
+            yield 'dropout can explain a difference, and "dropout: false" rules it out'
+        if own := recipe.get("environment"):
+            yield "ran with " + ", ".join(map(" ".join, own["libraries"].items()))
+
+
+def _pair_row(run: Named) -> dict[str, Any]:
+    record, names = run
+    recipe, result = record.recipe, record.result
+    row = {"variant": names["variant"], "seed": recipe["a"]["seed"], "identity": record.identity}
+    row |= compare(result["a"], result["b"], {recipe[arm]["precision"] for arm in "ab"})
+    for name in "ab":
+        arm = result[name]
+        own = {
+            "status": arm["status"],
+            "peak_mib": arm.get("peak_mib"),
+            "steps": len(arm.get("losses", ())),
+            "arm": names[name],
+            "failed_step": arm.get("failed_step"),
+            "tokens_per_second": tokens_per_second(arm),
+            **row_counts(arm),
+        }
+        row |= {f"{column}_{name}": value for column, value in own.items()}
+    return row | {"note": "; ".join(dict.fromkeys(_notes(record, row["verdict"])))}
+
+
+def _longest_row(run: Named, arm: str) -> dict[str, Any]:
+    record, names = run
+    found = record.result[arm]
+    peaks = {trial["length"]: trial.get("peak_mib") for trial in found["trials"]}
+    return found | {
+        "variant": names["variant"],
+        "arm": arm,
+        "fails_at": min((length for length, peak in peaks.items() if peak is None), default=None),
+        "peak_mib": peaks.get(found["longest"]),
+        "cap_mib": record.recipe[arm].get("cap_mib"),
+        "trials": len(peaks),
+        "identity": record.identity,
+    }
+
+
+def variants_tables(runs: Iterable[Named]) -> dict[str, pd.DataFrame]:
+    pairs, steps, searches = [], [], []
+    for run in runs:
+        if run[0].recipe["kind"] == "longest":
+            searches += [_longest_row(run, arm) for arm in "ab"]
+            continue
+        pairs.append(row := _pair_row(run))
+        for arm in "ab":
+            key = {"variant": row["variant"], "seed": row["seed"], "arm": arm}
+            steps += [key | step for step in step_rows(run[0].result[arm])]
+    return {
+        "variants": pd.DataFrame(pairs, columns=COLUMNS),
+        "variants_steps": pd.DataFrame(steps, columns=STEP_COLUMNS),
+        "variants_longest": pd.DataFrame(searches, columns=LONGEST_COLUMNS),
+    }

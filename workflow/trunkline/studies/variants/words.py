@@ -1,0 +1,153 @@
+"""A variant's pairs taken together over seeds, and the findings in sentences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trunkline.report.prose import Tables, count, escape, number, table
+from trunkline.stats.intervals import LEVEL, mean_with_interval
+
+RATIOS = ("peak_ratio", "time_ratio")
+PAIRED = (*RATIOS, "final_loss_gap")
+ENDS = ("", "_low", "_high")
+ENDINGS = {"oom": "out of memory"}
+LIMITS = {"memory": "", "up_to": " or more", "model": " (the model's limit)"}
+
+
+def by_variant(pairs: pd.DataFrame) -> pd.DataFrame:
+    """Intervals are over the seeds at which both arms finished, and for a ratio on its log."""
+    rows = []
+    for name, own in pairs.groupby("variant", sort=False):
+        finished = (own["status_a"] == "completed") & (own["status_b"] == "completed")
+        row: dict[str, Any] = {"variant": name, "pairs": len(own), "finished": int(finished.sum())}
+        for column in PAIRED:
+            values = own[column].astype(float).dropna()
+            if column in RATIOS:
+                found = list(np.exp(mean_with_interval(values[values > 0].map(np.log))))
+            else:
+                found = list(mean_with_interval(values))
+            row |= {column + end: value for end, value in zip(ENDS, found, strict=True)}
+        gaps = own["median_loss_gap"].astype(float).dropna()
+        row |= {
+            "max_loss_gap": own["max_loss_gap"].astype(float).max(),
+            "median_loss_gap": gaps.median(),
+            "verdict": min(own["verdict"], key=("differs", "incomplete", "agrees").index),
+        }
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def trouble(pair: dict[Any, Any]) -> list[str]:
+    """What kept a pair from finishing."""
+    found = []
+    for arm in "ab":
+        if (status := pair[f"status_{arm}"]) != "completed":
+            failed = pair[f"failed_step_{arm}"]
+            step = pair[f"steps_{arm}"] if pd.isna(failed) else failed
+            when = f" at step {step:.0f}" if step else " on loading" * (status == "oom")
+            found.append(f"{arm}: {ENDINGS.get(status, status)}{when}")
+    return found
+
+
+def notes(pairs: pd.DataFrame) -> dict[str, list[str]]:
+    """Each note, with the variants that it holds for."""
+    found: dict[str, dict[str, None]] = {}
+    for name, text in zip(pairs["variant"], pairs["note"].astype("str").fillna(""), strict=True):
+        for note in filter(None, text.split("; ")):
+            found.setdefault(note, {})[name] = None
+    return {note: list(names) for note, names in found.items()}
+
+
+def longest_words(search: dict[Any, Any]) -> str:
+    if not search["longest"]:
+        return f"not even {search['fails_at']:,.0f}"
+    return f"{search['longest']:,}{LIMITS[search['limited_by']]}"
+
+
+def _with_interval(row: dict[Any, Any], column: str, form: str) -> str:
+    mean, low, high = (number(row[column + end], form) for end in ENDS)
+    return f"{mean} [{low}, {high}]" if low else mean
+
+
+def _rows_lost(pairs: pd.DataFrame) -> Iterator[str]:
+    found: dict[tuple[float, ...], dict[str, None]] = {}
+    for pair in pairs.to_dict("records"):
+        for arm in "ab":
+            counts = tuple(pair[f"rows{kind}_{arm}"] for kind in ("", "_cut", "_without_targets"))
+            if counts[1] > 0 or counts[2] > 0:
+                found.setdefault(counts, {})[pair["variant"]] = None
+    for counts, names in found.items():
+        yield f"- {', '.join(map(escape, names))}: {rows_lost(*counts)}"
+
+
+def rows_lost(rows: float, cut: float, without_targets: float) -> str:
+    return (
+        f"{cut:,.0f} of {rows:,.0f} rows were cut at the length limit, and {without_targets:,.0f} "
+        "had no target and were left out."
+    )
+
+
+def variants_section(tables: Tables) -> Iterator[str]:
+    pairs = tables("variants")
+    verdicts, together = pairs["verdict"].value_counts(), by_variant(pairs)
+    yield "## Variants"
+    published = (pairs["identity"].astype("str").fillna("") == "").all()
+    judged = (
+        "No first gradient was published, so no pair can be given a verdict."
+        if published
+        else "A verdict compares the first step's loss and gradient. It is "
+        + ", ".join(f'"{verdict}" for {count(n, "pair")}' for verdict, n in verdicts.items())
+        + "."
+    )
+    yield (
+        f"Arm a is {escape(pairs['arm_a'].iloc[0])}, and arm b is "
+        f"{escape(pairs['arm_b'].iloc[0])}. Ratios are b over a. {judged}"
+    )
+
+    def verdict(row: dict[Any, Any]) -> str:
+        own = pairs[pairs["variant"] == row["variant"]].to_dict("records")
+        causes = "; ".join(dict.fromkeys(cause for pair in own for cause in trouble(pair)))
+        return str(row["verdict"]) + f" ({causes})" * bool(causes)
+
+    yield table(
+        [
+            *("variant", "pairs finished", "peak memory", "time"),
+            *("final loss, b - a", "largest loss gap", "verdict"),
+        ],
+        (
+            [
+                *(escape(row["variant"]), f"{row['finished']} of {row['pairs']}"),
+                *(_with_interval(row, column, ".3f") for column in RATIOS),
+                _with_interval(row, "final_loss_gap", "+.2g"),
+                *(number(row["max_loss_gap"], ".3g"), verdict(row)),
+            ]
+            for row in together.to_dict("records")
+        ),
+    )
+    if published:
+        return
+    if len(searches := tables("variants_longest")):
+        yield "The longest rows that fit, in tokens, with no padding and a target everywhere:"
+        yield table(
+            ["variant", "arm", "cap (MiB)", "longest"],
+            (
+                [
+                    escape(row["variant"]),
+                    row["arm"],
+                    number(row["cap_mib"], ",.0f"),
+                    longest_words(row),
+                ]
+                for row in searches.to_dict("records")
+            ),
+        )
+    caveats = [
+        f"- {', '.join(map(escape, names))}: {escape(note)}."
+        for note, names in notes(pairs).items()
+    ]
+    if (together["finished"] > 1).any():
+        caveats.append(f"- Brackets are {LEVEL:.0%} t intervals over the seeds' finished pairs.")
+    if (together["finished"] == 1).any():
+        caveats.append("- A ratio from one seed has no interval. Times vary with other load.")
+    yield "\n".join([*caveats, *_rows_lost(pairs)])
