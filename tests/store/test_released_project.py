@@ -1,0 +1,119 @@
+"""A project as commit fa44650 left it. Its results stay cached, and its unfinished work goes on."""
+
+import json
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from tests.support.project import Project
+from tests.support.studies import CHAT, CORPUS, FIXTURES, as_json, train
+
+FINISHED = ("--configfile", "finished.yaml")
+BUDGET = "trunkline.budget.json"
+# Processors round differently, by much less than this.
+TOLERANCE = 1e-4
+# These hold what was stored. The others are fitted or worded anew, and keep only their columns.
+TABLES_OF_RECORD = (
+    "horizon_runs",
+    "horizon_best",
+    "horizon_curves",
+    "finetune",
+    "finetune_steps",
+    "variants",
+    "variants_steps",
+    "variants_longest",
+    "oom_pairs",
+    "oom_phases",
+    "oom_boundary",
+    "oom_search",
+)
+
+
+@pytest.fixture
+def expected(tmp_path):
+    """Unpack the project into the working directory, and return what the release made of it."""
+    with tarfile.open(FIXTURES / "release-fa44650.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for path in (CORPUS, CHAT):
+        shutil.copy(path, tmp_path)
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+@pytest.fixture
+def released_versions(expected, tmp_path, monkeypatch):
+    """A pair's identity holds its libraries' versions, so the planner must see those of then."""
+    for name, version in expected["versions"].items():
+        folder = tmp_path / "versions" / f"{name}-{version}.dist-info"
+        folder.mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "versions"), prepend=os.pathsep)
+
+
+def stored_files():
+    files = (path for path in Path("results/store").rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files}
+
+
+def test_all_of_it_is_cached_and_the_budget_keeps_its_choice(expected, released_versions):
+    saved = Path(BUDGET).read_bytes()
+    planned = as_json("plan", "--runs", *FINISHED)
+    assert set(planned) == {"horizon", "finetune", "variants", "oom"}
+    for name, section in expected["plan"].items():
+        assert planned[name]["list"] == section["list"]
+        assert planned[name]["cached"] == planned[name]["runs"] == len(section["list"])
+    budget, then = planned["horizon"]["budget"], expected["plan"]["horizon"]["budget"]
+    assert 0 < then["chosen_runs"] < 12, "the budget left runs out"
+    for key in ("chosen_runs", "spent", "spent_kept", "remaining", "left_out"):
+        assert budget[key] == then[key]
+    assert Path(BUDGET).read_bytes() == saved
+
+
+def test_the_store_is_whole_and_gc_takes_nothing_that_a_study_uses(expected, released_versions):
+    before = stored_files()
+    as_json("verify", *FINISHED)
+    others = [word for name in expected["continued"] for word in ("--also", f"{name}.yaml")]
+    assert as_json("gc", "--delete", *others, *FINISHED)["items"] == []
+    assert stored_files().items() >= before.items()
+
+
+def test_forget_takes_the_trunk_along(expected):
+    first = expected["plan"]["horizon"]["list"][0]
+    assert first["label"] == "sync horizon=1 lr=0.01 seed=42"
+    as_json("forget", first["identity"], "--configfile", "longer.yaml")
+    sync, awc = train(Path("longer.yaml").read_text())
+    assert awc.result["start_tokens"] > sync.result["start_tokens"] == 0
+
+
+def test_the_workflow_trains_nothing_and_gives_the_released_tables(released_versions, tmp_path):
+    project = Project.create(tmp_path)
+    assert project.run(*FINISHED) == []
+    released = {path.stem: pd.read_csv(path) for path in tmp_path.glob("released-tables/*.csv")}
+    for name, then in released.items():
+        shared = [column for column in project.table(name) if column in then]
+        assert shared == list(then), name
+    for name in TABLES_OF_RECORD:
+        then = released[name]
+        assert len(then), name
+        pd.testing.assert_frame_equal(project.table(name)[list(then)], then, obj=name)
+
+
+@pytest.mark.parametrize("study", ["longer", "decaying", "users-code"])
+def test_a_sweep_goes_on_from_its_states_to_the_released_losses(expected, study):
+    results = {run.identity: run.result for run in train(Path(f"{study}.yaml").read_text())}
+    assert results.keys() == expected["continued"][study].keys()
+    for identity, then in expected["continued"][study].items():
+        assert results[identity]["start_tokens"] == then["start_tokens"] > 0
+        assert results[identity]["loss"] == pytest.approx(then["loss"], abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("study", ["finetune", "sharded-lora"])
+def test_a_fine_tune_goes_on_from_its_state_to_the_released_losses(expected, study):
+    (run,) = train(Path(f"{study}.yaml").read_text())
+    then = expected["continued"][study][run.identity]
+    assert run.result["resumed_from"] == then["resumed_from"] == 2
+    for key in ("losses", "grad_norms"):
+        assert run.result[key] == pytest.approx(then[key], abs=TOLERANCE)
