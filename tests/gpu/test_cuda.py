@@ -5,7 +5,7 @@ import torch
 
 from tests.support.studies import horizon, job_file, oom, prepared, train, variants
 from trunkline.store.rates import known_rate
-from trunkline.studies.variants.tables import compare
+from trunkline.studies.variants.verdict import compare
 from trunkline.train.pretrain import Pretraining
 from trunkline.train.ranks import Ranks
 from trunkline.worker.runner import run_job

@@ -26,7 +26,7 @@ from trunkline.data.rows import ChatRows
 from trunkline.inputs.hub import Pins
 from trunkline.launch.site import Site
 from trunkline.launch.tasks import Tasks
-from trunkline.studies.variants.tables import compare
+from trunkline.studies.variants.verdict import compare
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -16,7 +16,7 @@ from trunkline.data.conversations import conversations
 from trunkline.data.rows import IGNORED, pack
 from trunkline.spec.jobs import SourceFile
 from trunkline.store.prepared import shard_path
-from trunkline.studies.variants.tables import compare
+from trunkline.studies.variants.verdict import compare
 from trunkline.train.finetune import Finetuning, sketch
 from trunkline.train.loop import Batch
 from trunkline.train.loss import chunked_nll, plain_nll

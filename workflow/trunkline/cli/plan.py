@@ -7,7 +7,7 @@ import typer
 from trunkline.base.errors import InputError
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json, size
 from trunkline.plan.cost import section_cost
-from trunkline.studies.horizon.spec import Budget
+from trunkline.spec.options import Budget
 from trunkline.studies.planner import Plan, make_plan
 
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from trunkline.base import assets
-from trunkline.plan.context import WORK
+from trunkline.base.folders import WORK
 from trunkline.store.provenance import NOT_INSTALLED, versions
 
 TEMPLATE = assets.ROOT / "envs" / "jobs.yaml"

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InfrastructureError, InputError
+from trunkline.base.folders import WORK
 from trunkline.launch import outputs
 from trunkline.launch.manifests import current_path, manifests, outdated_parts
-from trunkline.plan.context import WORK
 from trunkline.spec.jobs import FinetuneJob, Job, PretrainJob, write_job
 from trunkline.store.entries import write_json
 from trunkline.studies.planner import Plan

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base import assets
-from trunkline.plan.context import WORK
+from trunkline.base.folders import WORK
 from trunkline.spec.base import digest
 from trunkline.store.entries import file_digest
 from trunkline.studies.planner import Plan

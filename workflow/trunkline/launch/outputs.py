@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from trunkline.base.folders import RESULTS
 from trunkline.studies.study import Study
 
-RESULTS = Path("results")
 PUBLISHED = RESULTS / "published"
 PROVENANCE = RESULTS / "tables" / "provenance.csv"
 PARTIAL = RESULTS / "partial"

@@ -1,9 +1,10 @@
 """What the variants and oom sections share: set-ups in layers, and a pair for each seed."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from trunkline.base.errors import InputError
+from trunkline.plan.arms import PlannedArm, job_fields, most_tokens
 from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Section
 from trunkline.spec.base import unknown_key
@@ -19,12 +20,16 @@ from trunkline.spec.recipes import (
     Settings,
 )
 from trunkline.store.provenance import versions
-from trunkline.studies.finetune.plan import PlannedArm, job_fields, most_tokens
-from trunkline.studies.oom.spec import OomStudy
-from trunkline.studies.study import VariantsStudy
 
 Arms = dict[str, PlannedArm]
 NamedRun = tuple[Run, dict[str, Any]]
+
+
+class PairedStudy(Protocol):
+    """What every section of pairs says about how they are run."""
+
+    seeds: list[int]
+    threads: int
 
 
 def chosen(context: Context, keys: str, names: list[str] | None, known: list[str]) -> list[str]:
@@ -51,7 +56,7 @@ def arm_tokens(recipe: ArmRecipe) -> int:
     return most_tokens(recipe) if isinstance(recipe, FinetuneRecipe) else 0
 
 
-def conditions_of(context: Context, study: VariantsStudy | OomStudy, arms: Arms) -> dict[str, Any]:
+def conditions_of(context: Context, study: PairedStudy, arms: Arms) -> dict[str, Any]:
     libraries = versions(sorted({name for arm in arms.values() for name in arm.libraries}))
     hardware = context.study.hardware_label
     return {"hardware": hardware, "threads": study.threads, "libraries": libraries}
@@ -74,7 +79,7 @@ def arms_run(
 
 def seed_pairs(
     context: Context,
-    study: VariantsStudy | OomStudy,
+    study: PairedStudy,
     keys: str,
     name: str,
     arms: Arms,

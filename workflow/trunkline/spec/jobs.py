@@ -11,6 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from trunkline.base.errors import InputError
 from trunkline.base.textfile import COMPRESSED
 from trunkline.spec.base import Device, Spec, digest
+from trunkline.spec.options import Budget, Keep
 from trunkline.spec.recipes import (
     ArmRecipe,
     Boundary,
@@ -25,8 +26,6 @@ from trunkline.spec.recipes import (
     Settings,
 )
 from trunkline.spec.schedule import GROUP_SAMPLES
-from trunkline.studies.horizon.spec import Budget
-from trunkline.studies.study import Keep
 
 Format = Literal["text", "jsonl", "parquet", "python"]
 # These leave a run's speed as it is.

@@ -1,7 +1,7 @@
 """Reading a study file, with errors that name the file, the place and the cause."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -12,7 +12,6 @@ from pydantic_core import ErrorDetails
 from trunkline.base.errors import InputError
 from trunkline.base.textfile import open_text
 from trunkline.spec.base import Spec
-from trunkline.studies.study import Study
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
@@ -130,27 +129,3 @@ def validate(model: type[SpecT], content: Any, origin: str, place: str = "") -> 
         return model.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{origin}: {_describe(error.errors()[0], place)}") from None
-
-
-def _with_nulls(value: Any) -> Any:
-    """Snakemake hands over the null of `--config oom=null` as text, at any depth."""
-    if isinstance(value, Mapping):
-        return {key: _with_nulls(item) for key, item in value.items()}
-    return None if value in ("null", "Null", "NULL", "~", "") else value
-
-
-def load_study(paths: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
-    """The study, and how to name it in a message."""
-    content: dict[str, Any] = {}
-    for path in paths:
-        if not isinstance(layer := read_yaml(path), dict):
-            raise InputError(f'{short_path(path)}: expected a study, with keys such as "horizon"')
-        content = overlay(content, layer)
-    origin = ", ".join(map(short_path, paths)) + (" with --config" if overrides else "")
-    study = validate(Study, overlay(content, _with_nulls(overrides)), origin)
-    sections = (study.horizon, study.variants, study.finetune, study.oom, study.imported)
-    if not (any(sections) or study.published):
-        raise InputError(
-            f'{origin}: nothing to do. Add "horizon", "variants", "finetune" or "oom".'
-        )
-    return study, origin

@@ -11,14 +11,13 @@ from trunkline.base.extras import lacking
 from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Section
 from trunkline.spec.jobs import DataJob
-from trunkline.spec.load import load_study
 from trunkline.store.prepared import prepared_meta
 from trunkline.store.store import Store
 from trunkline.studies.finetune.plan import plan_finetune
 from trunkline.studies.horizon.plan import plan_horizon
 from trunkline.studies.imported.plan import plan_imports
 from trunkline.studies.oom.plan import plan_oom
-from trunkline.studies.study import Study
+from trunkline.studies.study import Study, load_study
 from trunkline.studies.variants.plan import plan_variants
 
 

@@ -9,8 +9,10 @@ import sys
 from typing import Any
 
 from trunkline.spec.base import Spec
+from trunkline.studies.finetune.spec import FinetuneSetup
 from trunkline.studies.oom.spec import CommandSetup, GrpoSetup, OomArms, OomStudy
-from trunkline.studies.study import Arms, FinetuneSetup, Study, VariantsStudy
+from trunkline.studies.study import Study
+from trunkline.studies.variants.spec import Arms, VariantsStudy
 
 Schema = dict[str, Any]
 # The fields that hold some keys of a set-up, and whether they hold several such by name.

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trunkline.base.errors import TrunklineError
-from trunkline.plan.context import WORK
+from trunkline.base.folders import WORK
 from trunkline.spec.jobs import DataJob, Job, PretrainJob, samples_to_prepare, write_job
+from trunkline.spec.options import Keep
 from trunkline.spec.parts import Wsd
 from trunkline.store.states import saved_states
 from trunkline.store.store import Store
-from trunkline.studies.study import Keep
 from trunkline.worker.runner import run_job
 
 SHORT, LONG, SCHEDULE = 12, 24, Wsd(warmup_steps=4, decay_percent=25)

@@ -1,37 +1,21 @@
 """From a fine-tune's settings to its recipe, and the section that runs one without a partner."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.inputs.interpreters import own_environment
+from trunkline.plan.arms import PlannedArm, job_fields, last_to_set, most_tokens
 from trunkline.plan.context import Context
+from trunkline.plan.data import rows_job
 from trunkline.plan.section import Run, Section
-from trunkline.spec.combinations import conflicts, model_sizes
-from trunkline.spec.jobs import DataJob, FinetuneJob, Outside
+from trunkline.spec.combinations import conflicts
+from trunkline.spec.jobs import FinetuneJob
 from trunkline.spec.parts import BYTE_VOCABULARY, FreshModel
-from trunkline.spec.recipes import ArmRecipe, FinetuneRecipe, Pretrained
+from trunkline.spec.recipes import FinetuneRecipe, Pretrained
 from trunkline.spec.sources import HubName, Tokenizer
 from trunkline.store.states import saved_states
-from trunkline.studies.study import FinetuneSetup, FinetuneStudy
-
-
-@dataclass(frozen=True)
-class PlannedArm:
-    """With a seed yet to be put in."""
-
-    recipe: ArmRecipe
-    data: DataJob | None
-    python: Path | None
-    # Those that it runs on, where they are the workflow's own.
-    libraries: list[str]
-    outside: Outside | None = None
-
-
-def last_to_set(layers: Mapping[str, Any], key: str) -> str:
-    return [name for name, layer in layers.items() if key in layer][-1]
+from trunkline.studies.finetune.spec import FinetuneSetup, FinetuneStudy
 
 
 def plan_arm(
@@ -44,7 +28,7 @@ def plan_arm(
     if not isinstance(setup.model, FreshModel):
         place = context.place(f"{last_to_set(layers, 'model')}.model")
         fields["model"], tokenizer = context.models.resolve(setup.model, place)
-    data = context.rows_job(last_to_set(layers, "data"), setup.data, tokenizer)
+    data = rows_job(context, last_to_set(layers, "data"), setup.data, tokenizer)
     libraries = ["torch", "transformers", *["peft"] * bool(setup.lora)]
     libraries += ["flash-attn"] * (setup.attention == "flash_attention_2")
     environment, python = own_environment(setup, libraries, context.place(keys))
@@ -55,26 +39,6 @@ def plan_arm(
     for conflict in conflicts(recipe, context.models.config(recipe.model)):
         raise InputError(f"{context.place(keys)}: {conflict}")
     return PlannedArm(recipe, data, python, [] if environment else libraries)
-
-
-def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -> dict[str, Any]:
-    """What every job with arms needs beside its recipe."""
-    named = (getattr(arm.recipe, "model", None) for arm in arms.values())
-    models = [model for model in named if isinstance(model, Pretrained)]
-    folders = context.models.folders
-    return {
-        "store": context.store.root,
-        "threads": threads,
-        "trackio": context.study.trackio,
-        "pythons": {name: arm.python for name, arm in arms.items() if arm.python},
-        "folders": {m.identity: folders[m.identity] for m in models if m.identity in folders},
-        "sizes": {model.identity: model_sizes(context.models.config(model)) for model in models},
-    }
-
-
-def most_tokens(recipe: FinetuneRecipe, done: int = 0) -> int:
-    """A bound, since rows can be shorter than the limit."""
-    return (recipe.steps - done) * recipe.step_rows * recipe.max_length
 
 
 def plan_finetune(context: Context, study: FinetuneStudy) -> Section:

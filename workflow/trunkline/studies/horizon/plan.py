@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from trunkline.base.folders import WORK
 from trunkline.plan.context import Context
+from trunkline.plan.data import stream_job
 from trunkline.plan.section import Run, Section
 from trunkline.spec.functions import OPTION
 from trunkline.spec.jobs import DataJob, Demand, PretrainJob, samples_to_prepare
@@ -12,6 +14,7 @@ from trunkline.spec.recipes import PretrainRecipe
 from trunkline.store.states import saved_states
 from trunkline.studies.horizon.budget.budgeting import Budgeting
 from trunkline.studies.horizon.lines import Line, lines_of, own_settings
+from trunkline.studies.horizon.own_code import OwnCode
 from trunkline.studies.horizon.recipes import check_line, trunk_recipe
 from trunkline.studies.horizon.search.policies import prune, tuning_seeds
 from trunkline.studies.horizon.search.state import Ahead, Config, Search, Trial
@@ -32,7 +35,10 @@ def plan_horizon(context: Context, study: HorizonStudy) -> Section:
         prepare=max(samples_to_prepare(n // length) * length + 1 for n, length, _ in longest),
         repeats=study.data.allow_repeats,
     )
-    return Sweep(context, study, lines, context.stream_job(study, demand)).section()
+    data = context.once(
+        "horizon.data", lambda: stream_job(context, "horizon", study.data, study.tokenizer, demand)
+    )
+    return Sweep(context, study, lines, data).section()
 
 
 def _shown(name: str, settings: dict[str, Any]) -> Any:
@@ -45,6 +51,9 @@ class Sweep:
         self, context: Context, study: HorizonStudy, lines: list[Line], data: DataJob
     ) -> None:
         self.context, self.study, self.lines, self.data = context, study, lines, data
+        self.code = context.once(
+            "horizon.code", lambda: OwnCode(study, context.place("horizon"), WORK / "code")
+        )
         self._trunks: dict[tuple[Any, ...], PretrainRecipe] = {}
         named = {name for line in lines for name in line.axes}
         # A user's function is a column even where it is not tuned, and so is each option.
@@ -65,14 +74,14 @@ class Sweep:
             taken = {
                 name for r in recipes for own in r.functions.values() for name in own.arguments
             }
-            self.context.own_code.check_options(options, taken)
+            self.code.check_options(options, taken)
 
     def recipe(self, line: Line, trial: Trial) -> PretrainRecipe:
         key = (*line.names.values(), *line.axes, *trial.config)
         if key not in self._trunks:
             device = self.context.study.device
             self._trunks[key] = trunk_recipe(
-                self.context.own_code, line, trial.config, self.data.recipe, device
+                self.code, line, trial.config, self.data.recipe, device
             )
         return self._trunks[key].model_copy(update={"seed": trial.seed, "horizon": trial.horizon})
 
@@ -145,7 +154,7 @@ class Sweep:
             label=" ".join(parts),
             place=line.place,
             recipe=recipe,
-            snapshot=self.context.own_code.snapshot(functions),
+            snapshot=self.code.snapshot(functions),
             token_files=self.data.token_files,
             threads=self.study.threads,
             hardware=study.hardware_label,

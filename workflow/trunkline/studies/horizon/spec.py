@@ -23,6 +23,7 @@ from trunkline.spec.base import (
 )
 from trunkline.spec.functions import OPTION, AnyLoss, ModelName, OptimizerName, Option, OptionName
 from trunkline.spec.methods import Method, MethodName
+from trunkline.spec.options import Budget
 from trunkline.spec.parts import BYTE_VOCABULARY, Optimizer, Percent, PretrainModel
 from trunkline.spec.sources import TextSource, Tokenizer
 
@@ -213,30 +214,6 @@ def _methods(value: Any) -> Any:
 
 
 NOT_EMPTY, BY_NAME = Field(min_length=1), BeforeValidator(_by_name)
-
-
-class Budget(Spec):
-    tokens: Amount | None = None
-    """Tokens to train on, over all runs and attempts."""
-    gpu_hours: Positive | None = None
-    """Or hours of all GPUs together. On a CPU, those of its threads."""
-
-    @model_validator(mode="after")
-    def _one_unit(self) -> Self:
-        if (self.tokens is None) == (self.gpu_hours is None):
-            raise ValueError('give exactly one of "tokens" and "gpu_hours"')
-        return self
-
-    @property
-    def unit(self) -> str:
-        return "tokens" if self.tokens else "gpu_hours"
-
-    @property
-    def amount(self) -> float:
-        return self.tokens or self.gpu_hours or 0
-
-    def words(self, amount: float) -> str:
-        return f"{amount:,.0f} tokens" if self.tokens else f"{amount:,.4g} GPU-hours"
 
 
 class OwnTrainer(Interpreter):

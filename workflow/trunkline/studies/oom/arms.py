@@ -8,7 +8,9 @@ from typing import Any
 from trunkline.base.errors import InputError
 from trunkline.inputs.files import described, expand
 from trunkline.inputs.interpreters import command_environment, own_environment
+from trunkline.plan.arms import PlannedArm, last_to_set
 from trunkline.plan.context import Context
+from trunkline.plan.data import rows_job
 from trunkline.plan.pairs import Arms, layered
 from trunkline.spec.base import unknown_key
 from trunkline.spec.combinations import grpo_conflicts
@@ -18,7 +20,6 @@ from trunkline.spec.parts import BYTE_VOCABULARY, Arithmetic, FreshModel, Shape
 from trunkline.spec.placeholders import BUILT_IN, fill, named_in
 from trunkline.spec.recipes import CommandRecipe, GrpoRecipe, Pretrained
 from trunkline.spec.sources import HubName, Tokenizer
-from trunkline.studies.finetune.plan import PlannedArm, last_to_set
 from trunkline.studies.oom.spec import CommandSetup, GrpoSetup, OomStudy, TrialSetup
 
 ARMS = {"a": "release", "b": "resident"}
@@ -37,7 +38,7 @@ def _grpo_arm(
         # Its prompts have one length, and nothing ends a response.
         del fields["prompt_length"], fields["full_length"]
     else:
-        data = context.rows_job(last_to_set(layers, "task"), setup.task, tokenizer, "problems")
+        data = rows_job(context, last_to_set(layers, "task"), setup.task, tokenizer, "problems")
         fields["task"] = data.recipe
     libraries = ["torch", *["transformers"] * (type(setup.model) is not Shape)]
     libraries += ["peft"] * bool(setup.lora)

@@ -5,7 +5,7 @@ import json
 import pandas as pd
 
 from trunkline.base import assets
-from trunkline.studies.finetune import tables as finetune
+from trunkline.studies.finetune.measures import final_loss
 from trunkline.studies.horizon import published_recipe
 from trunkline.studies.horizon import tables as horizon
 from trunkline.studies.variants import tables as variants
@@ -29,9 +29,7 @@ def published_tables() -> dict[str, pd.DataFrame]:
 def published_finetune() -> pd.DataFrame:
     stats = json.loads((assets.PUBLISHED / "train_stats.json").read_text())
     losses = stats["loss_curve"]
-    return pd.DataFrame(
-        [{"first_loss": losses[0], "final_loss": finetune.final_loss({"losses": losses})}]
-    )
+    return pd.DataFrame([{"first_loss": losses[0], "final_loss": final_loss({"losses": losses})}])
 
 
 def _variants() -> pd.DataFrame:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trunkline.base.errors import InputError
+from trunkline.plan.arms import most_tokens
 from trunkline.plan.context import Context
 from trunkline.plan.pairs import (
     Arms,
@@ -19,8 +20,9 @@ from trunkline.plan.section import Run, Section
 from trunkline.spec.base import leaves
 from trunkline.spec.combinations import model_sizes
 from trunkline.spec.recipes import FinetuneRecipe, Longest
-from trunkline.studies.finetune.plan import most_tokens, plan_arm
-from trunkline.studies.study import FinetuneSetup, LongestSearch, VariantsStudy
+from trunkline.studies.finetune.plan import plan_arm
+from trunkline.studies.finetune.spec import FinetuneSetup
+from trunkline.studies.variants.spec import LongestSearch, VariantsStudy
 
 # The optimizer's moments are there from the second step on.
 STEPS_TO_FIT = 2

@@ -9,7 +9,7 @@ from pathlib import Path
 from trunkline.base.errors import InputError, warn
 from trunkline.base.startup import without_collection
 from trunkline.base.textfile import COMPRESSED, WIDE_MARKS, first_bytes, read_text
-from trunkline.studies.imported.plan import log_files
+from trunkline.inputs.log_files import log_files
 from trunkline.tables import pasted, records, sheets
 from trunkline.tables.foreign import from_records, from_text, read_foreign
 from trunkline.tables.logs.documents import document_runs

@@ -1,0 +1,47 @@
+"""An arm as it is planned: one recipe that trains in processes of its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trunkline.plan.context import Context
+from trunkline.spec.combinations import model_sizes
+from trunkline.spec.jobs import DataJob, Outside
+from trunkline.spec.recipes import ArmRecipe, FinetuneRecipe, Pretrained
+
+
+@dataclass(frozen=True)
+class PlannedArm:
+    """With a seed yet to be put in."""
+
+    recipe: ArmRecipe
+    data: DataJob | None
+    python: Path | None
+    # Those that it runs on, where they are the workflow's own.
+    libraries: list[str]
+    outside: Outside | None = None
+
+
+def last_to_set(layers: Mapping[str, Any], key: str) -> str:
+    return [name for name, layer in layers.items() if key in layer][-1]
+
+
+def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -> dict[str, Any]:
+    """What every job with arms needs beside its recipe."""
+    named = (getattr(arm.recipe, "model", None) for arm in arms.values())
+    models = [model for model in named if isinstance(model, Pretrained)]
+    folders = context.models.folders
+    return {
+        "store": context.store.root,
+        "threads": threads,
+        "trackio": context.study.trackio,
+        "pythons": {name: arm.python for name, arm in arms.items() if arm.python},
+        "folders": {m.identity: folders[m.identity] for m in models if m.identity in folders},
+        "sizes": {model.identity: model_sizes(context.models.config(model)) for model in models},
+    }
+
+
+def most_tokens(recipe: FinetuneRecipe, done: int = 0) -> int:
+    """A bound, since rows can be shorter than the limit."""
+    return (recipe.steps - done) * recipe.step_rows * recipe.max_length

@@ -1,0 +1,75 @@
+"""What a study says beside its sections: where runs are made and kept, and what they may cost."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from trunkline.spec.base import (
+    Amount,
+    Device,
+    NonNegative,
+    Positive,
+    Spec,
+    Text,
+)
+
+
+class Keep(Spec):
+    """What a sweep leaves in the store beside its results."""
+
+    weights: Literal["all", "winners", "none"] = "all"
+    """Whose final weights stay."""
+    states: Literal["forks", "last", "none"] = "forks"
+    """Which of a trunk's forks stay."""
+
+
+class Budget(Spec):
+    tokens: Amount | None = None
+    """Tokens to train on, over all runs and attempts."""
+    gpu_hours: Positive | None = None
+    """Or hours of all GPUs together. On a CPU, those of its threads."""
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        if (self.tokens is None) == (self.gpu_hours is None):
+            raise ValueError('give exactly one of "tokens" and "gpu_hours"')
+        return self
+
+    @property
+    def unit(self) -> str:
+        return "tokens" if self.tokens else "gpu_hours"
+
+    @property
+    def amount(self) -> float:
+        return self.tokens or self.gpu_hours or 0
+
+    def words(self, amount: float) -> str:
+        return f"{amount:,.0f} tokens" if self.tokens else f"{amount:,.4g} GPU-hours"
+
+
+class StudyOptions(Spec):
+    store: Text = "results/store"
+    """• Where runs are kept."""
+    device: Device = "cpu"
+    """There is no fallback."""
+    hardware: Text | None = None
+    """A label such as `a100-40gb`, or else the device. Pairs run again when it changes."""
+    checkpoint_seconds: NonNegative = 600.0
+    """• How often a sweep's run or a single fine-tune saves its state."""
+    keep: Keep = Keep()
+    """• What stays on disk beside the results."""
+    demonstration: bool = False
+    """• The summary says that the study was sized for show."""
+    published: bool = False
+    """• The default target includes the published results."""
+    trackio: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+    """• A Trackio project to log fine-tunes to. It needs the `trackio` extra."""
+
+    @property
+    def hardware_label(self) -> str:
+        return self.hardware or self.device
+
+    @property
+    def store_path(self) -> Path:
+        return Path(self.store).expanduser().absolute()

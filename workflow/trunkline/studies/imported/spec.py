@@ -1,0 +1,29 @@
+"""The keys of the imported section."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from trunkline.spec.base import (
+    Amount,
+    Names,
+    Spec,
+    Text,
+)
+
+
+class Imported(Spec):
+    """Runs that were trained elsewhere."""
+
+    files: Names
+    """Logs, folders of them, or tables of runs. Patterns work."""
+    tokens_per_step: Amount | None = None
+    """For logs that count no tokens."""
+
+
+def _files_alone(value: Any) -> Any:
+    """Accept a name or a list of names as short for `{files: ...}`."""
+    return {"files": value} if isinstance(value, str | list) else value
+
+
+ImportedStudy = dict[Text, Annotated[Imported, BeforeValidator(_files_alone)]]
