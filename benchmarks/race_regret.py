@@ -7,7 +7,7 @@ import statistics
 from dataclasses import dataclass, replace
 
 from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.state import Search, Trial
+from trunkline.studies.horizon.search.state import Candidate, Search
 
 SWEEPS = 300
 FORK = 0.9
@@ -55,7 +55,7 @@ def simulate(world: World, generator: random.Random) -> Search:
             best = (centre[0] - moved, centre[1], centre[2] + moved)
             bowl = world.depth * math.dist(config, best) ** 2
             own = generator.gauss(0, world.noise / math.sqrt(2))
-            losses[Trial(config, seed, horizon)] = 3 + horizon**-0.4 + bowl + trunk + own
+            losses[Candidate(config, seed, horizon)] = 3 + horizon**-0.4 + bowl + trunk + own
     return Search(("lr", "beta1", "beta2"), configs, seeds, world.horizons, losses.get)
 
 
@@ -75,7 +75,7 @@ def score(search: Search, policy: str) -> tuple[float, float]:
     )
 
     def mean(winners: dict, horizon: float) -> float:
-        trials = (Trial(winners[horizon], seed, horizon) for seed in search.seeds)
+        trials = (Candidate(winners[horizon], seed, horizon) for seed in search.seeds)
         return statistics.fmean(map(search.outcome, trials))
 
     regrets = (mean(pruned.winners, h) - mean(whole.winners, h) for h in search.horizons)

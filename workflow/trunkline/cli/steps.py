@@ -139,6 +139,10 @@ def summarize(manifest: Path, folder: Path) -> None:
 def page(folder: Path, figures: list[Path]) -> None:
     """Write the summary with its figures as one HTML page."""
     from trunkline.report.page import page as html
+    from trunkline.studies.captions import CAPTIONS
 
-    text = html(folder, [figure.stem for figure in figures])
+    captions: dict[str, dict[str, str]] = {}
+    for figure in figures:
+        captions.setdefault(figure.stem.partition("_")[0], {})[figure.stem] = CAPTIONS[figure.stem]
+    text = html(folder, captions)
     (folder / SUMMARY_PAGE).write_text(text, encoding="utf-8")

@@ -7,8 +7,6 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
-from trunkline.studies.captions import CAPTIONS
-
 STYLE = """
 body {font: 16px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em}
 table {border-collapse: collapse; font-size: 14px; display: block; overflow-x: auto; margin: 1em 0}
@@ -17,20 +15,24 @@ figure {margin: 1.5em 0} img {width: 100%} figcaption {color: #555; font-size: 1
 """
 
 
-def page(folder: Path, figures: list[str]) -> str:
-    """Where the summary shows a section's figure, the page shows all of that section's."""
+def page(folder: Path, captions: dict[str, dict[str, str]]) -> str:
+    """The summary in a folder as HTML.
 
-    def embedded(name: str) -> str:
+    Where the summary shows a section's first figure, the page shows all of that section's.
+    `captions` has their names and captions, under the name of the first.
+    """
+
+    def embedded(name: str, text: str) -> str:
         image = base64.b64encode((folder / "figures" / f"{name}.png").read_bytes()).decode()
-        caption = html.escape(CAPTIONS[name])
+        caption = html.escape(text)
         return (
             f'<figure><img alt="{caption}" src="data:image/png;base64,{image}">'
             f"<figcaption><b>{name}.pdf.</b> {caption}</figcaption></figure>"
         )
 
     def image(_: Any, tokens: Any, at: int, *rest: Any) -> str:
-        section = Path(tokens[at].attrs["src"]).stem
-        return "".join(embedded(name) for name in figures if name.partition("_")[0] == section)
+        first = Path(tokens[at].attrs["src"]).stem
+        return "".join(embedded(name, text) for name, text in captions.get(first, {}).items())
 
     markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
     markdown.add_render_rule("image", image)

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal
 
@@ -59,16 +59,22 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     return f'unknown key "{key}". {hint}'
 
 
+def refuse_unknown_keys(given: Iterable[Any], known: Collection[str]) -> None:
+    for key in given:
+        if key not in known:
+            raise ValueError(unknown_key(str(key), known))
+
+
 class Spec(BaseModel):
+    """A frozen model that refuses keys that it does not know."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, value: Any) -> Any:
         if isinstance(value, dict):
-            for key in value:
-                if key not in cls.model_fields:
-                    raise ValueError(unknown_key(str(key), cls.model_fields))
+            refuse_unknown_keys(value, cls.model_fields)
         return value
 
     def plain(self) -> dict[str, Any]:
@@ -134,6 +140,7 @@ NonNegative = Annotated[Real, Field(ge=0)]
 Beta = Annotated[Real, Field(ge=0, lt=1)]
 Share = Annotated[Real, Field(gt=0, lt=1)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Percent = Annotated[Whole, Field(le=100)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Amount = Annotated[Count, BeforeValidator(_amount)]
 Text = Annotated[

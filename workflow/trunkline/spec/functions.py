@@ -13,12 +13,6 @@ BUILT_IN = {
     "optimizer": ("optimizer_function", ("adamw",)),
     "loss": ("loss", ("nll", "chunked_nll")),
 }
-# What each kind of function gets by position, and what it can ask for by name.
-ARGUMENTS = {
-    "model": (0, ("vocab_size", "context", "layers", "width", "heads", "ffn_width")),
-    "optimizer": (1, ("lr", "beta1", "beta2", "eps", "weight_decay")),
-    "loss": (2, ()),
-}
 # Before an option's name, among a line's settings and in a table.
 OPTION = "option_"
 

@@ -26,10 +26,11 @@ from trunkline.spec.recipes import (
     Settings,
 )
 from trunkline.spec.schedule import GROUP_SAMPLES
+from trunkline.spec.settings import SAME_SPEED, without
 
 Format = Literal["text", "jsonl", "parquet", "python"]
-# These leave a run's speed as it is.
-NOT_SPEED = {"horizon", "seed", "optimizer", "schedule", "numerics"}
+# Beside some settings, these fields of a recipe leave a run's speed as it is.
+NOT_SPEED = {"horizon", "seed", "numerics"}
 # For estimates only.
 BYTES_PER_TOKEN, COMPRESSION, UNKNOWN_DATASET_BYTES = 4, 3, 500_000_000
 
@@ -37,6 +38,11 @@ BYTES_PER_TOKEN, COMPRESSION, UNKNOWN_DATASET_BYTES = 4, 3, 500_000_000
 def samples_to_prepare(samples: int) -> int:
     """A group's order depends on its size, so the last one that a run reads has to be whole."""
     return -(-samples // GROUP_SAMPLES) * GROUP_SAMPLES
+
+
+def _speed_part(recipe: Spec) -> dict[str, Any]:
+    """All of a recipe that may bear on its speed. A field counts unless it is known not to."""
+    return without(recipe.model_dump(mode="json", exclude=NOT_SPEED), SAME_SPEED)
 
 
 class KnownFile(Spec):
@@ -240,7 +246,7 @@ class PretrainJob(BaseJob):
     @property
     def rate_key(self) -> str:
         """Shared by all runs that go equally fast."""
-        shape = self.recipe.model_dump(mode="json", exclude=NOT_SPEED)
+        shape = _speed_part(self.recipe)
         shape.get("functions", {}).get("optimizer", {}).pop("arguments", None)
         shape.get("trainer", {}).pop("options", None)
         return digest([shape, self.hardware, self.threads])
@@ -313,8 +319,8 @@ class PairJob(ArmsJob):
 
     @property
     def rate_key(self) -> str:
-        ignored = {"a": NOT_SPEED, "b": NOT_SPEED, "first": True, "libraries": True}
-        return digest(self.recipe.model_dump(mode="json", exclude=ignored))  # type: ignore[arg-type]
+        shared = self.recipe.model_dump(mode="json", exclude={"a", "b", "first", "libraries"})
+        return digest(shared | {name: _speed_part(arm) for name, arm in self.arms.items()})
 
     @property
     def arms(self) -> dict[str, ArmRecipe]:
@@ -338,7 +344,8 @@ class FinetuneJob(ArmsJob):
 
     @property
     def rate_key(self) -> str:
-        shape = self.recipe.model_dump(mode="json", exclude=NOT_SPEED | {"steps"})
+        shape = _speed_part(self.recipe)
+        del shape["steps"]
         return digest([shape, self.hardware, self.threads])
 
     @property

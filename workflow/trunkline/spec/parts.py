@@ -1,8 +1,8 @@
 """Settings that a study writes and a recipe holds unchanged."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, create_model, model_validator
 
 from trunkline.spec.base import (
     Beta,
@@ -10,6 +10,7 @@ from trunkline.spec.base import (
     LossName,
     Names,
     NonNegative,
+    Percent,
     Positive,
     Precision,
     Share,
@@ -17,10 +18,10 @@ from trunkline.spec.base import (
     Whole,
     added,
 )
+from trunkline.spec.settings import MODEL_OPTIONS
 
 # One token for each byte, and one that ends a document.
 BYTE_VOCABULARY = 257
-Percent = Annotated[Whole, Field(le=100)]
 
 
 class Shape(Spec):
@@ -50,7 +51,15 @@ class Shape(Spec):
         return vocab_size * self.width + self.layers * layer + self.width
 
 
-class PretrainModel(Shape):
+_OPTION_FIELDS: dict[str, Any] = {
+    option.key: (option.type | None, added(option.default)) for option in MODEL_OPTIONS
+}
+_ModelOptions: Any = create_model("ModelOptions", __base__=Spec, **_OPTION_FIELDS)
+
+
+class PretrainModel(_ModelOptions, Shape):
+    """Our Llama in a sweep: its sizes, and a field for each of `MODEL_OPTIONS`."""
+
     context: Count
 
 

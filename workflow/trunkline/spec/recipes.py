@@ -21,6 +21,7 @@ from trunkline.spec.parts import (
     Wsd,
 )
 from trunkline.spec.schedule import CosineSchedule, WsdSchedule, steps_for
+from trunkline.spec.settings import AFTER_FORK, without
 
 # Raise a version with any change that moves the numbers of that kind of run.
 NUMERICS = {"tokenizer": 1, "data": 1, "pretrain": 1, "finetune": 1, "grpo": 1, "command": 1}
@@ -30,8 +31,10 @@ Arm = Literal["a", "b"]
 
 def trunk_of(recipe: dict[str, Any]) -> str:
     """The name of what a pretraining run shares with every other horizon."""
-    after_the_fork = ("horizon", "evaluation_tokens")
-    return digest({name: value for name, value in recipe.items() if name not in after_the_fork})
+    trunk = without(recipe, AFTER_FORK)
+    trunk.pop("horizon", None)
+    trunk.pop("evaluation_tokens", None)
+    return digest(trunk)
 
 
 class Recipe(Spec):
@@ -136,10 +139,10 @@ class Function(Spec):
 
 
 class OwnSizes(Spec):
-    """Those that the study gives for a model that is not our Llama."""
+    """The sizes and options that the study gives for a model that is not our Llama."""
 
     context: int
-    sizes: dict[str, int]
+    sizes: dict[str, bool | int | float | str]
 
 
 class TrainerCommand(Spec):

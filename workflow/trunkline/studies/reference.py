@@ -30,29 +30,32 @@ def _default(field: FieldInfo) -> str:
         return ""
     if isinstance(value, list | dict):
         return ", ".join(f"`{item}`" for item in value)
+    if isinstance(value, bool):
+        return str(value).lower()
     if isinstance(value, float):
         return f"{value:g}"
-    return (
-        f"`{value}`"
-        if isinstance(value, str)
-        else f"{value:,}"
-        if type(value) is int
-        else str(value).lower()
-    )
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"`{value}`"
+
+
+def _row(key: str, field: FieldInfo, description: str) -> str:
+    name, default = f"`{key}`", _default(field)
+    meaning = description.removeprefix("• ")
+    if meaning != description:
+        name += " •"
+    choices = [f"`{word}`" for word in _choices(field.annotation)]
+    if set(choices) - {default}:
+        meaning += f" Choices: {', '.join(choices)}."
+    return f"| {name} | {default} | {meaning} |\n"
 
 
 def table(names: list[str]) -> str:
-    """A key that has no description is one that another table has."""
+    """The table of these models' keys. A key with no description is one that another table has."""
     rows, models = {}, spec_models()
-    for model in (models[name] for name in names):
-        for key, text in descriptions(model).items():
-            field = model.model_fields[key]
-            words = [f"`{word}`" for word in _choices(field.annotation)]
-            choices = f" Choices: {', '.join(words)}." * bool(set(words) - {_default(field)})
-            mark = " •" * text.startswith("•")
-            rows[key] = (
-                f"| `{key}`{mark} | {_default(field)} | {text.removeprefix('• ')}{choices} |\n"
-            )
+    for name in names:
+        for key, description in descriptions(models[name]).items():
+            rows[key] = _row(key, models[name].model_fields[key], description)
     return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows.values())
 
 

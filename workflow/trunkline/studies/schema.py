@@ -31,66 +31,90 @@ SHORT_FORMS = {
 
 
 @functools.cache
-def _own_descriptions(model: type) -> dict[str, str]:
-    """Read here, and not by pydantic, which would parse the source at the start of every job."""
+def _docstrings(model: type) -> dict[str, str]:
+    """The docstrings of the fields that a class declares in its source.
+
+    They are read here, and not by pydantic, which would parse the source at the start of every job.
+    """
     tree = ast.parse(inspect.getsource(sys.modules[model.__module__]))
-    (own,) = (n for n in tree.body if isinstance(n, ast.ClassDef) and n.name == model.__name__)
+    classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
+    if model.__name__ not in classes:
+        return {}
     return {
         field.target.id: " ".join(str(after.value.value).split())
-        for field, after in itertools.pairwise(own.body)
+        for field, after in itertools.pairwise(classes[model.__name__].body)
         if isinstance(field, ast.AnnAssign) and isinstance(field.target, ast.Name)
         if isinstance(after, ast.Expr) and isinstance(after.value, ast.Constant)
     }
 
 
 def descriptions(model: type[Spec]) -> dict[str, str]:
-    bases = (base for base in reversed(model.__mro__) if issubclass(base, Spec))
-    return {name: text for base in bases for name, text in _own_descriptions(base).items()}
+    """The description of each key that has one, in the model's order."""
+    found = {name: field.description for name, field in model.model_fields.items()}
+    for base in reversed(model.__mro__):
+        if issubclass(base, Spec):
+            found |= _docstrings(base)
+    return {name: text for name, text in found.items() if text}
 
 
 def _as_written(node: Any) -> Any:
-    """A list of one may be its value, a number may be text such as 2B, and text a number."""
+    """Widen a schema to all that a study may write.
+
+    A list of one may be its value, a number may be text such as 2B, and text may be a number.
+    """
     if isinstance(node, list):
         return list(map(_as_written, node))
     if not isinstance(node, dict):
         return node
-    own = {k: v if k == "default" else _as_written(v) for k, v in node.items() if k != "title"}
+    schema = {k: v if k == "default" else _as_written(v) for k, v in node.items() if k != "title"}
     kind = node.get("type")
     if kind == "array":
-        return {"anyOf": [own, own["items"]], **{k: own[k] for k in ("default",) if k in own}}
+        either = {"anyOf": [schema, schema["items"]]}
+        if "default" in schema:
+            either["default"] = schema["default"]
+        return either
     if kind in ("integer", "number"):
-        return own | {"type": [kind, "string"], "pattern": r"^\s*[\d.]"}
+        return schema | {"type": [kind, "string"], "pattern": r"^\s*[\d.]"}
     if kind == "string" and not {"enum", "const"} & set(node):
-        return own | {"type": ["string", "number", "boolean"]}
-    return own
+        return schema | {"type": ["string", "number", "boolean"]}
+    return schema
 
 
 def spec_models(model: type[Spec] = Spec) -> dict[str, type[Spec]]:
+    """A model and all that derive from it, by name."""
     found = {model.__name__: model}
     for child in model.__subclasses__():
         found |= spec_models(child)
     return found
 
 
+def _complete(definition: Schema, model: type[Spec]) -> None:
+    """Add to a model's schema its layers, its short forms and its descriptions."""
+    # A mapping can be laid over another, or be a name alone, so any may be partial or empty.
+    definition.pop("required", None)
+    definition["type"] = ["object", "null"]
+    keys = definition["properties"]
+    setups, layers = LAYERS.get(model, ((), {}))
+    for key, by_name in layers.items():
+        layer = {"anyOf": [{"$ref": f"#/$defs/{setup.__name__}"} for setup in setups]}
+        keys[key] = {"type": "object", "additionalProperties": layer} if by_name else layer
+    for key in keys:
+        if (model.__name__, key) in SHORT_FORMS:
+            keys[key] = {"anyOf": [keys[key], SHORT_FORMS[model.__name__, key]]}
+    for key, text in descriptions(model).items():
+        keys[key]["description"] = text.replace("•", "(not in the identity)")
+
+
 def study_schema() -> Schema:
     definitions: Schema = {}
     for root in (Study, FinetuneSetup, GrpoSetup, CommandSetup):
-        own = copy.deepcopy(root.model_json_schema())
-        definitions |= own.pop("$defs", {}) | {root.__name__: own}
-    models, definitions = spec_models(), _as_written(definitions)
-    for name, own in definitions.items():
-        # A mapping can be laid over another, or be a name alone, so any may be partial or empty.
-        own.pop("required", None)
-        own["type"], keys = ["object", "null"], own["properties"]
-        kinds, layers = LAYERS.get(models[name], ((), {}))
-        for key, by_name in layers.items():
-            layer = {"anyOf": [{"$ref": f"#/$defs/{kind.__name__}"} for kind in kinds]}
-            keys[key] = {"type": "object", "additionalProperties": layer} if by_name else layer
-        for key in keys:
-            if short := SHORT_FORMS.get((name, key)):
-                keys[key] = {"anyOf": [keys[key], short]}
-            if text := descriptions(models[name]).get(key):
-                keys[key]["description"] = text.replace("•", "(not in the identity)")
+        schema = copy.deepcopy(root.model_json_schema())
+        definitions |= schema.pop("$defs", {})
+        definitions[root.__name__] = schema
+    definitions = _as_written(definitions)
+    models = spec_models()
+    for name, definition in definitions.items():
+        _complete(definition, models[name])
     definitions["Imported"] = {"anyOf": [definitions["Imported"], WORDS]}
     definitions["Grid"]["patternProperties"] = {r"^(optimizer|schedule|model)\.\w+$": {}}
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

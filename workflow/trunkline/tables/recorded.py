@@ -9,7 +9,7 @@ import pandas as pd
 from trunkline.base.errors import InputError
 from trunkline.spec.base import SYNONYMS
 from trunkline.spec.functions import OPTION
-from trunkline.studies.horizon.tables import SETTING_COLUMNS
+from trunkline.spec.settings import SETTING_COLUMNS
 from trunkline.tables.foreign import Foreign, plain_name
 
 # Patterns for a column's name in lower case, the likeliest first.

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 
 from trunkline.base.errors import InputError
-from trunkline.base.folders import WORK
+from trunkline.plan.context import WORK
 from trunkline.spec.base import Device, Precision
 from trunkline.store.provenance import cpu_name
 

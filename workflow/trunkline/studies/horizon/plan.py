@@ -11,28 +11,26 @@ from trunkline.plan.section import Run, Section
 from trunkline.spec.functions import OPTION
 from trunkline.spec.jobs import DataJob, Demand, PretrainJob, samples_to_prepare
 from trunkline.spec.recipes import PretrainRecipe
+from trunkline.spec.settings import in_order
 from trunkline.store.states import saved_states
 from trunkline.studies.horizon.budget.budgeting import Budgeting
-from trunkline.studies.horizon.lines import Line, lines_of, own_settings
-from trunkline.studies.horizon.own_code import OwnCode
+from trunkline.studies.horizon.lines import Line, lines_of
 from trunkline.studies.horizon.recipes import check_line, trunk_recipe
 from trunkline.studies.horizon.search.policies import prune, tuning_seeds
-from trunkline.studies.horizon.search.state import Ahead, Config, Search, Trial
-from trunkline.studies.horizon.spec import HorizonStudy, in_order
+from trunkline.studies.horizon.search.state import Ahead, Candidate, Config, Search
+from trunkline.studies.horizon.spec import HorizonStudy
+from trunkline.studies.horizon.user_code import UserCode
 
 
 def plan_horizon(context: Context, study: HorizonStudy) -> Section:
     lines = lines_of(study, context.place("horizon"))
-    longest = [
-        (tokens, length, line.horizons[-1])
-        for line in lines
-        for tokens, length in check_line(study, line)
-    ]
-    tokens, _, horizon = max(longest)
+    longest = [run for line in lines for run in check_line(study, line)]
+    prepare = max(samples_to_prepare(run.tokens // run.context) * run.context for run in longest)
     demand = Demand(
-        horizon=horizon,
-        tokens=tokens,
-        prepare=max(samples_to_prepare(n // length) * length + 1 for n, length, _ in longest),
+        horizon=max(longest).horizon,
+        tokens=max(longest).tokens,
+        # The last target lies one token past the last input.
+        prepare=prepare + 1,
         repeats=study.data.allow_repeats,
     )
     data = context.once(
@@ -52,7 +50,7 @@ class Sweep:
     ) -> None:
         self.context, self.study, self.lines, self.data = context, study, lines, data
         self.code = context.once(
-            "horizon.code", lambda: OwnCode(study, context.place("horizon"), WORK / "code")
+            "horizon.code", lambda: UserCode(study, context.place("horizon"), WORK / "code")
         )
         self._trunks: dict[tuple[Any, ...], PretrainRecipe] = {}
         named = {name for line in lines for name in line.axes}
@@ -70,33 +68,35 @@ class Sweep:
         if options := {
             name.removeprefix(OPTION) for name in self.columns if name.startswith(OPTION)
         }:
-            recipes = (self.recipe(o, Trial(c, 0, 0.0)) for o in self.lines for c in o.configs)
+            recipes = (self.recipe(o, Candidate(c, 0, 0.0)) for o in self.lines for c in o.configs)
             taken = {
                 name for r in recipes for own in r.functions.values() for name in own.arguments
             }
             self.code.check_options(options, taken)
 
-    def recipe(self, line: Line, trial: Trial) -> PretrainRecipe:
-        key = (*line.names.values(), *line.axes, *trial.config)
+    def recipe(self, line: Line, candidate: Candidate) -> PretrainRecipe:
+        key = (*line.names.values(), *line.axes, *candidate.config)
         if key not in self._trunks:
             device = self.context.study.device
             self._trunks[key] = trunk_recipe(
-                self.code, line, trial.config, self.data.recipe, device
+                self.code, line, candidate.config, self.data.recipe, device
             )
-        return self._trunks[key].model_copy(update={"seed": trial.seed, "horizon": trial.horizon})
+        return self._trunks[key].model_copy(
+            update={"seed": candidate.seed, "horizon": candidate.horizon}
+        )
 
-    def outcome(self, line: Line, trial: Trial) -> float | None:
-        if (key := (*line.names.values(), *line.axes, trial)) not in self._outcomes:
-            store, identity = self.context.store, self.recipe(line, trial).identity
+    def outcome(self, line: Line, candidate: Candidate) -> float | None:
+        if (key := (*line.names.values(), *line.axes, candidate)) not in self._outcomes:
+            store, identity = self.context.store, self.recipe(line, candidate).identity
             loss = store.read(identity).result["loss"] if (known := store.has(identity)) else None
             self._outcomes[key] = math.nan if known and loss is None else loss
         return self._outcomes[key]
 
-    def search(self, line: Line, known: bool, chosen: Sequence[Trial] | None = None) -> Search:
+    def search(self, line: Line, known: bool, chosen: Sequence[Candidate] | None = None) -> Search:
         study = self.study
 
-        def outcome(trial: Trial) -> float | None:
-            return self.outcome(line, trial) if known else None
+        def outcome(candidate: Candidate) -> float | None:
+            return self.outcome(line, candidate) if known else None
 
         # The lowest seed goes first, so the order in which they are written changes nothing.
         search = Search(list(line.axes), line.configs, sorted(study.seeds), line.horizons, outcome)
@@ -107,7 +107,7 @@ class Sweep:
         followed = line.names.get("model") in {other.start_from or "" for other in self.lines}
         prune(search, study.prune, sorted(study.winner_seeds or ()), followed, chosen)
         if not known:
-            search.ahead += [Ahead(trial.horizon, 1, None) for trial in search.asked]
+            search.ahead += [Ahead(candidate.horizon, 1, None) for candidate in search.asked]
             search.asked, search.decided = {}, False
         return search
 
@@ -127,7 +127,7 @@ class Sweep:
             if found.decided:
                 nearest = min(found.winners, key=lambda h: abs(math.log(h / longest)))
                 winner = found.winners[nearest]
-            own = own_settings((self.study.models or {})[line.names["model"]])
+            own = (self.study.models or {})[line.names["model"]].setting_names
             line = line.around(smaller, winner, own)
             check_line(self.study, line)
             done.append((line, search := self.search(line, known=found.decided)))
@@ -139,15 +139,20 @@ class Sweep:
 
     def _names(self, line: Line, config: Config) -> dict[str, Any]:
         settings = line.settings(config)
-        settings["micro_batch"] = self.recipe(line, Trial(config, 0, 0.0)).micro_batch
+        settings["micro_batch"] = self.recipe(line, Candidate(config, 0, 0.0)).micro_batch
         shown = dict.fromkeys(["lr", "beta1", "beta2", *self.columns])
         return line.names | {"settings": {name: _shown(name, settings) for name in shown}}
 
-    def job(self, line: Line, trial: Trial) -> PretrainJob:
-        study, settings = self.context.study, dict(zip(line.axes, trial.config, strict=True))
+    def job(self, line: Line, candidate: Candidate) -> PretrainJob:
+        study, settings = self.context.study, dict(zip(line.axes, candidate.config, strict=True))
         tuned = (f"{k}={v:g}" if type(v) is float else f"{k}={v}" for k, v in settings.items())
-        parts = [*line.names.values(), f"horizon={trial.horizon:g}", *tuned, f"seed={trial.seed}"]
-        recipe = self.recipe(line, trial)
+        parts = [
+            *line.names.values(),
+            f"horizon={candidate.horizon:g}",
+            *tuned,
+            f"seed={candidate.seed}",
+        ]
+        recipe = self.recipe(line, candidate)
         functions = tuple(function.name for function in recipe.functions.values())
         return PretrainJob(
             store=self.context.store.root,
@@ -168,14 +173,14 @@ class Sweep:
         """The line's costliest configuration stands in for those yet to be chosen."""
 
         def cost(config: Config) -> tuple[int, int]:
-            recipe = self.recipe(line, Trial(config, 0, ahead.horizon))
-            before = self.recipe(line, Trial(config, 0, ahead.continuing or 0.0))
+            recipe = self.recipe(line, Candidate(config, 0, ahead.horizon))
+            before = self.recipe(line, Candidate(config, 0, ahead.continuing or 0.0))
             shared = before.rates.fork * before.batch_tokens if ahead.continuing else 0
             return recipe.tokens - shared, recipe.tokens
 
         costliest = max(line.configs, key=cost)
         to_train, from_scratch = cost(costliest)
-        job = self.job(line, Trial(costliest, 0, ahead.horizon))
+        job = self.job(line, Candidate(costliest, 0, ahead.horizon))
         return Run("", job, False, (self.data.identity,), None, from_scratch, to_train), ahead.runs
 
     def section(self) -> Section:
@@ -190,13 +195,13 @@ class Sweep:
             uneven = self.budgeting and self.study.prune == "none"
             shared = tuning_seeds(t for t in search.asked if uneven and t.seed in self.study.seeds)
             previous: tuple[Any, ...] = ()
-            for trial in sorted(search.asked):
-                job = self.job(line, trial)
-                if trial[:2] != previous:
-                    previous, trunk = trial[:2], trunks.setdefault(job.recipe.trunk, {})
+            for candidate in sorted(search.asked):
+                job = self.job(line, candidate)
+                if candidate[:2] != previous:
+                    previous, trunk = candidate[:2], trunks.setdefault(job.recipe.trunk, {})
                 trunk.setdefault(identity := job.identity, job)
-                extra = trial.seed not in shared.get(trial.horizon, self.study.seeds)
-                rows.append((identity, names[trial.config] | {"winner_seed": extra}))
+                extra = candidate.seed not in shared.get(candidate.horizon, self.study.seeds)
+                rows.append((identity, names[candidate.config] | {"winner_seed": extra}))
             decisions += [
                 names[d.config] | {"horizon": d.horizon, "decision": d.decision, "reason": d.reason}
                 for d in search.decisions

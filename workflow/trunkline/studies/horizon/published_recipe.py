@@ -29,12 +29,17 @@ RECIPE = {
     "schedule": {"warmup_steps": 312, "decay_percent": 10},
     "batch_size": 128,
     "precision": "bf16",
-    "evaluation_tokens": None,
 }
+# The fields that the published sweep varied, and those that change a loss only by rounding.
+FREE_FIELDS = {
+    *("method", "horizon", "seed", "optimizer.lr", "optimizer.beta1", "optimizer.beta2"),
+    *("micro_batch", "loss", "loss_chunk", "device", "deterministic", "world_size", "compile"),
+    *("kind", "numerics", "data.kind", "data.numerics", "parameters"),
+}
+FIXED_FIELDS = leaves(RECIPE)
 
 
 def is_published(recipe: dict[str, Any]) -> bool:
-    """Whatever its method, horizon, rate, betas and seed."""
-    own = leaves(recipe)
-    ours = not {"functions", "trainer"} & set(recipe)
-    return ours and all(own.get(name) == value for name, value in leaves(RECIPE).items())
+    """Whether a recipe is one of the published sweep's. A field that is not known here says no."""
+    fields = {name: value for name, value in leaves(recipe).items() if name not in FREE_FIELDS}
+    return fields == FIXED_FIELDS

@@ -1,59 +1,83 @@
 """From a line's settings to its recipes, refusing those that cannot be trained as written."""
 
 import itertools
-from typing import Any
+from typing import NamedTuple
 
 from trunkline.base.errors import InputError
-from trunkline.spec.base import Device
+from trunkline.spec.base import Device, Spec
 from trunkline.spec.load import validate
 from trunkline.spec.methods import Method
-from trunkline.spec.parts import Cosine, Optimizer, PretrainModel, Wsd
-from trunkline.spec.recipes import DataRecipe, OwnSizes, PretrainRecipe
+from trunkline.spec.parts import Optimizer, PretrainModel
+from trunkline.spec.recipes import DataRecipe, Function, OwnSizes, PretrainRecipe
 from trunkline.spec.schedule import WsdSchedule, steps_for
-from trunkline.studies.horizon.lines import Line
-from trunkline.studies.horizon.own_code import OwnCode
+from trunkline.spec.settings import MODEL_SIZES, settings_of
+from trunkline.studies.horizon.lines import SCHEDULES, Config, Line, Values
 from trunkline.studies.horizon.spec import HorizonStudy
+from trunkline.studies.horizon.user_code import UserCode, model_options
 
 # Settings that have a bearing on whether a recipe can be trained at all.
-SIZES = (*PretrainModel.model_fields, "batch_size", "micro_batch", "model_function")
-TIMING = ("schedule", "warmup_steps", "decay_percent")
+CHECKED = (
+    *(setting.name for setting in settings_of("model")),
+    *("batch_size", "micro_batch", "schedule", "warmup_steps", "decay_percent"),
+)
+
+
+class LongestRun(NamedTuple):
+    """What the longest run of one model size reads."""
+
+    tokens: int
+    context: int
+    horizon: float
 
 
 def _model(
-    study: HorizonStudy, line: Line, settings: dict[str, Any]
+    study: HorizonStudy, line: Line, settings: Values
 ) -> tuple[PretrainModel | OwnSizes, int]:
-    """With its number of parameters, which planning must know without running anything."""
-    shape = {name: settings[name] for name in PretrainModel.model_fields if settings[name]}
-    declared, whole = settings["parameters"], len(shape) == len(PretrainModel.model_fields)
+    """A recipe's model and its parameters, which planning must count without running anything."""
+    sizes = {name: settings[name] for name in MODEL_SIZES if settings[name] is not None}
+    shape = sizes | model_options(settings)
     if settings["model_function"] == "llama" and not study.trainer:
-        model = validate(PretrainModel, shape, line.place + ".model" * ("model" not in line.names))
+        place = line.place if "model" in line.names else f"{line.place}.model"
+        model = validate(PretrainModel, shape, place)
         return model, model.parameters(study.vocab_size)
-    if not (declared or whole):
-        raise InputError(
-            f'{line.place}: horizons are tokens per parameter, so give the model\'s "parameters"'
-        )
-    parameters = declared or PretrainModel.model_construct(**shape).parameters(study.vocab_size)
-    return OwnSizes(context=shape.pop("context"), sizes=shape), parameters
+    parameters = settings["parameters"]
+    if parameters is None:
+        if len(sizes) < len(MODEL_SIZES):
+            raise InputError(
+                f"{line.place}: horizons are tokens per parameter, "
+                'so give the model\'s "parameters"'
+            )
+        parameters = PretrainModel.model_construct(**shape).parameters(study.vocab_size)
+    context = shape.pop("context")
+    return OwnSizes(context=context, sizes=shape), parameters
 
 
 def _check_batch(line: Line, batch: int, micro: int | None) -> None:
     method = line.names["method"]
     workers = Method.named(method).workers
     if batch % (line.ranks * workers):
-        parts = [f"{line.ranks} ranks"] * (line.ranks > 1)
-        parts += [f"the {workers} workers of {method}"] * (workers > 1)
-        raise InputError(f"{line.place}: batch_size {batch} does not divide by {' x '.join(parts)}")
-    if micro and micro > (share := batch // line.ranks):
+        divisors = []
+        if line.ranks > 1:
+            divisors.append(f"{line.ranks} ranks")
+        if workers > 1:
+            divisors.append(f"the {workers} workers of {method}")
+        raise InputError(
+            f"{line.place}: batch_size {batch} does not divide by {' x '.join(divisors)}"
+        )
+    if micro is None:
+        return
+    share = batch // line.ranks
+    if micro > share:
         raise InputError(
             f"{line.place}: micro_batch {micro} is more than a rank's share of the batch, {share}"
         )
-    if micro and micro % workers:
+    if micro % workers:
         raise InputError(
             f"{line.place}: micro_batch {micro} does not divide by the workers of {method}"
         )
 
 
-def _check_steps(line: Line, settings: dict[str, Any], steps: dict[float, int]) -> None:
+def _check_steps(line: Line, settings: Values, steps: dict[float, int]) -> None:
     shortest, warmup = min(steps), settings["warmup_steps"]
     if not steps[shortest]:
         raise InputError(
@@ -78,50 +102,67 @@ def _check_steps(line: Line, settings: dict[str, Any], steps: dict[float, int]) 
         )
 
 
-def check_line(study: HorizonStudy, line: Line) -> list[tuple[int, int]]:
-    """Returns the tokens and the context of each size's longest run."""
-    longest, sizes = [], {}
+def check_line(study: HorizonStudy, line: Line) -> list[LongestRun]:
+    """Refuse a line that cannot be trained, and return the longest run of each of its sizes."""
+    distinct = {}
     for settings in map(line.settings, line.configs):
-        sizes[tuple(settings[name] for name in SIZES + TIMING)] = settings
-    for settings in sizes.values():
+        distinct[tuple(settings[name] for name in CHECKED)] = settings
+    longest = []
+    for settings in distinct.values():
         _check_batch(line, settings["batch_size"], settings["micro_batch"])
-        parameters = _model(study, line, settings)[1]
+        _, parameters = _model(study, line, settings)
         batch_tokens = settings["batch_size"] * settings["context"]
         steps = {h: steps_for(h, parameters, batch_tokens) for h in line.horizons}
         _check_steps(line, settings, steps)
-        longest.append((max(steps.values()) * batch_tokens, settings["context"]))
+        tokens = max(steps.values()) * batch_tokens
+        longest.append(LongestRun(tokens, settings["context"], line.horizons[-1]))
     return longest
 
 
+def _optimizer(settings: Values, function: Function | None) -> Optimizer:
+    values = {setting.key: settings[setting.name] for setting in settings_of("optimizer")}
+    del values["function"]
+    if function:
+        # What a user's function has no use for stays out of the identity.
+        used = {"lr", "clip", *function.arguments}
+        values = {key: value for key, value in values.items() if key in used}
+    return Optimizer(**values)
+
+
+def _schedule(settings: Values) -> Spec:
+    kind = SCHEDULES[settings["schedule"]]
+    values = {setting.key: settings[setting.name] for setting in settings_of("schedule")}
+    return kind(**{key: value for key, value in values.items() if key in kind.model_fields})
+
+
 def trunk_recipe(
-    code: OwnCode, line: Line, config: tuple[Any, ...], data: DataRecipe, device: Device
+    code: UserCode, line: Line, config: Config, data: DataRecipe, device: Device
 ) -> PretrainRecipe:
-    """With a seed and a horizon yet to be put in."""
-    study, settings = code.study, line.settings(config)
-    (model, parameters), warmup = _model(study, line, settings), settings["warmup_steps"]
-    functions, trainer = code.functions(settings, line.place), code.trainer(settings)
+    """The recipe of a line's configuration, with a seed and a horizon yet to be put in."""
+    study, settings, method = code.study, line.settings(config), line.names["method"]
+    model, parameters = _model(study, line, settings)
+    functions = code.functions(settings, line.place)
+    trainer = code.trainer(settings)
     if trainer and functions:
         raise InputError(f'{line.place}: a "trainer" brings its own {min(functions)}: name none')
-    if (functions or trainer) and (method := line.names["method"]) != "sync":
+    if (functions or trainer) and method != "sync":
         raise InputError(f"{line.place}: {method} needs our own model, optimizer, loss and trainer")
-    # What a user's function has no use for stays out of the identity.
-    used = functions["optimizer"].arguments if "optimizer" in functions else Optimizer.model_fields
-    optimizer = {k: settings[k] for k in Optimizer.model_fields if k in used or k in ("lr", "clip")}
-    schedule: Wsd | Cosine = Wsd(warmup_steps=warmup, decay_percent=settings["decay_percent"])
-    if settings["schedule"] == "cosine":
-        final = settings["final_percent"]
-        schedule = Cosine(kind="cosine", warmup_steps=warmup, final_percent=final)
+    fields = {setting.key: settings[setting.name] for setting in settings_of("run")}
+    if fields["micro_batch"] is None:
+        fields["micro_batch"] = fields["batch_size"] // line.ranks
+    if "model" in functions or "loss" in functions:
+        # The chunked loss needs our own head, and a user's loss needs the whole logits.
+        fields["loss"] = "nll"
+    fields["schedule"] = _schedule(settings)
     return PretrainRecipe(
         data=data,
         model=model,
         vocab_size=study.vocab_size,
         parameters=parameters,
-        method=line.names["method"],
-        optimizer=Optimizer(**optimizer),
-        schedule=schedule,
+        method=method,
+        optimizer=_optimizer(settings, functions.get("optimizer")),
         horizon=0.0,
         seed=0,
-        micro_batch=settings["micro_batch"] or settings["batch_size"] // line.ranks,
         world_size=line.ranks,
         device=device,
         # A CPU is deterministic anyway, so there the switch must not split the cache.
@@ -130,7 +171,5 @@ def trunk_recipe(
         evaluation_tokens=study.evaluation_tokens,
         functions=functions,
         trainer=trainer,
-        # The chunked loss needs our own head, and an own loss needs the whole logits.
-        loss="nll" if functions.keys() - {"optimizer"} else settings["loss"],
-        **{name: settings[name] for name in ("batch_size", "loss_chunk", "precision")},
+        **fields,
     )

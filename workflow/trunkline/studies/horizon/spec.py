@@ -1,208 +1,217 @@
-"""The horizon section: what is compared (methods, models, optimizers) and what is tuned (grids)."""
+"""The horizon section: what is compared (methods, models, optimizers) and what is tuned (grids).
+
+The keys that are settings come from `spec.settings`, through base classes that are built here.
+"""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from trunkline.spec.arms import Interpreter, Words
 from trunkline.spec.base import (
     DISTINCT,
     LISTED,
     Amount,
-    Beta,
     Count,
     Names,
-    NonNegative,
     Positive,
-    Precision,
     Seeds,
     Spec,
     Text,
-    Whole,
+    refuse_unknown_keys,
 )
-from trunkline.spec.functions import OPTION, AnyLoss, ModelName, OptimizerName, Option, OptionName
+from trunkline.spec.functions import OPTION, Option, OptionName
 from trunkline.spec.methods import Method, MethodName
 from trunkline.spec.options import Budget
-from trunkline.spec.parts import BYTE_VOCABULARY, Optimizer, Percent, PretrainModel
+from trunkline.spec.parts import BYTE_VOCABULARY
+from trunkline.spec.setting import Group, Setting
+from trunkline.spec.settings import BY_NAME, SETTINGS, settings_of
 from trunkline.spec.sources import TextSource, Tokenizer
 
-ScheduleKind = Literal["wsd", "cosine"]
 Horizons = Annotated[list[Positive], LISTED, DISTINCT]
-Betas = Annotated[list[Beta], LISTED, DISTINCT]
-Counts = Annotated[list[Count], LISTED, DISTINCT]
-Percents = Annotated[list[Percent], LISTED, DISTINCT]
-
-
-class Grid(Spec):
-    """Every setting of a recipe, by its last name."""
-
-    lr: Annotated[list[Positive], LISTED, DISTINCT] | None = None
-    beta1: Betas | None = None
-    beta2: Betas | None = None
-    eps: Annotated[list[Positive], LISTED, DISTINCT] | None = None
-    weight_decay: Annotated[list[NonNegative], LISTED, DISTINCT] | None = None
-    clip: Annotated[list[Positive], LISTED, DISTINCT] | None = None
-    batch_size: Counts | None = None
-    micro_batch: Counts | None = None
-    schedule: Annotated[list[ScheduleKind], LISTED, DISTINCT] | None = None
-    warmup_steps: Annotated[list[Whole], LISTED, DISTINCT] | None = None
-    decay_percent: Percents | None = None
-    final_percent: Percents | None = None
-    layers: Counts | None = None
-    width: Counts | None = None
-    heads: Counts | None = None
-    ffn_width: Counts | None = None
-    context: Counts | None = None
-    precision: Annotated[list[Precision], LISTED, DISTINCT] | None = None
-    loss: Annotated[list[AnyLoss], LISTED, DISTINCT] | None = None
-    loss_chunk: Counts | None = None
-    model_function: Annotated[list[ModelName], LISTED, DISTINCT] | None = None
-    optimizer_function: Annotated[list[OptimizerName], LISTED, DISTINCT] | None = None
-    options: dict[OptionName, Annotated[list[Option], LISTED, DISTINCT]] = {}
-    """Lists for the options of your own functions or trainer."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, value: Any) -> Any:
-        """A setting may also be written with its place, as in `optimizer.lr`."""
-        if not isinstance(value, dict):
-            return value
-        short: dict[str, Any] = {}
-        for key, values in value.items():
-            group, _, name = str(key).rpartition(".")
-            name = name if group in ("optimizer", "schedule", "model") else key
-            name = f"{group}_function" if group and name == "function" else name
-            if short.setdefault("schedule" if name == "kind" else name, values) is not values:
-                raise ValueError(f'"{name}" is written twice')
-        return Spec._refuse_unknown_keys.__func__(cls, short)
-
-    @property
-    def axes(self) -> dict[str, list[Any]]:
-        axes = {name: sorted(values) for name, values in self if values and name in SETTINGS}
-        for name, values in self.options.items():
-            axes[OPTION + name] = sorted(values, key=lambda value: (isinstance(value, str), value))
-        return axes
-
-
-SETTINGS = tuple(name for name in Grid.model_fields if name != "options")
 Options = dict[OptionName, Option]
+# A grid may name a setting with its place, as in `optimizer.lr`.
+GROUPS = ("optimizer", "schedule", "model")
+BY_PLACE = {setting.place: setting for setting in SETTINGS}
+# The settings that an entry of `models` can fix beside those of `model`, by their keys there.
+PER_MODEL = {name: BY_NAME[name] for name in ("batch_size", "micro_batch", "warmup_steps", "lr")}
+# The settings that an entry of `optimizers` can fix, by their keys there.
+PER_OPTIMIZER = {
+    "function": BY_NAME["optimizer_function"],
+    **{setting.key: setting for setting in settings_of("optimizer")},
+    **{setting.name: setting for setting in settings_of("schedule")},
+}
 
 
-def in_order(names: Iterable[str]) -> list[str]:
-    """Those that are settings, with the options last."""
-    given = set(names)
-    options = sorted(name for name in given if name.startswith(OPTION))
-    return [name for name in SETTINGS if name in given] + options
+def _model_with(name: str, fields: dict[str, Any]) -> Any:
+    return create_model(name, __base__=Spec, **fields)
+
+
+def _group_model(group: Group) -> Any:
+    """A model with a key for each setting of a group, with its default and its description."""
+    fields = {}
+    for setting in settings_of(group):
+        # In an entry of `models`, a null leaves the setting as the section has it.
+        may_be_null = setting.default is None or group == "model"
+        annotation = setting.type | None if may_be_null else setting.type
+        fields[setting.key] = annotation, Field(setting.default, description=setting.description)
+    return _model_with(f"{group.title()}Settings", fields)
+
+
+def _optional_model(name: str, settings: dict[str, Setting]) -> Any:
+    """A model with these keys, each of which may be left out."""
+    return _model_with(name, {key: (item.type | None, None) for key, item in settings.items()})
+
+
+def _grid_field(setting: Setting) -> tuple[Any, Any]:
+    values: Any = Annotated[list[setting.type], LISTED, DISTINCT]  # type: ignore[name-defined]
+    return values | None, Field(None, description=f"Values for `{setting.place}`.")
+
+
+_GridSettings: Any = _model_with("GridSettings", {s.name: _grid_field(s) for s in SETTINGS})
+_ModelSettings: Any = _group_model("model")
+_OptimizerSettings: Any = _group_model("optimizer")
+_ScheduleSettings: Any = _group_model("schedule")
+_RunSettings: Any = _group_model("run")
+_PerModel: Any = _optional_model("PerModel", PER_MODEL)
+_PerOptimizer: Any = _optional_model("PerOptimizer", PER_OPTIMIZER)
+
+
+def _given(entry: Spec, settings: dict[str, Setting]) -> dict[str, Any]:
+    """The values that an entry gives for these keys, by the names of their settings."""
+    written = (key for key in settings if key in entry.model_fields_set)
+    values = {settings[key].name: getattr(entry, key) for key in written}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _values(holder: Spec, settings: Iterable[Setting]) -> dict[str, Any]:
+    """The value or the default of each of these settings, by name."""
+    return {setting.name: getattr(holder, setting.key) for setting in settings}
 
 
 def _as_settings(options: Options) -> dict[str, Any]:
     return {OPTION + name: value for name, value in options.items()}
 
 
+def _grid_name(key: Any) -> Any:
+    """The setting that a key of a grid means, however it is written."""
+    if key in BY_PLACE:
+        return BY_PLACE[key].name
+    group, _, name = str(key).rpartition(".")
+    short = name if group in GROUPS else key
+    return "schedule" if short == "kind" else short
+
+
+class Grid(_GridSettings, Spec):
+    """Lists of values to tune, for any of the settings."""
+
+    options: dict[OptionName, Annotated[list[Option], LISTED, DISTINCT]] = {}
+    """Values for each option of your own functions or trainer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, value: Any) -> Any:
+        """Shorten keys such as `optimizer.lr` before they are checked."""
+        if not isinstance(value, dict):
+            return value
+        lists: dict[str, Any] = {}
+        for key, values in value.items():
+            name = _grid_name(key)
+            if name in lists:
+                raise ValueError(f'"{name}" is written twice')
+            lists[name] = values
+        refuse_unknown_keys(lists, cls.model_fields)
+        return lists
+
+    @property
+    def axes(self) -> dict[str, list[Any]]:
+        """The sorted values of each setting and option that is tuned."""
+        axes = {name: sorted(values) for name, values in self if values and name in BY_NAME}
+        for name, values in self.options.items():
+            axes[OPTION + name] = sorted(values, key=lambda value: (isinstance(value, str), value))
+        return axes
+
+
 class Compared(Spec):
-    """One of the things that are compared. Its own settings and grid replace the section's."""
+    """One of the things that are compared. Its settings and grid replace the section's."""
 
     grid: Grid = Grid()
-    """In place of the section's, setting by setting."""
+    """Values to tune for this entry alone. Each list replaces the section's for that setting."""
     options: Options = {}
     """Values for your own functions or trainer."""
 
     @property
     def fixed(self) -> dict[str, Any]:
-        own = {name: value for name, value in self if name in SETTINGS and value is not None}
-        return own | _as_settings(self.options)
+        """The settings and options that it gives one value."""
+        return _as_settings(self.options)
+
+    @property
+    def setting_names(self) -> set[str]:
+        """The settings and options that it fixes or tunes."""
+        return {*self.fixed, *self.grid.axes}
 
     @model_validator(mode="after")
     def _set_once(self) -> Self:
-        if twice := self.fixed.keys() & self.grid.axes.keys():
+        twice = self.fixed.keys() & self.grid.axes.keys()
+        if twice:
             raise ValueError(f'"{min(twice)}" has a value and is in "grid" too: keep one')
         return self
 
 
-class SweepModel(Spec):
-    layers: Count | None = None
-    """Decoder layers."""
-    width: Count | None = None
-    """The hidden size."""
-    heads: Count | None = None
-    """Attention heads."""
-    ffn_width: Count | None = None
-    """The feed-forward size."""
-    context: Count | None = None
-    """Tokens in a sequence."""
-    function: ModelName | None = None
-    """Your own `module:function`, or else `llama`."""
+class SweepModel(_ModelSettings, Spec):
     parameters: Amount | None = None
-    """The count for your own model, or else that of a Llama of these sizes."""
+    """The number of parameters of your own model. By default, that of a Llama of these sizes."""
 
     @property
     def chosen(self) -> dict[str, Any]:
-        given = {name: getattr(self, name) for name in (*PretrainModel.model_fields, "parameters")}
-        return {k: v for k, v in (given | {"model_function": self.function}).items() if v}
+        """The settings that it gives, with `parameters` among them."""
+        given = _given(self, {setting.key: setting for setting in settings_of("model")})
+        if self.parameters is not None:
+            given["parameters"] = self.parameters
+        return given
 
 
-class NamedModel(SweepModel, Compared):
-    batch_size: Count | None = None
-    micro_batch: Count | None = None
-    warmup_steps: Whole | None = None
-    lr: Positive | None = None
+class NamedModel(_PerModel, SweepModel, Compared):
     horizons: Horizons | None = None
-    """In place of the section's."""
+    """This model's horizons, which replace the section's."""
     ranks: Count | None = None
     start_from: Text | None = None
     """An earlier model, whose winner gives this one its settings."""
 
     @property
     def fixed(self) -> dict[str, Any]:
-        return super().fixed | self.chosen
+        return super().fixed | _given(self, PER_MODEL) | self.chosen
 
 
-class NamedOptimizer(Compared):
-    function: OptimizerName | None = None
-    """Your own `module:function`, or else `adamw`."""
-    lr: Positive | None = None
-    beta1: Beta | None = None
-    beta2: Beta | None = None
-    eps: Positive | None = None
-    weight_decay: NonNegative | None = None
-    clip: Positive | None = None
-    schedule: ScheduleKind | None = None
-    warmup_steps: Whole | None = None
-    decay_percent: Percent | None = None
-    final_percent: Percent | None = None
-
+class NamedOptimizer(_PerOptimizer, Compared):
     @property
     def fixed(self) -> dict[str, Any]:
-        return super().fixed | ({"optimizer_function": self.function} if self.function else {})
+        return super().fixed | _given(self, PER_OPTIMIZER)
 
 
-class PretrainOptimizer(Optimizer):
-    beta2: Beta = 0.98
-    weight_decay: NonNegative = 0.1
-    function: OptimizerName = "adamw"
-    """Or your own `module:function`."""
+class PretrainOptimizer(_OptimizerSettings, Spec):
+    """The optimizer of a sweep."""
 
 
-class Schedule(Spec):
-    kind: ScheduleKind = "wsd"
-    """With `cosine`, every horizon trains from scratch."""
-    warmup_steps: Whole = 20
-    """It must end by the shortest horizon's fork."""
-    decay_percent: Percent = 10
-    """`wsd`: the share of each run that decays."""
-    final_percent: Percent = 10
-    """`cosine`: the last rate, as a share of the peak."""
+class Schedule(_ScheduleSettings, Spec):
+    """How the learning rate changes over a run."""
 
 
-def _by_name(value: Any) -> Any:
-    """A name alone has no settings of its own."""
+def _kind_alone(value: Any) -> Any:
+    """Accept a schedule's kind as short for `{kind: ...}`."""
+    return {"kind": value} if isinstance(value, str) else value
+
+
+def _names_alone(value: Any) -> Any:
+    """Accept a name with nothing after it as an entry that changes nothing."""
     if isinstance(value, dict):
-        return {name: {} if own is None else own for name, own in value.items()}
+        return {name: {} if entry is None else entry for name, entry in value.items()}
     return value
 
 
 def _methods(value: Any) -> Any:
+    """Accept one method, a list of them, or a mapping with an entry for each."""
     names = [value] if isinstance(value, str) else value
     if not isinstance(names, list | dict) or not all(isinstance(name, str) for name in names):
         raise ValueError("expected a list of methods, or methods as keys with their own grids")
@@ -210,64 +219,59 @@ def _methods(value: Any) -> Any:
     for name, method in zip(names, methods, strict=True):
         if methods.count(method) > 1:
             raise ValueError(f"{name} is listed twice")
-    return _by_name(names if isinstance(names, dict) else dict.fromkeys(names))
+    return _names_alone(names if isinstance(names, dict) else dict.fromkeys(names))
 
 
-NOT_EMPTY, BY_NAME = Field(min_length=1), BeforeValidator(_by_name)
+NOT_EMPTY = Field(min_length=1)
+NAMES_ALONE = BeforeValidator(_names_alone)
 
 
-class OwnTrainer(Interpreter):
+class TrainerSetup(Interpreter):
     command: Words
-    """Its words, as a list or a line. `{python}` is the interpreter."""
+    """The command, as a list of words or as one line. `{python}` stands for the interpreter."""
 
 
-class HorizonStudy(Spec):
+class _DataAndModel(Spec):
+    """The keys that come before the settings in the reference."""
+
     data: TextSource
     """The corpus."""
     tokenizer: Tokenizer = Tokenizer(vocab_size=BYTE_VOCABULARY)
-    """Without one, a token is a byte."""
+    """The tokenizer. Without one, a token is a byte."""
     model: SweepModel | None = None
     """The model, or what all `models` share."""
-    batch_size: Count = 16
-    """Sequences in a step, over all ranks and workers."""
-    micro_batch: Count | None = None
-    """Sequences in one forward pass, or else a rank's share of the batch."""
+
+
+class HorizonStudy(_RunSettings, _DataAndModel):
     optimizer: PretrainOptimizer = PretrainOptimizer()
     """The optimizer's settings."""
-    schedule: Annotated[
-        Schedule, BeforeValidator(lambda value: {"kind": value} if type(value) is str else value)
-    ] = Schedule()
-    """The rate's schedule, or only its kind."""
-    loss: AnyLoss = "chunked_nll"
-    """Also `nll`, or your own `module:function`."""
-    loss_chunk: Count = 1024
-    """The rows of logits that are held at once."""
-    precision: Precision = "fp32"
-    """`bf16` is autocast over fp32 weights, which is slow on most CPUs."""
+    schedule: Annotated[Schedule, BeforeValidator(_kind_alone)] = Schedule()
+    """The schedule of the learning rate, or only its kind."""
     deterministic: bool = False
-    """Deterministic kernels on CUDA. A CPU always is."""
+    """Use deterministic kernels on CUDA. On a CPU they always are."""
     compile: bool = False
     """Use `torch.compile`. Jobs share its kernels in `results/.work/compiled/`."""
     evaluation_tokens: Amount | None = None
-    """Evaluate on only the start of the validation split."""
+    """Evaluate on only this many tokens, from the start of the validation split."""
     methods: Annotated[dict[MethodName, Compared], NOT_EMPTY, BeforeValidator(_methods)] = {
         "sync": Compared()
     }
-    """A list, or names with a `grid` each: `sync`, or `awc` or `atc` with a number of workers
-    and optionally `-ring` or `-complete`."""
-    models: Annotated[dict[Text, NamedModel], NOT_EMPTY, BY_NAME] | None = None
-    """Models to compare. Their names are •."""
-    optimizers: Annotated[dict[Text, NamedOptimizer], NOT_EMPTY, BY_NAME] | None = None
-    """Optimizers to compare. Their names are •."""
+    """Training methods to compare, as a list or as names with a `grid` each. A method is `sync`, or
+    `awc` or `atc` with a number of workers and optionally `-ring` or `-complete`."""
+    models: Annotated[dict[Text, NamedModel], NOT_EMPTY, NAMES_ALONE] | None = None
+    """Models to compare, by name. Renaming one trains nothing."""
+    optimizers: Annotated[dict[Text, NamedOptimizer], NOT_EMPTY, NAMES_ALONE] | None = None
+    """Optimizers to compare, by name. Renaming one trains nothing."""
     horizons: Horizons | None = None
     """Budgets, in tokens per parameter (embedding included). Required, unless each model has its
     own."""
     grid: Grid = Grid()
     """Lists of values to tune."""
     seeds: Seeds = [42]
-    """Each sets the initial weights and the order of the samples."""
+    """The seeds of every configuration. Each sets the initial weights and the order of the
+    samples."""
     winner_seeds: Seeds | None = None
-    """More seeds for each horizon's winner. They enter its mean, and not its choice."""
+    """More seeds for each horizon's winner. They enter its mean, but have no say in who wins."""
     prune: Literal["none", "lr_ceiling", "race"] = "none"
     """How to spend the longer horizons on what can still win."""
     ranks: Count = 1
@@ -278,21 +282,22 @@ class HorizonStudy(Spec):
     """Values for your own functions or trainer, by name."""
     sources: Names | None = None
     """More files that your own code reads, or imports in ways that cannot be seen."""
-    trainer: OwnTrainer | None = None
+    trainer: TrainerSetup | None = None
     """A program of your own that trains each run."""
     budget: Budget | None = None
-    """• Train only the runs that fit into this."""
+    """• Train only the runs that fit into this many tokens or hours."""
 
     @property
     def fixed(self) -> dict[str, Any]:
-        settings = {name: getattr(self, name, None) for name in SETTINGS}
-        settings |= dict(self.optimizer) | dict(self.schedule) | _as_settings(self.options)
-        settings |= {
-            "schedule": settings.pop("kind"),
-            "optimizer_function": settings.pop("function"),
-        }
-        settings |= {"model_function": "llama", "parameters": None}
-        return settings | (self.model.chosen if self.model else {})
+        """The value of every setting and option, before any entry or grid changes it."""
+        settings = {setting.name: setting.default for setting in settings_of("model")}
+        settings["parameters"] = None
+        if self.model:
+            settings |= self.model.chosen
+        settings |= _values(self.optimizer, settings_of("optimizer"))
+        settings |= _values(self.schedule, settings_of("schedule"))
+        settings |= _values(self, settings_of("run"))
+        return settings | _as_settings(self.options)
 
     @property
     def vocab_size(self) -> int:
@@ -303,12 +308,13 @@ class HorizonStudy(Spec):
         for key in ("model", "horizons"):
             if not (getattr(self, key) or self.models):
                 raise ValueError(f'the key "{key}" is missing')
-        for name in self.grid.axes:
-            if name.removeprefix("optimizer_") in self.optimizer.model_fields_set:
-                raise ValueError(f'"{name}" is in both "grid" and "optimizer": keep one')
+        for setting in settings_of("optimizer"):
+            if setting.key in self.optimizer.model_fields_set and setting.name in self.grid.axes:
+                raise ValueError(f'"{setting.name}" is in both "grid" and "optimizer": keep one')
         if self.budget and any(model.start_from for model in (self.models or {}).values()):
             raise ValueError('a "budget" cannot price the runs that "start_from" has yet to choose')
-        if twice := set(self.seeds) & set(self.winner_seeds or ()):
+        twice = set(self.seeds) & set(self.winner_seeds or ())
+        if twice:
             raise ValueError(f'{min(twice)} is in both "seeds" and "winner_seeds": keep one')
         if self.data.tokens and not (self.data.vocab_size or "tokenizer" in self.model_fields_set):
             raise ValueError('"data" has tokens, so it needs their "vocab_size"')

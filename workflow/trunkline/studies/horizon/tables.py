@@ -7,10 +7,10 @@ import pandas as pd
 
 from trunkline.spec.functions import OPTION
 from trunkline.spec.recipes import PretrainRecipe
+from trunkline.spec.settings import SETTING_COLUMNS
 from trunkline.store.rates import STEPS_FOR_A_RATE
 from trunkline.store.store import Named, Record
 from trunkline.studies.horizon.published_recipe import is_published
-from trunkline.studies.horizon.spec import SETTINGS
 from trunkline.tables.csvfile import whole_where_possible
 
 COLUMNS = [
@@ -18,8 +18,6 @@ COLUMNS = [
     *("tokens", "start_tokens", "status", "loss"),
 ]
 COMPARED = ("method", "model", "optimizer")
-# The setting "loss" would have the name of the result.
-SETTING_COLUMNS = {name: name for name in SETTINGS} | {"loss": "loss_function"}
 
 Names = dict[str, str]
 

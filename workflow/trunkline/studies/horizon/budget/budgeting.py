@@ -15,7 +15,7 @@ from trunkline.store.entries import write_json
 from trunkline.store.ledger import entries
 from trunkline.studies.horizon.budget.knapsack import Item, Program
 from trunkline.studies.horizon.budget.offers import Offers
-from trunkline.studies.horizon.search.state import Trial
+from trunkline.studies.horizon.search.state import Candidate
 
 if TYPE_CHECKING:
     from trunkline.studies.horizon.plan import Sweep
@@ -25,7 +25,7 @@ MOST_RUNS = 20_000
 # Hours are estimates, and pilots take some, so only this share of them is planned.
 PLANNED_HOURS = 0.9
 MORE, ROUGH_GAP = 0.5, 0.02
-Choice = list[tuple[Trial, ...]]
+Choice = list[tuple[Candidate, ...]]
 
 
 def _read() -> dict[str, Any]:
@@ -48,7 +48,7 @@ class Budgeting:
         self.sweep, self.budget, self.store = sweep, sweep.study.budget, sweep.context.store
         self.place = sweep.context.place("horizon.budget")
         self.share = 1.0 if self.budget.tokens else PLANNED_HOURS
-        self.grid = [line.trials(sweep.study.seeds) for line in sweep.lines]
+        self.grid = [line.candidates(sweep.study.seeds) for line in sweep.lines]
         if (count := sum(map(len, self.grid))) > MOST_RUNS:
             raise InputError(f"{self.place}: it can choose among {MOST_RUNS:,} runs, not {count:,}")
         # An allocation belongs to a study's file, whatever that is changed to.
@@ -63,8 +63,8 @@ class Budgeting:
             ]
             write_json(FILE, saved)
         self.choice: Choice = [
-            tuple(trial for trial, bit in zip(trials, bits, strict=True) if bit == "1")
-            for trials, bits in zip(self.grid, own["choices"][key], strict=True)
+            tuple(candidate for candidate, bit in zip(candidates, bits, strict=True) if bit == "1")
+            for candidates, bits in zip(self.grid, own["choices"][key], strict=True)
         ]
 
     @functools.cached_property
@@ -72,7 +72,7 @@ class Budgeting:
         """Another grid or budget is another question."""
         sweep, study = self.sweep, self.sweep.study
         trunks = [
-            [line.horizons, [sweep.recipe(line, Trial(c, 0, 0.0)).trunk for c in line.configs]]
+            [line.horizons, [sweep.recipe(line, Candidate(c, 0, 0.0)).trunk for c in line.configs]]
             for line in sweep.lines
         ]
         seeds = [sorted(study.seeds), sorted(study.winner_seeds or ())]
@@ -90,13 +90,13 @@ class Budgeting:
     def remaining(self) -> float:
         return max(0, self.budget.amount - self.spent)
 
-    def _by_line(self, items: list[Item]) -> list[set[Trial]]:
-        found: list[set[Trial]] = [set() for _ in self.grid]
+    def _by_line(self, items: list[Item]) -> list[set[Candidate]]:
+        found: list[set[Candidate]] = [set() for _ in self.grid]
         for item in items:
-            found[item.line].update(item.trials)
+            found[item.line].update(item.candidates)
         return found
 
-    def _choose(self) -> list[set[Trial]]:
+    def _choose(self) -> list[set[Candidate]]:
         if (items := self._program.best(self.remaining * self.share)) is not None:
             return self._by_line(items)
         least = self.spent + self._program.least_cost() / self.share
@@ -123,15 +123,17 @@ class Budgeting:
             parts["failed" if entry["failed"] else "superseded" if stale else "kept"] += entry[unit]
         chosen, extra = sum(map(len, self.choice)), MORE * self.budget.amount
         left_out = [
-            line.names | {"runs": len(trials) - len(own)} | _lacking(trials, own)
-            for line, trials, own in zip(self.sweep.lines, self.grid, self.choice, strict=True)
+            line.names | {"runs": len(candidates) - len(own)} | _lacking(candidates, own)
+            for line, candidates, own in zip(self.sweep.lines, self.grid, self.choice, strict=True)
         ]
         more = None
         if chosen < sum(map(len, self.grid)):
             items = self._program.best((self.remaining + extra) * self.share, ROUGH_GAP) or []
-            trials = [trial for item in items for trial in item.trials]
-            more = {"amount": extra, "runs": max(0, len(trials) - chosen)}
-            more["longest_horizon"] = max((trial.horizon for trial in trials), default=0)
+            candidates = [candidate for item in items for candidate in item.candidates]
+            more = {"amount": extra, "runs": max(0, len(candidates) - chosen)}
+            more["longest_horizon"] = max(
+                (candidate.horizon for candidate in candidates), default=0
+            )
         return {
             "unit": unit,
             "amount": self.budget.amount,
@@ -145,10 +147,10 @@ class Budgeting:
         }
 
 
-def _lacking(trials: list[Trial], chosen: tuple[Trial, ...]) -> dict[str, Any]:
+def _lacking(candidates: list[Candidate], chosen: tuple[Candidate, ...]) -> dict[str, Any]:
     """What no chosen run has at all."""
     configs, seeds, horizons = (
         set(whole) - set(own)
-        for whole, own in zip(zip(*trials, strict=True), zip(*chosen, strict=True), strict=True)
+        for whole, own in zip(zip(*candidates, strict=True), zip(*chosen, strict=True), strict=True)
     )
     return {"configurations": len(configs), "seeds": sorted(seeds), "horizons": sorted(horizons)}

@@ -9,7 +9,7 @@ from typing import Any
 
 from trunkline.base.errors import InfrastructureError
 from trunkline.studies.horizon.budget.worth import FEWEST_HORIZONS
-from trunkline.studies.horizon.search.state import Trial
+from trunkline.studies.horizon.search.state import Candidate
 
 # Up to so many choices the answer is exact, and beyond it within this share of the best.
 EXACT_UP_TO, GAP, SECONDS = 100, 0.002, 60
@@ -24,7 +24,7 @@ class Item:
     line: int
     # Lines of one group are compared, and get the same seeds and horizons.
     group: str
-    trials: tuple[Trial, ...]
+    candidates: tuple[Candidate, ...]
     worth: float
     # What it needs, each paid for once however many need it, with its price.
     needs: dict[Hashable, float] = field(hash=False)
@@ -112,15 +112,17 @@ def run_program(
     """Each item is one run. A configuration gets its seeds in order."""
     program = Program(items)
     problem, total = program.problem, program.pulp.lpSum
-    chosen = {(item.line, item.trials[0]): x for x, item in zip(program.chosen, items, strict=True)}
+    chosen = {
+        (item.line, item.candidates[0]): x for x, item in zip(program.chosen, items, strict=True)
+    }
     cells: dict[tuple[str, float, int], dict[int, list[Any]]] = defaultdict(
         lambda: defaultdict(list)
     )
     for x, item in zip(program.chosen, items, strict=True):
-        (trial,) = item.trials
-        cells[item.group, trial.horizon, trial.seed][item.line].append(x)
-        if rank := seeds.index(trial.seed):
-            problem += x <= chosen[item.line, trial._replace(seed=seeds[rank - 1])]
+        (candidate,) = item.candidates
+        cells[item.group, candidate.horizon, candidate.seed][item.line].append(x)
+        if rank := seeds.index(candidate.seed):
+            problem += x <= chosen[item.line, candidate._replace(seed=seeds[rank - 1])]
     kept: dict[str, list[Any]] = defaultdict(list)
     for (group, horizon, seed), lines in cells.items():
         used = program.binary()
@@ -143,7 +145,9 @@ def quota_program(items: Sequence[Item]) -> Program:
     frames: dict[Hashable, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
     by_line: dict[int, list[Any]] = defaultdict(list)
     for x, item in zip(program.chosen, items, strict=True):
-        frames[item.group, frozenset(trial[1:] for trial in item.trials)][item.line].append(x)
+        frames[item.group, frozenset(candidate[1:] for candidate in item.candidates)][
+            item.line
+        ].append(x)
         by_line[item.line].append(x)
     for own in by_line.values():
         problem += total(own) == 1

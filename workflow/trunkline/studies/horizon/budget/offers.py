@@ -18,7 +18,7 @@ from trunkline.studies.horizon.budget.knapsack import (
 )
 from trunkline.studies.horizon.lines import Line
 from trunkline.studies.horizon.search.race import FINALISTS, next_quota
-from trunkline.studies.horizon.search.state import Ahead, Config, Trial
+from trunkline.studies.horizon.search.state import Ahead, Candidate, Config
 
 if TYPE_CHECKING:
     from trunkline.studies.horizon.plan import Sweep
@@ -42,7 +42,10 @@ class Offers:
         if not self.in_hours:
             return 1.0, 0.0
         if (key := (id(line), config)) not in self._rates:
-            job, data = self.sweep.job(line, Trial(config, 0, line.horizons[0])), self.sweep.data
+            job, data = (
+                self.sweep.job(line, Candidate(config, 0, line.horizons[0])),
+                self.sweep.data,
+            )
             section = Section([], {data.identity: data}, [])
             runs = (Run("", job, False, (data.identity,), None, 0, tokens) for tokens in (0, 10**9))
             none, many = (estimate(self.store, run, section).seconds for run in runs)
@@ -50,13 +53,13 @@ class Offers:
             self._rates[key] = hours * (many - none) / 10**9, hours * (none + START_SECONDS)
         return self._rates[key]
 
-    def needs(self, line: Line, trial: Trial) -> dict[Hashable, float]:
+    def needs(self, line: Line, candidate: Candidate) -> dict[Hashable, float]:
         """Its decay, and each stretch of its trunk since the last saved state."""
-        if (key := (id(line), trial)) in self._needs:
+        if (key := (id(line), candidate)) in self._needs:
             return self._needs[key]
-        recipe, found = self.sweep.recipe(line, trial), dict[Hashable, float]()
+        recipe, found = self.sweep.recipe(line, candidate), dict[Hashable, float]()
         if not self.store.has(identity := recipe.identity):
-            (per_token, per_run), rates = self._rate(line, trial.config), recipe.rates
+            (per_token, per_run), rates = self._rate(line, candidate.config), recipe.rates
             price, trunk = per_token * recipe.batch_tokens, recipe.trunk
             own = max((state.step for state in saved_states(self.store, identity)), default=0)
             found[identity] = per_run + price * (rates.steps - max(own, rates.fork))
@@ -79,7 +82,8 @@ class Offers:
         best = None
         for horizon in line.horizons:
             losses = {
-                c: self.sweep.outcome(line, Trial(c, self.seeds[0], horizon)) for c in line.configs
+                c: self.sweep.outcome(line, Candidate(c, self.seeds[0], horizon))
+                for c in line.configs
             }
             known = {
                 c: loss for c, loss in losses.items() if loss is not None and math.isfinite(loss)
@@ -90,10 +94,14 @@ class Offers:
     def _runs(self, number: int, line: Line) -> Iterator[Item]:
         for config, near in self._closeness(line).items():
             for (rank, seed), horizon in itertools.product(enumerate(self.seeds), line.horizons):
-                trial = Trial(config, seed, horizon)
+                candidate = Candidate(config, seed, horizon)
                 own = near * worth.of_seed(rank) * worth.of_horizon(horizon, line.horizons[-1])
                 yield Item(
-                    number, line.names.get("model", ""), (trial,), own, self.needs(line, trial)
+                    number,
+                    line.names.get("model", ""),
+                    (candidate,),
+                    own,
+                    self.needs(line, candidate),
                 )
 
     def _quota_worth(
@@ -118,12 +126,14 @@ class Offers:
         for size, seeds, length in itertools.product(sizes, range(1, len(self.seeds) + 1), lengths):
             horizons = line.horizons[:length]
             grid = itertools.product(ranked[:size], self.seeds[:seeds], horizons)
-            trials = tuple(itertools.starmap(Trial, grid))
-            search = self.sweep.search(line, True, trials)
-            needs = {k: v for trial in search.asked for k, v in self.needs(line, trial).items()}
+            candidates = tuple(itertools.starmap(Candidate, grid))
+            search = self.sweep.search(line, True, candidates)
+            needs = {
+                k: v for candidate in search.asked for k, v in self.needs(line, candidate).items()
+            }
             price = sum(needs.values()) + sum(self._ahead_price(line, own) for own in search.ahead)
             own = self._quota_worth(line, [closeness[c] for c in ranked[:size]], seeds, horizons)
-            yield Item(number, line.names.get("model", ""), trials, own, {object(): price})
+            yield Item(number, line.names.get("model", ""), candidates, own, {object(): price})
 
     def program(self) -> Program:
         lines, study = self.sweep.lines, self.sweep.study

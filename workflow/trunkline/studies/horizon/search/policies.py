@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from trunkline.studies.horizon.search.race import race
-from trunkline.studies.horizon.search.state import Ahead, Config, Search, Trial, UndecidedError
+from trunkline.studies.horizon.search.state import Ahead, Candidate, Config, Search, UndecidedError
 
 
 def unpruned(search: Search, need_winners: bool) -> None:
@@ -14,19 +14,23 @@ def unpruned(search: Search, need_winners: bool) -> None:
         search.crown(search.losses(search.configs, search.seeds, horizon), horizon)
 
 
-def tuning_seeds(trials: Iterable[Trial]) -> dict[float, list[int]]:
+def tuning_seeds(candidates: Iterable[Candidate]) -> dict[float, list[int]]:
     """At each horizon, the seeds that all its configurations have. Only those choose a winner."""
     found: dict[float, dict[Config, set[int]]] = {}
-    for config, seed, horizon in trials:
+    for config, seed, horizon in candidates:
         found.setdefault(horizon, {}).setdefault(config, set()).add(seed)
     return {horizon: sorted(set.intersection(*own.values())) for horizon, own in found.items()}
 
 
-def as_chosen(trials: Sequence[Trial], search: Search, need_winners: bool) -> None:
+def as_chosen(candidates: Sequence[Candidate], search: Search, need_winners: bool) -> None:
     """The runs that a budget has bought."""
-    search.asked |= dict.fromkeys(trials)
-    for horizon, seeds in sorted(tuning_seeds(trials).items()) if need_winners else ():
-        configs = list(dict.fromkeys(trial.config for trial in trials if trial.horizon == horizon))
+    search.asked |= dict.fromkeys(candidates)
+    for horizon, seeds in sorted(tuning_seeds(candidates).items()) if need_winners else ():
+        configs = list(
+            dict.fromkeys(
+                candidate.config for candidate in candidates if candidate.horizon == horizon
+            )
+        )
         search.crown(search.losses(configs, seeds, horizon), horizon)
 
 
@@ -58,7 +62,7 @@ def prune(
     policy: str,
     winner_seeds: Sequence[int] = (),
     need_winners: bool = False,
-    chosen: Sequence[Trial] | None = None,
+    chosen: Sequence[Candidate] | None = None,
 ) -> Search:
     """Take the search as far as the results allow."""
     try:

@@ -13,7 +13,7 @@ import pandas as pd
 from trunkline.base.errors import InputError
 from trunkline.studies.horizon.analysis.winners import mean_losses, tuning_runs
 from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.state import Search, Trial
+from trunkline.studies.horizon.search.state import Candidate, Search
 from trunkline.tables.recorded import Recorded
 
 # The budgets' common divisor is taken for a step if the shortest has at least this many.
@@ -50,31 +50,33 @@ class Replay:
     def __init__(self, runs: pd.DataFrame, tuned: list[str], first_seed: Any) -> None:
         self.runs, self.tuned = runs, tuned
         configs = list(runs[tuned].itertuples(index=False, name=None))
-        trials = map(Trial, configs, runs["seed"], runs["horizon"])
+        candidates = map(Candidate, configs, runs["seed"], runs["horizon"])
         self.known = dict(
-            zip(trials, runs[["loss", "tokens", "fork"]].to_numpy(float), strict=True)
+            zip(candidates, runs[["loss", "tokens", "fork"]].to_numpy(float), strict=True)
         )
         self.usual: Any = runs.groupby("horizon")[["loss", "tokens", "fork"]].max()
         seeds = sorted(set(runs["seed"]), key=lambda seed: (seed != first_seed, seed))
         self.search = Search(tuned, sorted(set(configs)), seeds, list(self.usual.index), self.loss)
 
-    def loss(self, trial: Trial) -> float:
-        return float(self.known[trial][0]) if trial in self.known else math.nan
+    def loss(self, candidate: Candidate) -> float:
+        return float(self.known[candidate][0]) if candidate in self.known else math.nan
 
-    def tokens(self, trials: Iterable[Trial]) -> int:
+    def tokens(self, candidates: Iterable[Candidate]) -> int:
         """Each run continues its trunk from the fork before it."""
         total, reached = 0.0, {}  # type: ignore[var-annotated]
-        for trial in sorted(trials):
+        for candidate in sorted(candidates):
             _, tokens, fork = (
-                self.known[trial] if trial in self.known else self.usual.loc[trial.horizon]
+                self.known[candidate]
+                if candidate in self.known
+                else self.usual.loc[candidate.horizon]
             )
-            total += tokens - reached.get(trial[:2], 0)
-            reached[trial[:2]] = fork
+            total += tokens - reached.get(candidate[:2], 0)
+            reached[candidate[:2]] = fork
         return round(total)
 
     def stage(self, horizon: float) -> dict[str, Any]:
         """Regret is the pick's mean loss over all seeds, less the lowest that was recorded."""
-        asked = sum(trial.horizon == horizon for trial in self.search.asked)
+        asked = sum(candidate.horizon == horizon for candidate in self.search.asked)
         stage = {"horizon": horizon, "runs": asked, "winner": None, "regret": math.nan}
         if (winner := self.search.winners.get(horizon)) is None:
             return stage

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from trunkline.studies.horizon.lines import Config, Trial
+from trunkline.studies.horizon.lines import Candidate, Config
 
 
 class Decision(NamedTuple):
@@ -38,8 +38,8 @@ class Search:
     seeds: Sequence[int]
     horizons: Sequence[float]
     # A run's loss: NaN if it gave none, and None if it has yet to run.
-    outcome: Callable[[Trial], float | None]
-    asked: dict[Trial, None] = field(default_factory=dict)
+    outcome: Callable[[Candidate], float | None]
+    asked: dict[Candidate, None] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
     winners: dict[float, Config] = field(default_factory=dict)
     # What the policy may still ask for, if it has to stop where it is.
@@ -47,7 +47,7 @@ class Search:
     decided: bool = True
 
     def ask(self, configs: Iterable[Config], seeds: Sequence[int], horizon: float) -> None:
-        self.asked |= dict.fromkeys(Trial(c, seed, horizon) for c in configs for seed in seeds)
+        self.asked |= dict.fromkeys(Candidate(c, seed, horizon) for c in configs for seed in seeds)
 
     def losses(
         self, configs: Sequence[Config], seeds: Sequence[int], horizon: float
@@ -55,7 +55,7 @@ class Search:
         """By seed, for the configurations that complete with all of these seeds."""
         self.ask(configs, seeds, horizon)
         found: dict[Config, Any] = {
-            config: [self.outcome(Trial(config, seed, horizon)) for seed in seeds]
+            config: [self.outcome(Candidate(config, seed, horizon)) for seed in seeds]
             for config in configs
         }
         if any(None in losses for losses in found.values()):
