@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.support.slurm"]
+pytest_plugins = ["tests.support.starts", "tests.support.slurm"]
 
 # No test may reach a real cluster. Those that need one start their own.
 os.environ["SLURM_CONF"] = str(Path(__file__).with_name("no-cluster.conf"))

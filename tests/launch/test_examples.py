@@ -8,8 +8,6 @@ from tests.inputs.test_hub import SMOL, need
 from tests.support.project import Project
 from tests.support.studies import OUTSIDE
 
-pytestmark = pytest.mark.long
-
 
 def run(tmp_path, name, *changes):
     project = Project.create(tmp_path / "project")
@@ -33,6 +31,7 @@ def test_the_whole_matrix_agrees_in_less_memory(tmp_path):
     assert (finished["peak_ratio"] < 1).all()
 
 
+@pytest.mark.long
 def test_smollm2_learns_alike_in_both_arms(tmp_path):
     data = f"{{files: {outside('instruct/seed_tasks.jsonl')}, max_rows: 16}}"
     project = run(tmp_path, "smollm2", f"variants={{base: {{data: {data}}}}}")
@@ -43,6 +42,7 @@ def test_smollm2_learns_alike_in_both_arms(tmp_path):
         assert losses.tail(4).mean() < 0.8 * losses.head(4).mean()
 
 
+@pytest.mark.long
 def test_a_grpo_pair_runs_on_smollm2_and_gsm8k(tmp_path):
     task = f"{{files: {outside('gsm8k/train_2000.jsonl')}}}"
     (pair,) = (
@@ -73,6 +73,7 @@ def test_an_example_with_own_code_chains_and_learns(tmp_path, name, lines):
     assert (best["loss_mean"].diff() < 0).sum() == 3 * lines
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("conda"), reason="conda is not installed")
 def test_the_tiny_study_runs_in_its_conda_environment(tmp_path):
     project = Project.create(tmp_path / "project")

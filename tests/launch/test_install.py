@@ -13,7 +13,8 @@ import pytest
 import yaml
 
 from tests.support.project import Project
-from tests.support.studies import ROOT, long
+from tests.support.starts import warm_servers
+from tests.support.studies import ROOT
 from tests.support.studies import trunkline as command
 from trunkline.launch.conda import lent_package
 from trunkline.studies.horizon.analysis.latex import winners_table
@@ -26,10 +27,14 @@ TINY = ("--configfile", "config/tiny.yaml")
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
-@pytest.mark.parametrize("flags", [["-n"], long([])], ids=["plans", "runs"])
-def test_an_install_from_a_git_url(tmp_path, flags):
-    assert len(Project.installed(tmp_path, f"git+{ROOT.as_uri()}").run(*TINY, *flags)) == 12
-    assert (tmp_path / "my study/results/figures/horizon.pdf").exists() != bool(flags)
+def test_an_install_from_a_git_url_plans_and_runs(tmp_path):
+    project = Project.installed(tmp_path, f"git+{ROOT.as_uri()}")
+    figure = project.root / "results/figures/horizon.pdf"
+    with warm_servers(project.python):
+        assert len(project.run(*TINY, "-n")) == 12
+        assert not figure.exists()
+        assert len(project.run(*TINY)) == 12
+        assert figure.exists()
 
 
 def test_a_conda_job_is_lent_the_package_with_its_version_and_no_library():

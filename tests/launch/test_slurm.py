@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.project import RUNS
-from tests.support.slurm import POLL_FAST, PROFILE, needs_slurm, slurm, until
-from tests.support.studies import horizon, long, oom, outcome, train, variants
+from tests.support.slurm import POLL_FAST, PROFILE, needs_slurm, slurm
+from tests.support.starts import until
+from tests.support.studies import horizon, oom, outcome, train, variants
 
 pytestmark = needs_slurm
 
@@ -42,7 +43,6 @@ def test_three_sections_finish_on_the_unedited_profile_with_the_local_losses(sit
         assert 1000 <= int(job["MinMemoryNode"].removesuffix("M")) <= 2500
 
 
-@pytest.mark.long
 def test_a_pruned_sweep_goes_through_its_stages_as_it_does_here(site):
     study = horizon(grid={"lr": [0.01, 1e12]}, prune="lr_ceiling")
     site.configure(study, runs_per_job=2, pilot=False)
@@ -53,7 +53,6 @@ def test_a_pruned_sweep_goes_through_its_stages_as_it_does_here(site):
     assert (len(site.table("horizon_runs")), len(site.jobs("train"))) == (3, 2)
 
 
-@pytest.mark.long
 def test_ranks_on_two_nodes_under_a_head_job_equal_ranks_on_this_machine(site):
     study = horizon(ranks=2)
     site.configure(study, gpus_per_node=1, runs_per_job=2, max_memory_mb=1100)
@@ -72,7 +71,7 @@ def test_ranks_on_two_nodes_under_a_head_job_equal_ranks_on_this_machine(site):
     ("settings", "stage", "field"),
     [
         ({}, "pilot", "TresPerJob"),
-        long({"gpu_flag": "gres", "pilot": False}, "train", "TresPerNode"),
+        ({"gpu_flag": "gres", "pilot": False}, "train", "TresPerNode"),
     ],
     ids=["gpus", "gres"],
 )
@@ -95,7 +94,6 @@ def test_only_training_asks_for_gpus_and_a_fault_costs_one_job(site, settings, s
     assert failed["cause"] in Path(failed["log"]).read_text()
 
 
-@pytest.mark.long
 def test_arms_whose_ranks_are_on_two_nodes_train_as_they_do_here(site):
     sharded = {"ranks": 2, "model": {"architecture": "llama"}, "lora": {}}
     study = variants({"ranks": 2, "parallel": "fsdp2"}) | oom(sharded)

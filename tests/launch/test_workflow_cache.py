@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from tests.support.project import FIGURE, RUNS, Project
-from tests.support.studies import horizon, long, oom, variants
+from tests.support.starts import COLD
+from tests.support.studies import horizon, oom, variants
 
 BOTH = ["sync horizon=1 lr=0.001 seed=42", "sync horizon=4 lr=0.001 seed=42"]
 
@@ -43,7 +44,7 @@ def test_a_second_run_does_nothing(original):
     ("change", "new"),
     [
         ({"grid": {"lr": [0.001, 0.002]}}, [label.replace("0.001", "0.002") for label in BOTH]),
-        long({"seeds": [42, 43]}, [label.replace("42", "43") for label in BOTH]),
+        ({"seeds": [42, 43]}, [label.replace("42", "43") for label in BOTH]),
         ({"horizons": [1, 4, 6]}, ["sync horizon=6 lr=0.001 seed=42"]),
         ({"horizons": [1, 2, 4]}, ["sync horizon=2 lr=0.001 seed=42"]),
     ],
@@ -112,7 +113,8 @@ def test_what_decides_no_result_trains_nothing(project, disturb):
 
 def test_forceall_trains_nothing_and_draws_the_same_bytes(project):
     before = (project.root / FIGURE).read_bytes()
-    assert project.run("--forceall") == []
+    # Cold, since all warm processes go through a set in the same order.
+    assert project.run("--forceall", **COLD) == []
     assert "figure" in project.output
     assert (project.root / FIGURE).read_bytes() == before
 
@@ -132,7 +134,7 @@ def test_one_changed_hyperparameter_retrains(project):
     assert set(project.table("horizon_runs")["loss"]).isdisjoint(before["loss"])
 
 
-@pytest.mark.parametrize("by_hand", [long(False), True], ids=["forget", "deleted by hand"])
+@pytest.mark.parametrize("by_hand", [False, True], ids=["forget", "deleted by hand"])
 def test_a_dropped_run_is_retrained_and_the_figure_redrawn(project, by_hand):
     project.run(FIGURE)
     before, drawn = project.table("horizon_runs"), (project.root / FIGURE).stat().st_mtime
@@ -146,7 +148,6 @@ def test_a_dropped_run_is_retrained_and_the_figure_redrawn(project, by_hand):
     assert project.table("horizon_runs")["loss"].equals(before["loss"])
 
 
-@pytest.mark.long
 def test_an_empty_store_retrains(project):
     assert project.run(RUNS, "--config", "store=results/another store") == BOTH
 
@@ -183,17 +184,15 @@ def test_a_dry_run_of_another_study_leaves_this_one_current(original):
     assert "Nothing to be done" in original.output
 
 
-@pytest.mark.long
 def test_changed_figure_code_redraws(project):
     project.run(FIGURE)
     before = (project.root / FIGURE).read_bytes()
-    style = project.root / "workflow" / "trunkline" / "report" / "style.py"
+    style = project.copy_package() / "report" / "style.py"
     style.write_text(style.read_text().replace("WIDTH = 7.0", "WIDTH = 8.0"))
     assert project.run(FIGURE) == []
     assert (project.root / FIGURE).read_bytes() != before
 
 
-@pytest.mark.long
 def test_the_horizon_figure_trains_nothing_of_the_other_studies(project):
     project.set_study(study(horizons=[1, 2, 4]) | variants() | oom())
     assert project.run(FIGURE) == ["sync horizon=2 lr=0.001 seed=42"]

@@ -60,7 +60,6 @@ def test_a_target_of_an_absent_section_is_named(project):
     assert 'this target needs the "oom" section' in project.refusal("results/figures/oom.pdf")
 
 
-@pytest.mark.long
 def test_a_diverged_run_is_a_result_and_the_sweep_goes_on(project):
     project.set_study(horizon(grid={"lr": [0.01, 1e12]}))
     assert len(project.run()) == 4

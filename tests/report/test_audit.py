@@ -177,7 +177,6 @@ def test_a_row_of_an_imported_sweep_has_a_validation_loss_and_no_curve(tmp_path)
     assert rows[["last_step", "tail_loss"]].isna().all(axis=None)
 
 
-@pytest.mark.long
 def test_imported_runs_are_marked_and_are_no_cache_hits(tmp_path):
     project = Project.create(tmp_path / "project")
     project.set_study(study := horizon())

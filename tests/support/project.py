@@ -27,10 +27,9 @@ class Project:
 
     @classmethod
     def create(cls, root):
-        # Bytecode that another test is just writing.
-        ignore = shutil.ignore_patterns("*.pyc.*")
-        for name in ("workflow", "profiles", "config", "envs", "resources"):
-            shutil.copytree(ROOT / name, root / name, ignore=ignore)
+        """The Snakefile and what it reads. The package is the checkout's."""
+        for name in ("workflow/rules", "workflow/report", "profiles", "config", "envs"):
+            shutil.copytree(ROOT / name, root / name)
         shutil.copy(ROOT / "Snakefile", root)
         shutil.copy(CORPUS, root)
         return cls(root)
@@ -54,12 +53,21 @@ class Project:
     def copy(self, root):
         return type(self)(shutil.copytree(self.root, root))
 
+    def copy_package(self):
+        """Give the project a package that a test can edit. Its processes then start cold."""
+        # Bytecode that another test is just writing.
+        ignore = shutil.ignore_patterns("*.pyc.*")
+        for name in ("workflow/trunkline", "resources"):
+            shutil.copytree(ROOT / name, self.root / name, ignore=ignore)
+        return self.root / "workflow/trunkline"
+
     def set_study(self, study):
         write(study, self.root / "config" / "config.yaml")
 
     def call(self, module, *arguments, **variables):
-        # The copy's own package comes first, so that a test can edit its code.
-        environment = os.environ | {"PYTHONPATH": str(self.root / "workflow")} | variables
+        # A copy of the package comes first, if there is one.
+        paths = os.pathsep.join([str(self.root / "workflow"), os.environ["PYTHONPATH"]])
+        environment = os.environ | {"PYTHONPATH": paths} | variables
         return subprocess.run(
             [self.python, "-m", module, *arguments],
             cwd=self.root,
@@ -75,10 +83,10 @@ class Project:
         records = self.root.glob("*/**/runs/*/record.json")
         return {path: (path.stat().st_ino, path.read_bytes()) for path in records}
 
-    def run(self, *arguments):
+    def run(self, *arguments, **variables):
         """Run Snakemake. Sets `output`, and returns the labels of the training jobs it started."""
         before = self.entries()
-        done = self.call("snakemake", *arguments)
+        done = self.call("snakemake", *arguments, **variables)
         self.output = done.stdout
         assert done.returncode == 0, done.stdout
         trained = sorted(re.findall(r"^Job \d+: train (.*) \(log: ", done.stdout, re.MULTILINE))

@@ -5,19 +5,22 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import yaml
+from filelock import FileLock
 
 from tests.support.project import Project
 from tests.support.studies import ROOT, outcome
 from trunkline.store.attempts import all_attempts
-from trunkline.store.states import saved_states
 from trunkline.store.store import Store
 
+LOCAL_SLURM = ROOT / "tests" / "local-slurm"
+CLUSTER_VARIABLE = "TEST_SLURM_FOLDER"
 SYSTEM_PATH = "/usr/sbin:/usr/bin"
 needs_slurm = pytest.mark.skipif(
     not all(
@@ -30,26 +33,34 @@ POLL_FAST = ("--slurm-init-seconds-before-status-checks=1", "--seconds-between-s
 PROFILE = ("--profile", "profiles/slurm", *POLL_FAST)
 
 
+def pytest_configure(config):
+    """All of pytest's workers share one cluster. The first that needs it starts it."""
+    if hasattr(config, "workerinput"):
+        return
+    folder = Path(tempfile.mkdtemp(prefix="trunkline-slurm-"))
+    os.environ[CLUSTER_VARIABLE] = str(folder)
+
+    @config.add_cleanup
+    def stop():
+        if (folder / "pid").exists():
+            subprocess.run([LOCAL_SLURM, "stop", folder], check=True)
+        shutil.rmtree(folder)
+
+
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
-    script, folder = ROOT / "tests" / "local-slurm", tmp_path_factory.mktemp("slurm")
-    # Each process of pytest has its own.
-    port = 26810 + 10 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    subprocess.run([script, "start", folder], check=True, env=os.environ | {"LS_PORT": str(port)})
-    yield folder
-    subprocess.run([script, "stop", folder], check=True)
+def cluster():
+    folder = Path(os.environ[CLUSTER_VARIABLE])
+    # Two checkouts can be tested at once. The system hands out no ports in this range.
+    port = 20_000 + 3 * (os.getpid() % 4000)
+    with FileLock(folder / "starting"):
+        if not (folder / "pid/slurmctld").exists():
+            variables = os.environ | {"LS_PORT": str(port)}
+            subprocess.run([LOCAL_SLURM, "start", folder], check=True, env=variables)
+    return folder
 
 
 def slurm(*command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-def until(condition, seconds=240):
-    end = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < end, "gave up waiting"
-        time.sleep(0.1)
-    return found
 
 
 class Site(Project):
@@ -66,28 +77,22 @@ class Site(Project):
         records = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in own)
         return [job for job in records if job.get("Comment", "").endswith(stage)]
 
-    def start(self, *arguments):
+    def start(self, *arguments, **variables):
         self.log = self.root / f"head-{time.time_ns()}.log"
         with self.log.open("w") as log:
             command = [sys.executable, "-m", "snakemake", *arguments, *PROFILE]
-            self.head = subprocess.Popen(command, cwd=self.root, stdout=log, stderr=log)
+            self.head = subprocess.Popen(
+                command, cwd=self.root, env=os.environ | variables, stdout=log, stderr=log
+            )
 
     def finish(self):
         assert self.head.wait(timeout=400) == 0, self.log.read_text()
 
-    def training(self, beyond=0):
-        """Wait until the running attempt has saved a state past `beyond`."""
-
-        def look():
-            for attempt in all_attempts(self.store):
-                if attempt.state == "running" and attempt.uses:
-                    steps = [s.step for key in attempt.uses for s in saved_states(self.store, key)]
-                    if max(steps, default=0) > beyond:
-                        return attempt.job_id, max(steps)
-            assert self.head.poll() is None, self.log.read_text()
-            return None
-
-        return until(look)
+    def running_job(self):
+        """Slurm's id of the job that trains now."""
+        attempts = all_attempts(self.store)
+        (running,) = (a for a in attempts if a.state == "running" and a.uses)
+        return running.job_id
 
     def states_of_attempts(self):
         return [attempt.state for attempt in all_attempts(self.store) if attempt.uses]

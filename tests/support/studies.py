@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 import yaml
 
@@ -173,8 +172,3 @@ def command(*arguments):
 
 def trunkline(*arguments):
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300)
-
-
-def long(*values):
-    """One case of a test, left out of `make test`."""
-    return pytest.param(*values, marks=pytest.mark.long)

@@ -1,8 +1,6 @@
 """A chained run equals the run from scratch, bit for bit."""
 
 import shutil
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -64,14 +62,11 @@ def test_chaining_holds_when_the_corpus_repeats():
     assert outcome(long) == from_scratch(24, **changes)
 
 
-def test_a_run_killed_in_its_decay_harms_no_longer_one_and_resumes():
+def test_a_run_killed_in_its_decay_harms_no_longer_one_and_resumes(gate):
     changes = {"schedule": {"decay_percent": 90}}
     planned = prepared(horizon(horizons=[4], **changes), checkpoint_seconds=0)
     (short,) = planned.runs
-    job = subprocess.Popen(command("run", job_file(short.job)), stdout=subprocess.DEVNULL)
-    while not saved_states(planned.store, short.identity):
-        assert job.poll() is None
-        time.sleep(0.002)
+    job = gate.run_to(40, command("run", job_file(short.job)))
     job.kill()
     job.wait()
     assert not planned.store.has(short.identity)

@@ -26,7 +26,6 @@ def transformers_loss(folder, tokens, context):
     return total / (len(tokens) - 1), model
 
 
-@pytest.mark.long
 def test_the_published_recipe_trains_some_steps_at_its_real_size():
     """With a batch of one, in fp32 and on local text. Bytes stand in for its tokenizer's tokens."""
     np.frombuffer(CORPUS.read_bytes(), np.uint8).astype("<u2").tofile("bytes.bin")
@@ -61,7 +60,6 @@ def test_an_export_has_the_workers_mean_and_a_tokenizer_that_gives_our_tokens():
     )
 
 
-@pytest.mark.long
 def test_what_cannot_be_exported_says_why_and_touches_nothing():
     good, diverged = train(horizon(grid={"lr": [0.01, 1e12]}, horizons=[1]))
     (unkept,) = train(horizon(horizons=[2]), keep={"weights": "none"})

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.checkpoints import checkpoint
 from tests.support.peers import as_transformers, sharpened
-from tests.support.studies import grpo, long, oom, with_problems
+from tests.support.studies import grpo, oom, with_problems
 from trunkline.data.arithmetic import ALPHABET, encode, problems, reward
 from trunkline.spec.parts import Arithmetic
 from trunkline.train import lora, pooled_cache
@@ -171,7 +171,7 @@ def test_reward_rises(seed, model, record_property):
     assert np.mean(rewards[-10:]) > np.mean(rewards[:3]) + 0.25
 
 
-@pytest.mark.parametrize("seed", [0, long(1), long(2)])
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_lora_on_a_checkpoint_learns_to_give_a_problems_answer(seed, record_property):
     adapters = {"targets": ["q_proj", "v_proj", "down_proj", "lm_head"]}
     settings = {"steps": 40, "samples": 16, "response_length": 8, "actor_micro_batch": 64}

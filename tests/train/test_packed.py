@@ -117,8 +117,7 @@ def test_a_step_has_no_operation_that_would_make_a_gpus_host_wait(method):
 
 
 @pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="no C++ compiler")
-@pytest.mark.long
-def test_compiled_jobs_share_their_kernels_and_match_the_eager_ones(monkeypatch):
+def test_compiled_jobs_share_their_kernels_and_match_the_eager_ones(cold, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     changes, kernels = {"methods": "awc2", "horizons": [0.3, 0.5]}, []
     planned = prepared(horizon(compile=True, **changes))

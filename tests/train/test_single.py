@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import subprocess
 from pathlib import Path
 
 import peft
@@ -13,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.checkpoints import checkpoint
 from tests.support.project import Project
-from tests.support.slurm import until
 from tests.support.studies import (
     ROOT,
     command,
@@ -32,18 +30,17 @@ from trunkline.train.export import export_run
 from trunkline.worker.runner import run_job
 
 
-@pytest.mark.long
-def test_two_ranks_survive_a_dead_rank_and_a_damaged_shard_bit_for_bit(capfd):
+def test_two_ranks_survive_a_dead_rank_and_a_damaged_shard_bit_for_bit(gate, capfd):
     # With dropout, so that the random numbers have to be resumed too.
     model = checkpoint("model", "gpt2", resid_pdrop=0.1, attn_pdrop=0.1)
-    study = finetune(**from_folder(model, ranks=2, parallel="fsdp2", steps=40, loss="chunked_nll"))
+    study = finetune(**from_folder(model, ranks=2, parallel="fsdp2", steps=12, loss="chunked_nll"))
     planned = prepared(study | {"checkpoint_seconds": 0})
     store, job = planned.store, planned.runs[0].job
-    running = subprocess.Popen(command("run", job_file(job)), stderr=subprocess.PIPE, text=True)
-    until(lambda: any(state.step > 3 for state in saved_states(store, job.identity)))
+    running = gate.run_to(5, command("run", job_file(job)), ranks=2)
     ranks = psutil.Process(running.pid).children()
     ranks[1].kill()
-    assert "rank 1 was killed by signal 9" in running.communicate(timeout=60)[1]
+    gate.open_at(5)
+    assert "rank 1 was killed by signal 9" in running.communicate(timeout=60)[0]
     assert (running.returncode, store.identities()) == (3, [])
     assert not any(rank.is_running() for rank in ranks)
 
@@ -51,7 +48,7 @@ def test_two_ranks_survive_a_dead_rank_and_a_damaged_shard_bit_for_bit(capfd):
     shards = sorted(latest.path.glob("shard-*"))
     assert [path.name for path in shards] == ["shard-0-0.safetensors", "shard-1-0.safetensors"]
     again = plan(study)
-    assert again.runs[0].tokens_to_train == (40 - latest.step) * 2 * 4 * 96
+    assert again.runs[0].tokens_to_train == (12 - latest.step) * 2 * 4 * 96
     assert not list(find_garbage([again], ()))
     shards[1].write_bytes(shards[1].read_bytes()[:-4])
     run_job(job_file(job))

@@ -30,7 +30,6 @@ def tables(study):
     return report(study, "variants")
 
 
-@pytest.mark.long
 def test_a_mean_of_micro_batch_means_differs():
     found = tables(
         variants({"accumulation": 3}, arms={"a": {}, "b": {"mean_over": "micro_batches"}})
@@ -42,8 +41,7 @@ def test_a_mean_of_micro_batch_means_differs():
     assert found["variants_steps"].drop(columns="power_watts").notna().all(axis=None)
 
 
-@pytest.mark.long
-def test_one_rank_of_two_runs_out_at_the_step_with_the_long_row_and_none_is_left():
+def test_one_rank_of_two_runs_out_at_the_step_with_the_long_row_and_none_is_left(cold):
     rows = [{"prompt": f"{n}", "completion": "word " * (2000 if n == 5 else 2)} for n in range(12)]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     base = {"data": {"files": "rows.jsonl"}, "tokenizer": None, "batch_size": 1, "steps": 6}
@@ -64,7 +62,6 @@ def test_one_rank_of_two_runs_out_at_the_step_with_the_long_row_and_none_is_left
     assert f"a: out of memory at step {long_step}" in found["text"]
 
 
-@pytest.mark.long
 def test_the_longest_length_is_that_of_trying_every_one():
     base = {"tokenizer": {"vocab_size": 400}, "batch_size": 16, "gradient_checkpointing": True}
     study = variants(base, longest={"cap_mib": 24, "step": 64, "up_to": 512})

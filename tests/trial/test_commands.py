@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import checkpoint
-from tests.support.slurm import until
+from tests.support.starts import until
 from tests.support.studies import (
     FIXTURES,
     ROOT,
@@ -97,7 +97,7 @@ def test_a_fault_is_no_oom_is_not_cached_and_reruns_both_arms(cause):
     assert Path("ran").read_text() == "true false true false "
 
 
-def test_a_killed_job_takes_the_command_and_its_orphans_along():
+def test_a_killed_job_takes_the_command_and_its_orphans_along(cold):
     study = outside("hang", {"steps": 10_000})
     job = subprocess.Popen(command("run", job_file(plan(study).runs[0].job)))
     until(lambda: len(left_behind()) == 3)
@@ -204,7 +204,6 @@ def test_the_verl_commands_have_the_published_settings():
         assert len(ours) == 9
 
 
-@pytest.mark.long
 def test_the_trl_example_runs_and_release_saves_its_cache():
     shutil.copytree(ROOT / "config", "config")
     settings = {"model": str(checkpoint("model")), "cache_tokens": 20_000}

@@ -29,7 +29,6 @@ def test_from_any_guess_both_sides_of_the_answer_are_tried(boundary, guess, most
     assert len(tried) == len(set(tried)) <= 2 * most.bit_length() + 1
 
 
-@pytest.mark.long
 def test_the_boundary_is_that_of_trying_every_cap():
     search = {"step_mib": 8, "up_to_mib": 64, "steps": 2, "repeats": 1}
     found = report(study := oom(SMALL, pairs=False, boundary=search), "oom")
@@ -53,7 +52,6 @@ def check_against_every_case(study, table):
     assert not table["tried"].all()
 
 
-@pytest.mark.long
 def test_the_settings_that_fit_are_those_of_trying_every_case():
     axes = {"actor_micro_batch": [16, 2, 8], "engine_fraction": [0.02, 0.3, 0.8]}
     study = oom(SMALL | {"cap_mib": 36}, pairs=False, search={"settings": axes, "steps": 3})

@@ -77,7 +77,6 @@ def test_an_engine_that_cannot_start_fails_in_both_arms(fraction, status):
 SHARDED = SIZED | {"model": SIZED["model"] | {"architecture": "qwen2"}, "ranks": 2, "cap_mib": 64}
 
 
-@pytest.mark.long
 def test_on_two_ranks_offload_saves_what_it_moves_and_changes_no_weight():
     moved = {"param_offload": True, "optimizer_offload": True}
     model = SHARDED["model"] | {"width": 256, "ffn_width": 704}
@@ -93,7 +92,7 @@ def test_on_two_ranks_offload_saves_what_it_moves_and_changes_no_weight():
     )
 
 
-def test_an_oom_on_one_rank_of_two_is_recorded_and_leaves_no_process():
+def test_an_oom_on_one_rank_of_two_is_recorded_and_leaves_no_process(cold):
     study = with_problems(checkpoint("model", max_position_embeddings=4096), lora={}, ranks=2)
     rows = [{"question": "?" * length, "answer": 1} for length in (1, 2000)]
     Path("problems.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -123,7 +122,7 @@ def started_arm():
     return job, host.children()[0].pid, planned.store
 
 
-def test_a_killed_arm_is_no_result():
+def test_a_killed_arm_is_no_result(cold):
     job, arm, store = started_arm()
     os.kill(arm, signal.SIGKILL)
     assert "arm a was killed by signal 9" in job.communicate(timeout=60)[0]
@@ -131,7 +130,7 @@ def test_a_killed_arm_is_no_result():
     assert store.identities() == []
 
 
-def test_an_arm_ends_with_its_job():
+def test_an_arm_ends_with_its_job(cold):
     job, arm, _ = started_arm()
     job.kill()
     job.wait()

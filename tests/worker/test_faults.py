@@ -27,12 +27,12 @@ from tests.support.studies import (
 )
 from trunkline.base import deadline
 from trunkline.base.errors import DiskFullError, OutOfTimeError, StalledError
+from trunkline.base.progress import REPORT_SECONDS
 from trunkline.store.attempts import all_attempts, attempts
 from trunkline.store.entries import new_entry, remove_entry
 from trunkline.store.states import saved_states
 
 STUDY = ("--configfile", "study.yaml")
-LONG = {"data": {"allow_repeats": True}, "horizons": [20]}
 
 
 def test_kills_at_random_moments_leave_nothing_wrong():
@@ -42,17 +42,10 @@ def test_kills_at_random_moments_leave_nothing_wrong():
     assert json.loads(done.stdout)["kills"] == 15
 
 
-def started(study, **overrides):
-    """A job that has saved its first state."""
-    planned = prepared(study, checkpoint_seconds=0.05, **overrides)
-    job = planned.runs[0].job
-    process = subprocess.Popen(
-        command("run", job_file(job)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    while not saved_states(planned.store, job.recipe.trunk):
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.01)
-    return process, planned
+def held(gate, step, study, ranks=1):
+    """A job that has saved a state after each step, up to this one."""
+    planned = prepared(study, checkpoint_seconds=0)
+    return gate.run_to(step, command("run", job_file(planned.runs[0].job)), ranks), planned
 
 
 def children(process):
@@ -62,23 +55,24 @@ def children(process):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
-@pytest.mark.long
-def test_two_ranks_match_one_and_survive_a_warning_and_a_dead_rank():
-    study = horizon(ranks=2, **LONG)
-    process, planned = started(study)
+def test_two_ranks_match_one_and_survive_a_warning_and_a_dead_rank(gate):
+    study = horizon(ranks=2, horizons=[2])
+    process, planned = held(gate, 20, study, ranks=2)
     os.kill(children(process)[1], signal.SIGURG)
-    assert "the job's time is nearly up: saved at step" in process.communicate(timeout=120)[0]
-    saved = saved_states(planned.store, planned.runs[0].job.recipe.trunk)[-1].step
+    gate.open_at(20)
+    assert "the job's time is nearly up: saved at step 21" in process.communicate(timeout=120)[0]
 
-    process, _ = started(study)
-    while len(ranks := children(process)) < 2 or "continuing" not in process.stdout.readline():
-        time.sleep(0.01)
+    process, _ = held(gate, 40, study, ranks=2)
+    ranks = children(process)
     os.kill(ranks[1], signal.SIGKILL)
-    assert "rank 1 was killed by signal 9" in process.communicate(timeout=120)[0]
+    gate.open_at(40)
+    output = process.communicate(timeout=120)[0]
+    assert "continuing from step 21" in output
+    assert "rank 1 was killed by signal 9" in output
     assert not Path(f"/proc/{ranks[0]}").exists()
 
     (resumed,) = train(study)
-    assert resumed.result["start_tokens"] >= saved * 64
+    assert resumed.result["start_tokens"] == 40 * 64
     assert [a.state for a in attempts(planned.store, resumed.identity)] == [
         "paused",
         "failed",
@@ -107,15 +101,17 @@ def test_a_run_that_is_stopped_after_every_step_still_ends_right(monkeypatch):
     assert outcome(train(study)[0]) == outcome(train(study, store="other")[0], "other")
 
 
-def test_status_follows_a_job_from_running_to_killed():
-    process, planned = started(horizon(data={"allow_repeats": True}, horizons=[10_000, 20_000]))
-    try:
-        while not attempts(planned.store, planned.runs[0].identity)[0].progress:
-            time.sleep(0.1)
-        running = trunkline("status", *STUDY)
-    finally:
-        process.kill()
-        process.wait()
+def test_status_follows_a_job_from_running_to_killed(gate):
+    study = horizon(data={"allow_repeats": True}, horizons=[10_000, 20_000])
+    process, planned = held(gate, 20, study)
+    # A report is then due.
+    time.sleep(REPORT_SECONDS)
+    gate.close_at(21)
+    gate.open_at(20)
+    gate.wait_at(21, process)
+    running = trunkline("status", *STUDY)
+    process.kill()
+    process.wait()
     assert running.returncode == 0
     assert "horizon: 0 done, 1 running, 0 failed, 1 waiting" in running.stdout
     assert "/478,750, " in running.stdout
@@ -155,20 +151,19 @@ def test_a_full_disk_is_named_and_nothing_good_is_lost(small_disk, spare_kib):
     assert outcome(second, store) == outcome(train(horizon(horizons=[2]))[0])
 
 
-def test_a_truncated_checkpoint_is_named_and_the_one_before_it_is_used(capsys):
-    process, planned = started(horizon(**LONG))
+def test_a_truncated_checkpoint_is_named_and_the_one_before_it_is_used(gate, capsys):
+    study = horizon(horizons=[2])
+    process, planned = held(gate, 20, study)
     trunk = planned.runs[0].job.recipe.trunk
-    while len(saved_states(planned.store, trunk)) < 2:
-        time.sleep(0.005)
     process.kill()
     process.wait()
     *_, earlier, latest = saved_states(planned.store, trunk)
     os.truncate(latest.path / "state.safetensors", 1000)
     assert f"{latest.path}/state.safetensors is damaged" in trunkline("verify", *STUDY).stdout
-    (record,) = train(horizon(**LONG))
+    (record,) = train(study)
     assert f"{latest.path}/state.safetensors is damaged" in capsys.readouterr().err
     assert record.result["start_tokens"] == earlier.step * 64
-    assert outcome(record) == outcome(train(horizon(**LONG), store="other")[0], "other")
+    assert outcome(record) == outcome(train(study, store="other")[0], "other")
 
 
 class Trap:
@@ -189,7 +184,6 @@ def test_loading_a_state_never_runs_code(capsys):
     assert record.result["start_tokens"] == 0
 
 
-@pytest.mark.long
 def test_a_damaged_result_stops_the_tables_and_is_mended_by_forget(tmp_path):
     project = Project.create(tmp_path / "project")
     project.set_study(horizon())

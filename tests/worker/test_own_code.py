@@ -133,7 +133,6 @@ def test_a_chained_run_equals_the_run_from_scratch_and_is_exported(own):
     assert Path("out", "weights.safetensors" if own == "functions" else "logits.json").exists()
 
 
-@pytest.mark.long
 def test_functions_and_options_are_swept_like_any_setting():
     grid = {"optimizer.function": ["adamw", "lab.optim:adamw"], "loss": ["nll", "net:smoothed"]}
     named = {"usual": None, "scaled": {"grid": {"options": {"scale": [0.01, "1e0"]}}}}

@@ -13,7 +13,6 @@ from tests.support.studies import (
     as_json,
     horizon,
     job_file,
-    long,
     plan,
     prepared,
     report,
@@ -172,7 +171,7 @@ def test_a_run_stops_and_saves_when_the_hours_are_up():
     assert budget_report()["spent_kept"] > 1 / 3600
 
 
-@pytest.mark.parametrize("policy", ["race", long("lr_ceiling"), long("none")])
+@pytest.mark.parametrize("policy", ["race", "lr_ceiling", "none"])
 def test_a_pruned_sweep_is_planned_for_its_full_quota(policy):
     grid = {"lr": [0.002, 0.004, 0.008, 0.016, 0.032], "beta2": [0.9, 0.99]}
     study = budgeted(60_000, grid=grid, prune=policy, winner_seeds=[9])

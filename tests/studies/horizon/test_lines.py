@@ -65,7 +65,6 @@ def test_a_label_names_only_what_tells_the_runs_of_a_line_apart():
     assert labels == ["lr 0.1", "lr 0.1, option_momentum 0.8", "lr 0.2, option_momentum 0.95"]
 
 
-@pytest.mark.long
 def test_larger_models_start_from_a_smaller_ones_winner_and_get_a_joint_fit():
     models = {
         "small": {"grid": {"beta2": [0.9, 0.99]}},

@@ -81,7 +81,6 @@ def test_a_fuller_store_changes_no_choice_and_the_plan_is_an_upper_bound(policy)
     assert identities(study) == [record.identity for record in records]
 
 
-@pytest.mark.long
 def test_a_race_through_snakemake_saves_its_reasons_and_keeps_the_cache(tmp_path):
     project = Project.create(tmp_path / "project")
     grid = {"grid": {"lr": [0.001, 0.01, 1e12]}, "seeds": [1, 2], "horizons": [0.5, 1]}
