@@ -50,7 +50,10 @@ def warn(message: str) -> None:
 
 @contextmanager
 def naming_os_errors(writing: Path | None = None) -> Iterator[None]:
-    """A failed write does not know its file, so `writing` says what was being made."""
+    """Turn an OSError into one of ours that names the file.
+
+    A failed write does not know its file, so `writing` says what was being made.
+    """
     try:
         yield
     except OSError as error:
@@ -66,6 +69,7 @@ def naming_os_errors(writing: Path | None = None) -> Iterator[None]:
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
+    """Print one of our errors with no traceback, and exit with its code."""
     try:
         with naming_os_errors():
             yield

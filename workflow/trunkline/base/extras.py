@@ -6,13 +6,15 @@ from types import ModuleType
 
 from trunkline.base.errors import InputError
 
-# By their packages, since Trunkline may have come from a wheel or a URL that is long gone.
+# What to install for each extra. The packages are named, since Trunkline itself may have come from
+# a wheel or a URL that is long gone.
 EXTRAS = {
-    "data": "datasets openpyxl pyarrow zstandard"
-    + " backports.zstd" * (sys.version_info < (3, 14)),
+    "data": "datasets openpyxl pyarrow zstandard",
     "logs": "google-crc32c tensorboard",
     "trackio": "trackio",
 }
+if sys.version_info < (3, 14):
+    EXTRAS["data"] += " backports.zstd"
 
 
 def lacking(module: str, extra: str, place: object) -> InputError:
@@ -20,6 +22,7 @@ def lacking(module: str, extra: str, place: object) -> InputError:
 
 
 def optional(module: str, extra: str, place: object) -> ModuleType:
+    """Import a module of an extra, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:

@@ -35,18 +35,22 @@ def thread_limits(threads: int) -> dict[str, str]:
 
 
 def end_with_parent(by: int = signal.SIGKILL) -> None:
-    """An orphan would go on using the cores or the GPU that the next attempt needs."""
+    """Have the system send this process a signal when its parent dies.
+
+    An orphan would go on using the cores or the GPU that the next attempt needs.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, by)
 
 
 def silence() -> None:
-    """The first rank speaks for all."""
+    """Drop this rank's output and progress reports, since the first rank speaks for all."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     os.environ.pop(progress.FILE_VARIABLE, None)
 
 
 def post(error: Exception, mailbox: Path) -> None:
+    """Leave an error in the mailbox. Only one of ours keeps its kind."""
     kind = type(error).__name__
     letter = {"kind": kind, "message": str(error)}
     if not isinstance(error, errors.TrunklineError):
@@ -78,15 +82,19 @@ def child_process(mailbox: Path) -> Iterator[None]:
 
 
 def _cause(mailbox: Path) -> errors.TrunklineError | None:
-    """The first that we raised ourselves. Any other may only be the echo of a peer's end."""
+    """The error in the mailbox that explains a failure, if any was posted.
+
+    That is the first that we raised ourselves. Any other may only be the echo of a peer's end.
+    """
     letters = []
     for path in sorted(mailbox.glob("failure-*.json")):
         with suppress(ValueError):
             letters.append(json.loads(path.read_text()))
-    for letter in sorted(letters, key=lambda letter: not letter["kind"]):
-        kind = getattr(errors, letter["kind"] or "", errors.InfrastructureError)
-        return kind(letter["message"])
-    return None
+    if not letters:
+        return None
+    first = next((letter for letter in letters if letter["kind"]), letters[0])
+    kind = getattr(errors, first["kind"], errors.InfrastructureError)
+    return kind(first["message"])
 
 
 def failure(codes: Mapping[str, int], mailbox: Path, place: str) -> errors.TrunklineError:
@@ -102,17 +110,16 @@ def failure(codes: Mapping[str, int], mailbox: Path, place: str) -> errors.Trunk
 
 
 class _Fork:
-    """What `supervise` uses of a Popen."""
+    """A forked child, with those methods of a Popen that `supervise` uses."""
 
     def __init__(self, body: Callable[[], None]) -> None:
+        parent = str(os.getpid())
+
         def run() -> None:
             os.environ[PARENT_VARIABLE] = parent
             body()
 
-        parent, self._process = (
-            str(os.getpid()),
-            multiprocessing.get_context("fork").Process(target=run),
-        )
+        self._process = multiprocessing.get_context("fork").Process(target=run)
         self._process.start()
         self.kill, self.wait = self._process.kill, self._process.join
 
@@ -124,30 +131,48 @@ class _Fork:
             os.kill(self._process.pid, number)
 
 
+Running = subprocess.Popen[bytes] | _Fork
+
+
+def _start(child: Child) -> Running:
+    if callable(child):
+        return _Fork(child)
+    command, variables = child
+    environment = {**os.environ, PARENT_VARIABLE: str(os.getpid()), **variables}
+    return subprocess.Popen(command, env=environment)
+
+
+def _watch(running: Mapping[str, Running]) -> dict[str, int]:
+    """Wait until all have ended, or one has failed and the others have had their grace.
+
+    Returns the exit codes of those that failed. The warning that time is up is passed on once.
+    """
+    give_up = float("inf")
+    warned = False
+    while True:
+        codes = {name: child.poll() for name, child in running.items()}
+        failed = {name: code for name, code in codes.items() if code}
+        if failed:
+            give_up = min(give_up, time.monotonic() + GRACE_SECONDS)
+        if None not in codes.values() or time.monotonic() > give_up:
+            return failed
+        if deadline.time_is_up() and not warned:
+            warned = True
+            for child in running.values():
+                child.send_signal(signal.SIGURG)
+        time.sleep(POLL_SECONDS)
+
+
 def supervise(children: Mapping[str, Child], mailbox: Path, place: str) -> None:
     """Run named children side by side. If one fails, end all and raise its cause."""
-    running: dict[str, subprocess.Popen[bytes] | _Fork] = {}
+    running: dict[str, Running] = {}
     try:
-        for name, start in children.items():
-            if callable(start):
-                running[name] = _Fork(start)
-            else:
-                environment = {**os.environ, PARENT_VARIABLE: str(os.getpid()), **start[1]}
-                running[name] = subprocess.Popen(start[0], env=environment)
-        give_up, warned = float("inf"), False
-        while None in (codes := [child.poll() for child in running.values()]):
-            if any(codes):
-                give_up = min(give_up, time.monotonic() + GRACE_SECONDS)
-            if time.monotonic() > give_up:
-                break
-            if deadline.time_is_up() and not warned:
-                warned = True
-                for child in running.values():
-                    child.send_signal(signal.SIGURG)
-            time.sleep(POLL_SECONDS)
+        for name, child in children.items():
+            running[name] = _start(child)
+        failed = _watch(running)
     finally:
-        for child in running.values():
-            child.kill()
-            child.wait()
-    if failed := {name: code for name, code in zip(running, codes, strict=True) if code}:
+        for process in running.values():
+            process.kill()
+            process.wait()
+    if failed:
         raise failure(failed, mailbox, place)

@@ -6,10 +6,20 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import TypedDict
 
 REPORT_SECONDS = 5.0
 # Names a file for the latest report, which `trunkline status` reads.
 FILE_VARIABLE = "TRUNKLINE_PROGRESS"
+
+
+class Report(TypedDict):
+    """How far a job has come."""
+
+    unit: str
+    done: int
+    total: int
+    seconds_left: float | None
 
 
 def say(message: str) -> None:
@@ -37,16 +47,23 @@ class Progress:
             return
         self.reported = time.monotonic()
         rate = (done - self.start) / max(self.reported - self.began, 1e-9)
-        left = (self.total - done) / rate if rate > 0 else None if done < self.total else 0.0
+        left = self._seconds_left(done, rate)
         parts = [f"{self.unit} {done:,}/{self.total:,}", detail, f"{rate:,.1f}/s", time_left(left)]
         say("  ".join(part for part in parts if part))
-        if name := os.environ.get(FILE_VARIABLE):
-            at = {
-                "unit": self.unit,
-                "done": done,
-                "total": self.total,
-                "seconds_left": left,
-            }
-            with suppress(OSError):
-                Path(f"{name}.new").write_text(json.dumps(at))
-                Path(f"{name}.new").replace(name)
+        _publish(Report(unit=self.unit, done=done, total=self.total, seconds_left=left))
+
+    def _seconds_left(self, done: int, rate: float) -> float | None:
+        if rate > 0:
+            return (self.total - done) / rate
+        return None if done < self.total else 0.0
+
+
+def _publish(report: Report) -> None:
+    """Replace the attempt's file with this report, in one step."""
+    name = os.environ.get(FILE_VARIABLE)
+    if not name:
+        return
+    draft = Path(f"{name}.new")
+    with suppress(OSError):
+        draft.write_text(json.dumps(report))
+        draft.replace(name)

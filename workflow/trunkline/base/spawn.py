@@ -5,6 +5,7 @@ several nodes this runs as `python -m trunkline.spawn FOLDER`.
 """
 
 import json
+import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ FILE = "ranks.json"
 
 @dataclass(frozen=True)
 class Spawn:
+    """The ranks of one run, and how to start them."""
+
     # Each rank's number, and its number on its node, are added to it.
     command: list[str]
     count: int
@@ -37,15 +40,21 @@ class Spawn:
         sockets = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if self.nodes == 1 else ()
         return thread_limits(self.threads) | dict.fromkeys(sockets, LOOPBACK) | self.variables
 
+    @property
+    def ranks_per_node(self) -> int:
+        return math.ceil(self.count / self.nodes)
+
     def rank_name(self, rank: int) -> str:
-        return ", ".join(filter(None, [self.name, f"rank {rank}" * (self.count > 1)])) or "the run"
+        if self.count == 1:
+            return self.name or "the run"
+        return f"{self.name}, rank {rank}" if self.name else f"rank {rank}"
 
     def run(self, folder: Path) -> None:
         if self.nodes == 1:
             self.run_on_node(folder, 0)
             return
         (folder / FILE).write_text(json.dumps(vars(self)))
-        cpus = self.threads * -(-self.count // self.nodes)
+        cpus = self.threads * self.ranks_per_node
         srun = [
             "srun",
             f"--nodes={self.nodes}",
@@ -56,9 +65,10 @@ class Spawn:
         supervise({"srun": (command, {PARENT_VARIABLE: ""})}, folder, self.place)
 
     def run_on_node(self, folder: Path, node: int) -> None:
-        each = -(-self.count // self.nodes)
+        first = node * self.ranks_per_node
+        ranks = range(first, min(first + self.ranks_per_node, self.count))
         children = {
             self.rank_name(rank): ([*self.command, str(rank), str(local)], self.environment)
-            for local, rank in enumerate(range(self.count)[node * each :][:each])
+            for local, rank in enumerate(ranks)
         }
         supervise(children, folder, self.place)

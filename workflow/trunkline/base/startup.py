@@ -18,7 +18,7 @@ def large_imports() -> Iterator[None]:
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """While millions of rows are read, the collector would go through them again and again."""
+    """Pause the garbage collector, which would go through millions of rows again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:

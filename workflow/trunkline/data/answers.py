@@ -24,13 +24,19 @@ REWRITES = [
 
 
 def _boxed(text: str) -> str | None:
-    if not (boxes := list(BOX.finditer(text))):
+    """The content of the last box, if it is closed."""
+    boxes = list(BOX.finditer(text))
+    if not boxes:
         return None
-    rest, depth = text[boxes[-1].end() :], 0
+    rest = text[boxes[-1].end() :]
     if not rest.startswith("{"):
         return rest.partition("$")[0]
+    depth = 0
     for at, character in enumerate(rest):
-        depth += (character == "{") - (character == "}")
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
         if not depth:
             return rest[1:at]
     return None
@@ -38,12 +44,14 @@ def _boxed(text: str) -> str | None:
 
 def marked_answer(text: str) -> str | None:
     """The last box, or else what follows the last `####`."""
-    if (boxed := _boxed(text)) is not None or "####" not in text:
+    boxed = _boxed(text)
+    if boxed is not None or "####" not in text:
         return boxed
     return text.rpartition("####")[2].strip().partition("\n")[0]
 
 
 def canonical(answer: str) -> str:
+    """One spelling for all the ways to write an answer. A number becomes a reduced fraction."""
     answer = answer.strip()[:LONGEST]
     for pattern, replacement in REWRITES:
         answer = pattern.sub(replacement, answer)
@@ -54,6 +62,6 @@ def canonical(answer: str) -> str:
 
 
 def is_right(response: str, answer: str) -> bool:
-    """A response that marks no answer is taken at its last number."""
+    """Whether a response gives the answer. If it marks none, its last number counts."""
     given = marked_answer(response) or "".join(NUMBER.findall(response)[-1:])
     return canonical(given) == answer

@@ -19,7 +19,7 @@ def encode(text: str) -> list[int]:
 
 
 def problems(task: Arithmetic, count: int, seed: int, step: int) -> list[Problem]:
-    """Numbers have leading zeros, so all prompts are equally long, and so are all answers."""
+    """A step's sums. With leading zeros, all prompts are equally long, and so are all answers."""
     width = len(str(task.largest))
     operands = (random_bits(2 * count, seed, step) % (task.largest + 1)).reshape(count, 2).tolist()
     return [
@@ -34,13 +34,15 @@ def reward(problem: Problem, response: Sequence[int]) -> float:
 
 
 class Sums:
-    """As `WordProblems`. No token ends a response."""
+    """The task of sums, with the methods of `WordProblems`. No token ends a response."""
 
     eos: int | None = None
-    vocab_size, too_long = len(ALPHABET), 0
+    vocab_size = len(ALPHABET)
+    too_long = 0
 
     def __init__(self, task: Arithmetic) -> None:
-        self.task, self.prompt_length = task, 2 * len(str(task.largest)) + 2
+        self.task = task
+        self.prompt_length = 2 * len(str(task.largest)) + 2
 
     def posed(self, count: int, seed: int, step: int) -> list[tuple[list[int], Any]]:
         return [(problem.prompt, problem) for problem in problems(self.task, count, seed, step)]

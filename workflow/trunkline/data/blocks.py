@@ -1,25 +1,27 @@
 """A block is the text of one shard, in its final order."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 BLOCK_BYTES = 16 * 2**20
+# A place in a source, under keys that the source chooses. It is stored as JSON.
+Cursor = dict[str, int]
 
 
 class Block(NamedTuple):
-    """No validation document comes after a training one, in this block or a later one."""
+    """One shard's documents. Over all blocks, those that validate come before those that train."""
 
     validation: list[str]
     train: list[str]
-    # Where the next block starts, as JSON.
-    cursor: dict[str, Any]
+    # Where the next block starts.
+    cursor: Cursor
     last: bool
 
 
-def first_training_text(blocks: Iterable[Block], size: int) -> Iterator[str]:
-    """Whole documents, until they come to `size` bytes."""
-    for block in blocks:
-        for text in block.train:
-            yield text
-            if (size := size - len(text.encode())) <= 0:
-                return
+def up_to_bytes(texts: Iterable[str], size: int) -> Iterator[str]:
+    """The first texts, each whole, until they come to `size` bytes."""
+    for text in texts:
+        yield text
+        size -= len(text.encode())
+        if size <= 0:
+            return

@@ -8,6 +8,7 @@ import numpy as np
 
 from trunkline.base.errors import InputError
 from trunkline.base.progress import Progress
+from trunkline.data.blocks import up_to_bytes
 from trunkline.data.conversations import TEXT, Conversation, Turn, conversations, from_rows
 from trunkline.data.dataset_rows import dataset_rows
 from trunkline.data.documents import check_unchanged
@@ -24,9 +25,12 @@ MARK = "\ufdd0\ufdd1"
 
 
 def _shuffled(job: DataJob) -> list[Conversation]:
-    """By content, so that neither the order nor a choice of `max_rows` depends on the files'."""
-    choice = job.recipe.choice
-    if isinstance(corpus := job.recipe.corpus, Rows):
+    """The conversations in the order of their content keys.
+
+    So neither their order nor the choice of `max_rows` depends on the order in the files.
+    """
+    choice, corpus = job.recipe.choice, job.recipe.corpus
+    if isinstance(corpus, Rows):
         rows = from_rows(dataset_rows(job, corpus), choice)
     else:
         rows = conversations(job.files, choice)
@@ -42,10 +46,7 @@ def write_chat(job: DataJob, folder: Path) -> dict[str, int]:
         raise InputError(f"{job.place}: the corpus is empty: its files hold no conversation")
 
     def sample(size: int) -> Iterator[str]:
-        for _, turns in rows:
-            yield (text := _as_text(turns))
-            if (size := size - len(text.encode())) <= 0:
-                return
+        return up_to_bytes((_as_text(turns) for _, turns in rows), size)
 
     encoder = ensure_tokenizer(job, sample)
     render = _renderer(encoder, isinstance(job.recipe.tokenizer, Pretrained))
@@ -70,34 +71,45 @@ def _as_text(turns: list[Turn]) -> str:
 
 
 def render_text(text: str, encoder: Encoder) -> Rendered:
-    """With the tokenizer's own opening token, if it has one. Every token is marked."""
+    """Plain text, after the tokenizer's opening token if it has one. Every token is marked."""
     ids = encoder.tokenizer.encode(text).ids if text.strip() else []
-    ids += [encoder.eos] * bool(ids and ids[-1] != encoder.eos)
+    if ids and ids[-1] != encoder.eos:
+        ids.append(encoder.eos)
     return ids, [True] * len(ids)
 
 
+def _chat_template(encoder: Encoder, pretrained: bool) -> "_ChatTemplate | None":
+    if not pretrained:
+        return None
+    template = _ChatTemplate(encoder.folder)
+    return template if template.tokenizer.chat_template else None
+
+
 def _renderer(encoder: Encoder, pretrained: bool) -> Callable[[list[Turn], str], Rendered]:
-    if pretrained and (template := _ChatTemplate(encoder.folder)).tokenizer.chat_template:
+    template = _chat_template(encoder, pretrained)
+    if template:
         return template.render
     return lambda turns, place: render_plainly(turns, encoder)
 
 
 def prompt_renderer(encoder: Encoder, pretrained: bool) -> Callable[[str, str], list[int]]:
-    """From a user's words and their place, to the tokens after which the assistant speaks."""
-    if pretrained and (template := _ChatTemplate(encoder.folder)).tokenizer.chat_template:
+    """A function from a user's words and their place to the tokens before the assistant's turn."""
+    template = _chat_template(encoder, pretrained)
+    if template:
         return template.prompt
     (opening,) = encoder.encode(["assistant:\n"])
     return lambda words, _: render_plainly([Turn("user", words)], encoder)[0] + opening
 
 
 def render_plainly(turns: list[Turn], encoder: Encoder) -> Rendered:
-    """For a tokenizer with no template: the role on a line, the content, then EOS."""
+    """Render turns with no template: the role on a line, the content, then EOS."""
     ids: list[int] = []
     mask: list[bool] = []
     for turn in turns:
         role, content = encoder.encode([f"{turn.role}:\n", turn.content])
         ids += [*role, *content, encoder.eos]
-        mask += [False] * len(role) + [turn.role == "assistant"] * (len(content) + 1)
+        spoken = turn.role == "assistant"
+        mask += [False] * len(role) + [spoken] * (len(content) + 1)
     return ids, mask
 
 

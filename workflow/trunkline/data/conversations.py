@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from trunkline.base.errors import InputError
 from trunkline.data.documents import (
     json_list_or_rows,
+    missing_field,
     parquet_rows,
     passages,
     python_source,
@@ -80,8 +81,9 @@ def _read_row(row: dict[str, Any], choice: RowChoice, place: str) -> list[list[T
 
 def _objects(row: dict[str, Any], key: str, fields: str, place: str) -> list[dict[str, Any]]:
     if key not in row:
-        text_of(row, key, place)
-    if not (isinstance(items := row[key], list) and all(isinstance(item, dict) for item in items)):
+        raise missing_field(row, key, place)
+    items = row[key]
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
         raise InputError(f'{place}: "{key}" must be a list of objects with {fields}')
     return items
 
@@ -91,7 +93,8 @@ def _messages(row: dict[str, Any], key: str, place: str) -> list[Turn]:
     for item in _objects(row, key, '"role" and "content"', place):
         speaker, words = ("from", "value") if "from" in item else ("role", "content")
         role = text_of(item, speaker, place).strip().lower()
-        if (role := SHAREGPT_ROLES.get(role, role)) not in ROLES:
+        role = SHAREGPT_ROLES.get(role, role)
+        if role not in ROLES:
             raise InputError(f'{place}: unknown role "{role}". Use {", ".join(ROLES)}.')
         if item.get("tool_calls"):
             raise InputError(f'{place}: "tool_calls" are not read. Write them into "content".')
@@ -112,16 +115,19 @@ def _side(row: dict[str, Any], key: str, role: str, place: str) -> list[Turn]:
 
 
 def _instances(row: dict[str, Any], place: str) -> Iterator[list[Turn]]:
-    """Alpaca's rows have one input and output, and Self-Instruct's a list of them."""
-    instruction, listed = text_of(row, "instruction", place), row.get("instances") is not None
-    for case in _objects(row, "instances", '"input" and "output"', place) if listed else [row]:
+    """An instruction's conversations. Alpaca's rows have one, and Self-Instruct's a list."""
+    instruction = text_of(row, "instruction", place)
+    cases = [row]
+    if row.get("instances") is not None:
+        cases = _objects(row, "instances", '"input" and "output"', place)
+    for case in cases:
         given = [text_of(case, key, place) for key in ("input", "context") if case.get(key)]
         answer = text_of(case, "response" if "response" in case else "output", place)
         yield [Turn("user", "\n\n".join([instruction, *given])), Turn("assistant", answer)]
 
 
 def _functions(path: Path) -> Iterator[list[Turn]]:
-    """A docstring is the request, and its function without it is the answer."""
+    """A conversation for each function: its docstring asks, and the rest of it answers."""
     source = python_source(path)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -133,11 +139,11 @@ def _functions(path: Path) -> Iterator[list[Turn]]:
     for node in nodes + methods:
         if not isinstance(node, ast.FunctionDef) or len(node.body) < 2:
             continue
-        if docstring := ast.get_docstring(node):
-            head = lines[node.lineno - 1 : node.body[0].lineno - 1]
-            body = lines[node.body[0].end_lineno : node.end_lineno]
-            request = docstring.encode(errors="replace").decode()
-            yield [
-                Turn("user", request),
-                Turn("assistant", textwrap.dedent("\n".join(head + body))),
-            ]
+        docstring = ast.get_docstring(node)
+        if not docstring:
+            continue
+        head = lines[node.lineno - 1 : node.body[0].lineno - 1]
+        body = lines[node.body[0].end_lineno : node.end_lineno]
+        request = docstring.encode(errors="replace").decode()
+        answer = textwrap.dedent("\n".join(head + body))
+        yield [Turn("user", request), Turn("assistant", answer)]

@@ -26,14 +26,17 @@ def _streamed(job: DataJob, corpus: Rows) -> Iterator[dict[str, Any]]:
 
 
 def fetch_rows(job: DataJob, corpus: Rows) -> None:
-    """All that a job with no network needs."""
-    if isinstance(tokenizer := job.recipe.tokenizer, HubSource):
+    """Fetch the rows and the tokenizer, so that a job with no network can prepare them."""
+    tokenizer = job.recipe.tokenizer
+    if isinstance(tokenizer, HubSource):
         fetch_tokenizer(Store(job.store), tokenizer, job.place)
-    if not (path := fetched_path(job)).is_dir():
-        with new_entry(path) as folder, (folder / FILE).open("w") as file:
+    path = fetched_path(job)
+    if path.is_dir():
+        return
+    with new_entry(path) as folder, (folder / FILE).open("w") as file:
+        for row in _streamed(job, corpus):
             # A field that JSON cannot hold, such as an image, is none that we read.
-            rows = (json.dumps(row, default=lambda _: None) for row in _streamed(job, corpus))
-            file.writelines(f"{row}\n" for row in rows)
+            file.write(json.dumps(row, default=lambda _: None) + "\n")
 
 
 def _fetched(path: Path) -> Iterator[dict[str, Any]]:
@@ -43,6 +46,8 @@ def _fetched(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def dataset_rows(job: DataJob, corpus: Rows) -> Iterator[tuple[str, dict[str, Any]]]:
-    rows = _fetched(path) if (path := fetched_path(job)).is_dir() else _streamed(job, corpus)
+    """Each row, with its place for a message."""
+    path = fetched_path(job)
+    rows = _fetched(path) if path.is_dir() else _streamed(job, corpus)
     for number, row in enumerate(rows, 1):
         yield f"{job.place}: {job.folder or corpus.hub}: row {number} of {corpus.split}", row

@@ -28,6 +28,7 @@ NEXT_VALUE = re.compile(r"[^\s,]")
 
 @contextmanager
 def _decoding(path: Path) -> Iterator[None]:
+    """Name the line that is no text, or the archive that is damaged."""
     try:
         yield
     except UnicodeError:
@@ -72,36 +73,45 @@ def json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def json_list_or_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """As `json_rows`, and also from a file that is one list of objects, which is read whole."""
-    name = short_path(path)
+    """Each object of a JSONL file, or of a file that is one list, which is read whole."""
     with _decoding(path), open_text(path) as file:
-        text = start + file.read() if (start := file.read(4096)).lstrip().startswith("[") else ""
-    if not text:
-        yield from json_rows(path)
-        return
+        start = file.read(4096)
+        whole_list = start + file.read() if start.lstrip().startswith("[") else None
+    return json_rows(path) if whole_list is None else _listed_rows(whole_list, short_path(path))
+
+
+def _listed_rows(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object of a JSON list, with the line on which it starts."""
     decoder = json.JSONDecoder(strict=False)
     try:
         rows = decoder.decode(text)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "too deep or too long")
-        raise InputError(
-            f"{name}: line {getattr(error, 'lineno', 1)}: not JSON ({cause})"
-        ) from None
-    line, start_at, end = 1, 0, text.index("[") + 1
+        line = getattr(error, "lineno", 1)
+        raise InputError(f"{name}: line {line}: not JSON ({cause})") from None
+    line, start = 1, 0
+    end = text.index("[") + 1
     for row in rows:
         found = NEXT_VALUE.search(text, end)
         assert found
-        line, start_at = line + text.count("\n", start_at, found.start()), found.start()
+        line += text.count("\n", start, found.start())
+        start = found.start()
         if not isinstance(row, dict):
             raise InputError(f"{name}: line {line}: each item of the list must be a JSON object")
         yield f"{name}: line {line}", row
-        end = decoder.raw_decode(text, start_at)[1]
+        end = decoder.raw_decode(text, start)[1]
+
+
+def missing_field(row: dict[str, Any], key: str, place: str) -> InputError:
+    return InputError(f'{place}: no field "{key}". It has: {", ".join(row) or "none"}.')
 
 
 def text_of(row: dict[str, Any], key: str, place: str) -> str:
+    """A row's field, which must be text."""
     if key not in row:
-        raise InputError(f'{place}: no field "{key}". It has: {", ".join(row) or "none"}.')
-    if not isinstance(text := row[key], str):
+        raise missing_field(row, key, place)
+    text = row[key]
+    if not isinstance(text, str):
         raise InputError(
             f'{place}: "{key}" must be text, not {json.dumps(text, default=repr)[:40]}'
         )
@@ -117,15 +127,18 @@ def python_source(path: Path) -> str:
 
 def passages(path: Path) -> Iterator[str]:
     with _decoding(path), open_text(path) as file:
-        # A passage runs on to the end of its line, unless that line is as long again.
-        while passage := file.read(PASSAGE_CHARACTERS) + file.readline(PASSAGE_CHARACTERS):
+        while True:
+            # A passage runs on to the end of its line, unless that line is as long again.
+            passage = file.read(PASSAGE_CHARACTERS) + file.readline(PASSAGE_CHARACTERS)
+            if not passage:
+                return
             if "\0" in passage:
                 raise InputError(f"{short_path(path)}: holds zero bytes, so it is not UTF-8 text")
             yield passage.strip("\n")
 
 
 def parquet_rows(path: Path, field: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """With one column, or with all."""
+    """Each row with its place for a message. With `field`, only that column is read."""
     name = short_path(path)
     arrow, parquet = (optional(module, "data", name) for module in ("pyarrow", "pyarrow.parquet"))
     try:
@@ -162,7 +175,7 @@ def _digest_at(path: Path, *when: int) -> str:
 
 
 def check_unchanged(files: Sequence[KnownFile]) -> None:
-    """New text must never be stored under the identity of the old."""
+    """Refuse a file that changed since planning, or new text would get the identity of the old."""
     for file in files:
         now = stamp(file.path) if file.path.is_file() else None
         if not now or (now != file.stamp and _digest_at(file.path, *now) != file.sha256):

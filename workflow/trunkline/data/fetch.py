@@ -16,7 +16,7 @@ MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
 
 
 def fetch(job: FetchJob) -> None:
-    """A tokenizer goes into the store, and a model into the Hub client's own cache."""
+    """Fetch a tokenizer into the store, or a model into the Hub client's cache."""
     store, source = Store(job.store), job.source
     if not job.weights:
         fetch_tokenizer(store, source, job.place)
@@ -29,7 +29,8 @@ def fetch(job: FetchJob) -> None:
     except Exception as error:  # The client's network errors share no class across its versions.
         cause = first_line(error)
         raise InfrastructureError(f"{job.place}: cannot fetch {source.hub}: {cause}") from None
-    if not (files := list(Path(folder).glob("model*.safetensors"))):
+    files = list(Path(folder).glob("model*.safetensors"))
+    if not files:
         raise InputError(f"{job.place}: {source.hub} has no weights in the safetensors format")
     config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
     # A bound, for the jobs' memory: two bytes is the least that a weight takes.

@@ -16,5 +16,5 @@ def permutation(count: int, *key: int) -> NDArray[np.intp]:
 
 
 def content_key(text: str) -> int:
-    """Sorting by this shuffles documents, whatever their first order, and puts copies together."""
+    """A document's hash. Sorting by it shuffles any first order alike, and puts copies together."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])

@@ -1,6 +1,7 @@
 """The job that turns a corpus into tokens in the store."""
 
 import shutil
+from pathlib import Path
 
 from trunkline.base.errors import InputError
 from trunkline.base.progress import Progress, say
@@ -27,6 +28,7 @@ TELLING_TOKENS = 64
 
 
 def _scan(file: TokenFile, vocab_size: int, place: str) -> None:
+    """Refuse a file whose numbers cannot be tokens of this vocabulary."""
     for first in range(0, file.count, SCAN_TOKENS):
         # Mapped anew each time, so that what has been read does not stay resident.
         tokens = Stream([file_part(file)]).read(first, min(SCAN_TOKENS, file.count - first))
@@ -50,38 +52,59 @@ def _check_tokens(job: DataJob) -> dict[str, int]:
         _scan(file, job.vocab_size, job.place)
         progress.report(done)
     check_unchanged(files)
-    counts = {f"{k}_tokens": sum(file.count for file in v) for k, v in job.token_files.items()}
-    return {"vocab_size": job.vocab_size, **counts}
+    counts = {"vocab_size": job.vocab_size}
+    for split, parts in job.token_files.items():
+        counts[f"{split}_tokens"] = sum(part.count for part in parts)
+    return counts
 
 
-def prepare(job: DataJob) -> None:
-    """The caller holds the job's lock."""
-    store, identity = Store(job.store), job.recipe.identity
-    if job.fetch:
-        with store.lock(identity):
-            if job.satisfied_by(prepared_meta(store, identity)):
-                return
-            if isinstance(corpus := job.recipe.corpus, Rows):
-                fetch_rows(job, corpus)
-            else:
-                Sharding(job).fetch()
-        return
-    data = store.data_path(identity)
+def _fetch(job: DataJob, store: Store) -> None:
+    """Fetch what a later job, which may have no network, will tokenize."""
+    identity, corpus = job.recipe.identity, job.recipe.corpus
+    with store.lock(identity):
+        if job.satisfied_by(prepared_meta(store, identity)):
+            return
+        if isinstance(corpus, Rows):
+            fetch_rows(job, corpus)
+        else:
+            Sharding(job).fetch()
+
+
+def _clear_damage(data: Path) -> None:
     for path in data.glob(f"{SCRATCH}*"):
         shutil.rmtree(path, ignore_errors=True)
     for path, _ in damaged_shards(data):
         remove_entry(path)
+
+
+def _write_only_shard(job: DataJob, data: Path) -> None:
+    """Prepare data that never grows: a user's tokens, problems or conversations."""
+    with new_entry(shard_path(data, 0)) as folder:
+        if job.token_files:
+            counts = _check_tokens(job)
+        elif job.recipe.kind == "problems":
+            counts = write_problems(job, folder)
+        else:
+            counts = write_chat(job, folder)
+        check_unchanged(job.files)
+        seal_shard(job, folder, last=True, **counts)
+    remove_entry(fetched_path(job))
+
+
+def prepare(job: DataJob) -> None:
+    """Put a job's data into the store, unless it is there. The caller holds the job's lock."""
+    store, identity = Store(job.store), job.recipe.identity
+    if job.fetch:
+        _fetch(job, store)
+        return
+    data = store.data_path(identity)
+    _clear_damage(data)
     if job.satisfied_by(prepared_meta(store, identity)):
         say("it was there already")
     elif job.recipe.kind == "stream" and not job.token_files:
         Sharding(job).tokenize()
     else:
-        with new_entry(shard_path(data, 0)) as folder:
-            write = write_problems if job.recipe.kind == "problems" else write_chat
-            counts = _check_tokens(job) if job.token_files else write(job, folder)
-            check_unchanged(job.files)
-            seal_shard(job, folder, last=True, **counts)
-        remove_entry(fetched_path(job))
+        _write_only_shard(job, data)
     _, meta = require_prepared(store, identity)
     job.check(meta)
     say(f"ready: {meta['train_tokens']:,} training tokens")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trunkline.base.errors import InputError
 from trunkline.base.progress import say
@@ -26,8 +26,15 @@ REQUEST = "\nReason step by step, and put the final answer in \\boxed{}."
 BARE_WORDS = 8
 
 
+class WordProblem(NamedTuple):
+    question: str
+    answer: str
+    place: str
+
+
 def _rows(job: DataJob) -> Iterator[tuple[str, dict[str, Any]]]:
-    if isinstance(corpus := job.recipe.corpus, Rows):
+    corpus = job.recipe.corpus
+    if isinstance(corpus, Rows):
         yield from dataset_rows(job, corpus)
         return
     for file in job.files:
@@ -36,15 +43,17 @@ def _rows(job: DataJob) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from (parquet_rows if file.format == "parquet" else json_list_or_rows)(file.path)
 
 
+def _field(row: dict[str, Any], named: str | None, usual: Sequence[str]) -> str:
+    """The field that the study names, or else the first of the usual ones that the row has."""
+    return named or next((name for name in usual if row.get(name) is not None), usual[0])
+
+
 def read_problem(row: dict[str, Any], choice: RowChoice, place: str) -> tuple[str, str]:
-    asked, solved = (
-        given or next((name for name in usual if row.get(name) is not None), usual[0])
-        for given, usual in ((choice.prompt_field, QUESTIONS), (choice.completion_field, ANSWERS))
-    )
-    question = text_of(row, asked, place)
-    text = (
-        str(row[solved]) if type(row.get(solved)) in (int, float) else text_of(row, solved, place)
-    )
+    """A row's question, and its final answer in the canonical spelling."""
+    question = text_of(row, _field(row, choice.prompt_field, QUESTIONS), place)
+    solved = _field(row, choice.completion_field, ANSWERS)
+    is_number = type(row.get(solved)) in (int, float)
+    text = str(row[solved]) if is_number else text_of(row, solved, place)
     answer = marked_answer(text)
     if answer is None and (len(text.split()) > BARE_WORDS or len(text) > LONGEST):
         raise InputError(f'{place}: "{solved}" marks no final answer with #### or \\boxed{{}}')
@@ -53,15 +62,15 @@ def read_problem(row: dict[str, Any], choice: RowChoice, place: str) -> tuple[st
 
 def write_problems(job: DataJob, folder: Path) -> dict[str, int]:
     choice = job.recipe.choice
-    read = [(*read_problem(row, choice, place), place) for place, row in _rows(job)]
+    read = [WordProblem(*read_problem(row, choice, place), place) for place, row in _rows(job)]
     # MATH has a few empty boxes, which an empty response would match.
-    rows = [row for row in read if row[0].strip() and row[1]]
+    rows = [row for row in read if row.question.strip() and row.answer]
     if not rows:
         raise InputError(f"{job.place}: it has no problem with a question and an answer")
     if len(rows) < len(read):
         say(f"left out {len(read) - len(rows):,} of {len(read):,} problems: a field is empty")
-    rows = sorted(rows, key=lambda row: (content_key(row[0]), row[1]))[: choice.max_rows]
-    encoder = ensure_tokenizer(job, lambda _: (row[0] for row in rows))
+    rows = sorted(rows, key=lambda row: (content_key(row.question), row.answer))[: choice.max_rows]
+    encoder = ensure_tokenizer(job, lambda _: (row.question for row in rows))
     render = prompt_renderer(encoder, isinstance(job.recipe.tokenizer, Pretrained))
     problems = [(render(question + REQUEST, place), answer) for question, answer, place in rows]
     (folder / FILE).write_text(json.dumps(problems))
@@ -70,6 +79,8 @@ def write_problems(job: DataJob, folder: Path) -> dict[str, int]:
 
 
 class WordProblems:
+    """The GRPO task of prepared problems, without those whose prompts are too long."""
+
     def __init__(self, store: Store, data: DataRecipe, prompt_length: int, place: str) -> None:
         assert data.tokenizer
         folder, _ = require_prepared(store, data.identity)
@@ -87,8 +98,10 @@ class WordProblems:
         self.eos: int | None = self.encoder.eos
 
     def posed(self, count: int, seed: int, step: int) -> list[tuple[list[int], Any]]:
+        """A step's prompts, each with its answer. Each epoch has an order of its own."""
         places = [divmod(at, len(self.problems)) for at in range(step * count, (step + 1) * count)]
-        orders = {n: permutation(len(self.problems), seed, n) for n in {n for n, _ in places}}
+        epochs = {epoch for epoch, _ in places}
+        orders = {epoch: permutation(len(self.problems), seed, epoch) for epoch in epochs}
         return [self.problems[orders[epoch][within]] for epoch, within in places]
 
     def reward(self, answer: Any, response: Sequence[int]) -> float:

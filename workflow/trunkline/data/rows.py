@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ IGNORED = -100
 
 
 class Arrays(NamedTuple):
-    """Each is [rows, length]. Targets are already shifted, and positions restart per document."""
+    """A batch, as [rows, length]. Targets are already shifted, and positions restart per text."""
 
     inputs: NDArray[np.int64]
     targets: NDArray[np.int64]
@@ -26,7 +27,7 @@ class Arrays(NamedTuple):
 
 
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Best fit decreasing: the longest item first, into the fullest bin that takes it."""
+    """Put items into bins by best fit: the longest first, into the fullest bin that takes it."""
     bins: list[list[int]] = []
     room: list[tuple[int, int]] = []
     for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
@@ -43,6 +44,8 @@ def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 class ChatRows:
+    """The rows of a fine-tune. A row is a list of spans of the tokens, several if it is packed."""
+
     def __init__(self, folder: Path, max_length: int, packing: bool, seed: int) -> None:
         dtype = token_type(read_json(folder, "meta.json")["vocab_size"])
         self.tokens = np.memmap(folder / "tokens.bin", dtype=dtype, mode="r")
@@ -55,9 +58,12 @@ class ChatRows:
             text = first < end and self.mask[first]
             starts = range(first, end - 1, max_length - 1) if text else [first]
             spans = (slice(start, min(end, start + max_length)) for start in starts)
-            kept += (taught := [span for span in spans if self.mask[span][1:].any()])
-            self.counts["cut"] += not text and end - first > max_length
-            self.counts["without_targets"] += not taught
+            taught = [span for span in spans if self.mask[span][1:].any()]
+            kept += taught
+            if not text and end - first > max_length:
+                self.counts["cut"] += 1
+            if not taught:
+                self.counts["without_targets"] += 1
         if packing:
             bins = pack([span.stop - span.start for span in kept], max_length)
             self.rows = [[kept[item] for item in items] for items in bins]
@@ -80,9 +86,12 @@ class ChatRows:
         return [sum(span.stop - span.start for span in row) for row in rows]
 
     def take(self, position: int, count: int, multiple: int = 1) -> Arrays:
-        """Padding is on the right, where a causal model never looks, and masked by position."""
+        """A batch of rows from this position on, padded to a multiple of `multiple`.
+
+        Padding is on the right, where a causal model never looks, and masked by position.
+        """
         rows = [self._row_at(position + offset) for offset in range(count)]
-        length = -(-max(self.lengths(position, count)) // multiple) * multiple
+        length = math.ceil(max(self.lengths(position, count)) / multiple) * multiple
         inputs, positions = np.zeros((2, count, length), np.int64)
         targets = np.full((count, length), IGNORED, np.int64)
         for number, row in enumerate(rows):
@@ -99,7 +108,7 @@ class ChatRows:
 
 
 class FullRows:
-    """The most that rows of a length can ask of memory: no padding, and a target everywhere."""
+    """Random rows that ask the most of memory for their length: no padding, and all targets."""
 
     def __init__(self, length: int, vocab_size: int) -> None:
         self.length, self.vocab_size = length, vocab_size

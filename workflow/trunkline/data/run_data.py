@@ -2,7 +2,7 @@
 
 from trunkline.base.errors import InputError
 from trunkline.data.documents import check_unchanged
-from trunkline.data.stream import Samples, Stream, file_part
+from trunkline.data.stream import Samples, Split, Stream, file_part
 from trunkline.spec.jobs import PretrainJob, samples_to_prepare
 from trunkline.store.prepared import require_prepared
 from trunkline.store.store import Store
@@ -10,7 +10,8 @@ from trunkline.store.store import Store
 
 class RunData:
     def __init__(self, job: PretrainJob) -> None:
-        self.job, recipe, files = job, job.recipe, job.token_files
+        self.job = job
+        recipe = job.recipe
         context = recipe.model.context
         needed = samples_to_prepare(recipe.tokens // context) * context + 1
         self.path, self.meta = require_prepared(Store(job.store), recipe.data.identity, needed)
@@ -20,23 +21,23 @@ class RunData:
                 f"and the recipe says {recipe.vocab_size}"
             )
         self.check_files()
-        train, self.held_out = (
-            Stream(list(map(file_part, files[name])))
-            if files
-            else Stream.prepared(self.path, self.meta, name)
-            for name in ("train", "validation")
-        )
-        self.samples = Samples(train, context, recipe.seed)
+        self.held_out = self._stream("validation")
+        self.samples = Samples(self._stream("train"), context, recipe.seed)
         if not self.samples.count:
             raise InputError(f"{job.place}.data: the corpus is too small to fill one context")
         self.validation_targets = min(len(self.held_out) - 1, recipe.evaluation_tokens or 2**63)
 
+    def _stream(self, split: Split) -> Stream:
+        if self.job.token_files:
+            return Stream([file_part(file) for file in self.job.token_files[split]])
+        return Stream.prepared(self.path, self.meta, split)
+
     def check_files(self) -> None:
-        """A user's tokens are read in place, so they are checked before anything is stored."""
+        """Check a user's tokens, which are read in place, before anything is stored."""
         check_unchanged([file for files in self.job.token_files.values() for file in files])
 
     def counts(self, start: int) -> dict[str, float | None]:
-        """For the result of a job that took over at this step."""
+        """What a result says of its data, for a job that took over at step `start`."""
         recipe = self.job.recipe
         passes = recipe.rates.steps * recipe.batch_size / self.samples.count
         return {

@@ -11,7 +11,7 @@ import numpy as np
 from trunkline.base.deadline import time_is_up
 from trunkline.base.errors import OutOfTimeError
 from trunkline.base.progress import Progress
-from trunkline.data.blocks import Block, first_training_text
+from trunkline.data.blocks import Block, up_to_bytes
 from trunkline.data.dataset import Streamed
 from trunkline.data.shuffle import Shuffled
 from trunkline.data.stream import token_type
@@ -35,49 +35,56 @@ FETCH_SAMPLE, FETCH_MARGIN = 50, 1.1
 
 
 def seal_shard(job: DataJob, folder: Path, **meta: Any) -> None:
+    """Write a shard's `meta.json`. `meta` has the other keys of `ShardMeta`."""
     sizes = {file.name: file.stat().st_size for file in sorted(folder.glob("*.bin"))}
     write_json(folder / "meta.json", {"recipe": job.recipe.plain(), "bytes": sizes, **meta})
 
 
 def _encoded(texts: list[str], encoder: Encoder) -> Iterator[list[int]]:
-    """The tokenizer spreads each bundle over the cores."""
+    """Each text's tokens. Texts go in bundles, which the tokenizer spreads over the cores."""
     first = size = 0
     for end, text in enumerate(texts, 1):
-        if (size := size + len(text)) >= ENCODE_CHARACTERS or end == len(texts):
+        size += len(text)
+        if size >= ENCODE_CHARACTERS or end == len(texts):
             yield from encoder.encode(texts[first:end])
             first, size = end, 0
 
 
 class Sharding:
-    """The caller holds the data's lock."""
+    """Adds shards until the sweep has enough tokens. The caller holds the data's lock."""
 
     def __init__(self, job: DataJob) -> None:
         assert job.demand
-        self.job, self.wanted, self.store = job, job.demand.prepare, Store(job.store)
+        self.job = job
+        self.wanted = job.demand.prepare
+        self.store = Store(job.store)
         self.data = self.store.data_path(job.recipe.identity)
         self.spill = self.data / f"{SCRATCH}spill"
         self.source: Shuffled | Streamed
-        if isinstance(corpus := job.recipe.corpus, Dataset):
+        corpus = job.recipe.corpus
+        if isinstance(corpus, Dataset):
             self.source = Streamed(job, corpus)
         else:
             assert isinstance(corpus, Corpus)
             self.source = Shuffled(job, corpus, self.spill)
-        meta = prepared_meta(self.store, job.recipe.identity) or {"shards": [], "train_tokens": 0}
-        self.number, self.tokens = len(meta["shards"]), meta["train_tokens"]
-        self.cursor = meta["shards"][-1]["cursor"] if meta["shards"] else None
+        meta = prepared_meta(self.store, job.recipe.identity)
+        # The next shard's number, the training tokens before it, and where its text starts.
+        self.number = len(meta["shards"]) if meta else 0
+        self.tokens = meta["train_tokens"] if meta else 0
+        self.cursor = meta["shards"][-1]["cursor"] if meta else None
 
     def _encoder(self) -> Encoder:
-        return ensure_tokenizer(
-            self.job, lambda size: first_training_text(self.source.blocks(None), size)
-        )
+        texts = (text for block in self.source.blocks(None) for text in block.train)
+        return ensure_tokenizer(self.job, lambda size: up_to_bytes(texts, size))
 
     def _fetched_path(self, number: int) -> Path:
         return self.data / f"text-{number:06d}"
 
     def _blocks(self) -> Iterator[Block]:
-        """Those that were fetched, and then the source's."""
+        """The blocks from the next shard's on: those that were fetched, and then the source's."""
         cursor = self.cursor
-        while (path := self._fetched_path(self.number)).is_dir():
+        while self._fetched_path(self.number).is_dir():
+            path = self._fetched_path(self.number)
             try:
                 block = Block(**read_json(path, "block.json"))
             except DamagedEntryError:
@@ -88,12 +95,16 @@ class Sharding:
         yield from self.source.blocks(cursor)
 
     def fetch(self) -> None:
-        encoder, progress = self._encoder(), Progress("tokens fetched", self.wanted, self.tokens)
+        """Store blocks of text, until a sample says that they hold enough tokens."""
+        encoder = self._encoder()
+        progress = Progress("tokens fetched", self.wanted, self.tokens)
         for block in self._blocks():
-            if not (path := self._fetched_path(self.number)).is_dir():
+            path = self._fetched_path(self.number)
+            if not path.is_dir():
                 with new_entry(path) as folder:
                     (folder / "block.json").write_text(json.dumps(block._asdict()))
-            if sample := block.train[::FETCH_SAMPLE]:
+            sample = block.train[::FETCH_SAMPLE]
+            if sample:
                 rate = sum(map(len, _encoded(sample, encoder))) / sum(map(len, sample))
                 self.tokens += int(rate * sum(map(len, block.train)) / FETCH_MARGIN)
             self.number += 1
@@ -102,8 +113,9 @@ class Sharding:
                 return
 
     def _write(self, block: Block, encoder: Encoder) -> None:
-        """Each document is followed by one EOS."""
-        dtype, counts = token_type(encoder.vocab_size), {}
+        """Store a block as the next shard, with one EOS after each document."""
+        dtype = token_type(encoder.vocab_size)
+        counts = {}
         with new_entry(shard_path(self.data, self.number)) as folder:
             for name, texts in (("train", block.train), ("validation", block.validation)):
                 with (folder / f"{name}.bin").open("wb") as file:
@@ -113,7 +125,8 @@ class Sharding:
             ends = {"cursor": block.cursor, "last": block.last, "vocab_size": encoder.vocab_size}
             seal_shard(self.job, folder, **counts, **ends)
         remove_entry(self._fetched_path(self.number))
-        self.number, self.tokens = self.number + 1, self.tokens + counts["train_tokens"]
+        self.number += 1
+        self.tokens += counts["train_tokens"]
 
     def tokenize(self) -> None:
         progress = Progress("tokens", self.wanted, self.tokens)

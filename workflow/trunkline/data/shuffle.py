@@ -18,12 +18,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from trunkline.base.errors import InputError
-from trunkline.base.processes import child_process, module_command, supervise
+from trunkline.base.processes import Child, child_process, module_command, supervise
 from trunkline.base.progress import Progress, say
-from trunkline.data.blocks import BLOCK_BYTES, Block
+from trunkline.data.blocks import BLOCK_BYTES, Block, Cursor
 from trunkline.data.documents import check_unchanged, documents
 from trunkline.data.order import content_key
 from trunkline.spec.jobs import BYTES_PER_TOKEN, DataJob, read_job, write_job
@@ -37,10 +37,21 @@ MOST_BUCKETS = 4096
 MARGIN = 2
 
 
-def _spill(job: DataJob, folder: Path, reader: int, order: dict[str, int]) -> None:
+class Pass(NamedTuple):
+    """Which keys one pass spills, and among how many readers the files are divided."""
+
+    first: int
+    # How many keys a bucket spans.
+    width: int
+    buckets: int
+    readers: int
+
+
+def _spill(job: DataJob, folder: Path, reader: int, order: Pass) -> None:
+    """Append the wanted documents of one reader's files to their buckets, and count its bytes."""
     corpus = job.recipe.corpus
     assert isinstance(corpus, Corpus)
-    files = sorted(job.files, key=lambda file: -file.size)[reader :: order["readers"]]
+    files = sorted(job.files, key=lambda file: -file.size)[reader :: order.readers]
     waiting: dict[int, bytearray] = defaultdict(bytearray)
     held = total = 0
 
@@ -55,9 +66,11 @@ def _spill(job: DataJob, folder: Path, reader: int, order: dict[str, int]) -> No
         for text in documents([source], corpus.text_field):
             key, encoded = content_key(text), text.encode()
             total += len(encoded)
-            if 0 <= (bucket := (key - order["first"]) // order["width"]) < order["buckets"]:
+            bucket = (key - order.first) // order.width
+            if 0 <= bucket < order.buckets:
                 waiting[bucket] += RECORD.pack(key, len(encoded)) + encoded
-                if (held := held + len(encoded)) > BUFFER_BYTES:
+                held += len(encoded)
+                if held > BUFFER_BYTES:
                     held = 0
                     flush()
             if not reader and progress.due(done):
@@ -66,7 +79,17 @@ def _spill(job: DataJob, folder: Path, reader: int, order: dict[str, int]) -> No
     (folder / f"total.{reader}").write_text(str(total))
 
 
+def _spilled_records(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each document of a bucket's file, after its key."""
+    with path.open("rb") as file:
+        while file.peek(1):
+            key, size = RECORD.unpack(file.read(RECORD.size))
+            yield key, file.read(size)
+
+
 class Shuffled:
+    """The blocks of local files. A block is one bucket."""
+
     def __init__(self, job: DataJob, corpus: Corpus, folder: Path) -> None:
         self.job, self.corpus, self.folder = job, corpus, folder
         size = sum(file.text_bytes for file in job.files)
@@ -82,15 +105,17 @@ class Shuffled:
         buckets = min(MOST_BUCKETS, math.ceil(self.wanted / BLOCK_BYTES) + 1)
         cores = int(os.environ.get("RAYON_NUM_THREADS") or os.cpu_count() or 1)
         readers = max(1, min(cores, len(self.job.files), KEYS // self.width))
-        order = {"first": first, "width": self.width, "buckets": buckets, "readers": readers}
+        order = Pass(first, self.width, buckets, readers)
         say(f"reading {len(self.job.files):,} file(s) in {readers} process(es)")
         if readers == 1:
             _spill(self.job, self.folder, 0, order)
         else:
             write_job(self.folder / "job.json", self.job)
-            (self.folder / "order.json").write_text(json.dumps(order))
-            commands = (module_command(__name__, self.folder, n) for n in range(readers))
-            children = {f"reader {n}": (command, {}) for n, command in enumerate(commands)}  # type: ignore[var-annotated]
+            (self.folder / "order.json").write_text(json.dumps(order._asdict()))
+            children: dict[str, Child] = {
+                f"reader {number}": (module_command(__name__, self.folder, number), {})
+                for number in range(readers)
+            }
             supervise(children, self.folder, self.job.place)
         check_unchanged(self.job.files)
         self.total = sum(int(path.read_text()) for path in self.folder.glob("total.*"))
@@ -103,13 +128,11 @@ class Shuffled:
             self._read_pass(first)
         records = []
         for path in self.folder.glob(f"{self.spilled.index(first)}.*"):
-            with path.open("rb") as file:
-                while header := file.read(RECORD.size):
-                    key, size = RECORD.unpack(header)
-                    records.append((key, file.read(size)))
+            records += _spilled_records(path)
         return sorted(records)
 
     def _block(self, first: int, passed: int) -> Block:
+        """The block that starts at the key `first`, after `passed` bytes of text."""
         validation: list[str] = []
         train: list[str] = []
         for _, copies in itertools.groupby(self._bucket(first), key=lambda record: record[0]):
@@ -126,11 +149,14 @@ class Shuffled:
         cursor = {"key": first + self.width, "passed": passed}
         return Block(validation, train, cursor, passed == self.total)
 
-    def blocks(self, cursor: dict[str, Any] | None) -> Iterator[Block]:
-        cursor, last = cursor or {"key": 0, "passed": 0}, False
+    def blocks(self, cursor: Cursor | None) -> Iterator[Block]:
+        cursor = cursor or {"key": 0, "passed": 0}
+        last = False
         while not last:
-            yield (block := self._block(cursor["key"], cursor["passed"]))
+            block = self._block(cursor["key"], cursor["passed"])
+            yield block
             cursor, last = block.cursor, block.last
+            # Before the next is read, so that there is one block in memory and not two.
             del block
 
 
@@ -138,7 +164,8 @@ def main(folder: Path, reader: int) -> None:
     with child_process(folder):
         job = read_job(folder / "job.json")
         assert isinstance(job, DataJob)
-        _spill(job, folder, reader, json.loads((folder / "order.json").read_text()))
+        order = Pass(**json.loads((folder / "order.json").read_text()))
+        _spill(job, folder, reader, order)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from trunkline.spec.schedule import GROUP_SAMPLES
 # A user's trainer imports this module, in an interpreter that may have nothing but NumPy.
 if TYPE_CHECKING:
     from trunkline.spec.jobs import TokenFile
+    from trunkline.store.prepared import PreparedMeta
+
+Split = Literal["train", "validation"]
 
 # Each map holds a file open.
 OPEN_FILES = 128
@@ -26,6 +29,8 @@ def token_type(vocab_size: int) -> np.dtype[np.unsignedinteger]:
 
 
 class Part(NamedTuple):
+    """The tokens in one file, from the byte `offset` on."""
+
     path: Path
     dtype: np.dtype[Any]
     offset: int
@@ -51,17 +56,22 @@ class Stream:
         self._mapped = mapped
 
     @classmethod
-    def prepared(cls, data: Path, meta: dict[str, Any], name: str) -> "Stream":
+    def prepared(cls, data: Path, meta: "PreparedMeta", split: Split) -> "Stream":
+        """One split of the shards in the store."""
         from trunkline.store.prepared import shard_path
 
         dtype = token_type(meta["vocab_size"])
-        counts = enumerate(shard[f"{name}_tokens"] for shard in meta["shards"])
-        return cls([Part(shard_path(data, n) / f"{name}.bin", dtype, 0, c) for n, c in counts])
+        parts = []
+        for number, shard in enumerate(meta["shards"]):
+            tokens = shard["train_tokens"] if split == "train" else shard["validation_tokens"]
+            parts.append(Part(shard_path(data, number) / f"{split}.bin", dtype, 0, tokens))
+        return cls(parts)
 
     def __len__(self) -> int:
         return self.starts[-1]
 
     def rows(self, starts: Sequence[int], length: int) -> NDArray[np.int64]:
+        """[starts, length]: the tokens from each start on, across the ends of files."""
         found = np.empty((len(starts), length), np.int64)
         for row, start in zip(found, starts, strict=True):
             number, filled = bisect.bisect_right(self.starts, start) - 1, 0

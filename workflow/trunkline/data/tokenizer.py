@@ -21,6 +21,8 @@ EOS = "<|endoftext|>"
 
 
 class Encoder:
+    """A tokenizer from the store."""
+
     def __init__(self, folder: Path) -> None:
         check_entry(folder)
         self.folder = folder
@@ -38,7 +40,10 @@ class Encoder:
 
 
 def _stored(store: Store, spec: Recipe, make: Callable[[Path], int]) -> Encoder:
-    """`make` fills a folder, and returns the id of the end-of-text token."""
+    """A stored tokenizer, which is made first if it is missing.
+
+    `make` fills a folder, and returns the id of the end-of-text token.
+    """
     path = store.tokenizer_path(spec.identity)
     with store.lock(spec.identity):
         if not path.is_dir():
@@ -48,13 +53,13 @@ def _stored(store: Store, spec: Recipe, make: Callable[[Path], int]) -> Encoder:
 
 
 def fetch_tokenizer(
-    store: Store, spec: Pretrained, place: str, own: Folder | None = None
+    store: Store, spec: Pretrained, place: str, local: Folder | None = None
 ) -> Encoder:
-    return _stored(store, spec, lambda folder: _fetch(spec, own, folder, place))
+    return _stored(store, spec, lambda folder: _fetch(spec, local, folder, place))
 
 
 def ensure_tokenizer(job: DataJob, sample: Callable[[int], Iterable[str]]) -> Encoder:
-    """`sample` gives about the asked number of bytes of training text."""
+    """The job's tokenizer. If it must be trained, `sample` gives about so many bytes of text."""
     store, spec = Store(job.store), job.recipe.tokenizer
     assert spec
     if isinstance(spec, Pretrained):
@@ -80,7 +85,8 @@ def _train(spec: TrainedTokenizer, texts: Iterable[str], folder: Path, place: st
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    if (size := tokenizer.get_vocab_size()) != spec.vocab_size:
+    size = tokenizer.get_vocab_size()
+    if size != spec.vocab_size:
         raise InputError(
             f"{place}: the corpus is too small for a vocabulary of {spec.vocab_size:,}: it gives "
             f'{size:,} tokens. Add text, or lower the tokenizer\'s "vocab_size".'
@@ -89,27 +95,28 @@ def _train(spec: TrainedTokenizer, texts: Iterable[str], folder: Path, place: st
     return int(tokenizer.get_vocab()[EOS])
 
 
-def located(spec: Pretrained, own: Folder | None) -> tuple[str, dict[str, Any]]:
+def located(spec: Pretrained, local: Folder | None) -> tuple[str, dict[str, Any]]:
     """The name and the options for Transformers' `from_pretrained`."""
     if isinstance(spec, HubSource):
         return spec.hub, {"revision": spec.revision, "trust_remote_code": False}
-    assert own
-    check_unchanged(own.files)
-    return str(own.path), {"trust_remote_code": False}
+    assert local
+    check_unchanged(local.files)
+    return str(local.path), {"trust_remote_code": False}
 
 
-def _fetch(spec: Pretrained, own: Folder | None, folder: Path, place: str) -> int:
+def _fetch(spec: Pretrained, local: Folder | None, folder: Path, place: str) -> int:
     from transformers import AutoTokenizer
 
-    name, options = located(spec, own)
+    name, options = located(spec, local)
     say(f"fetching the tokenizer of {name}")
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     except Exception as error:  # A damaged file fails in whichever library reads it.
-        kind, cause = InputError if own else InfrastructureError, first_line(error)
+        kind = InputError if local else InfrastructureError
+        cause = first_line(error)
         raise kind(f"{place}: cannot fetch the tokenizer of {name}: {cause}") from None
     if tokenizer.eos_token_id is None:
         raise InputError(f"{place}: the tokenizer of {name} has no end-of-text token")
     tokenizer.save_pretrained(folder)
-    check_unchanged(own.files if own else [])
+    check_unchanged(local.files if local else [])
     return int(tokenizer.eos_token_id)

@@ -1,7 +1,6 @@
 """The fit L = E + A D^-alpha, with its interval. `docs/methods.md` gives the reasons."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +40,7 @@ class Fit:
     """Least squares on the mean over seeds. Alpha is scanned, so no starting point is needed."""
 
     def __init__(self, tokens: Array, losses: Array) -> None:
-        """`tokens` rises, and `losses` is [horizons, seeds]."""
+        """Fit `losses`, which are [horizons, seeds], to `tokens`, which rise."""
         self.tokens, self.losses, self.mean = tokens, losses, losses.mean(1)
         # In units of the shortest horizon, so that no power underflows.
         self._x = tokens / tokens[0]
@@ -50,16 +49,19 @@ class Fit:
         bracket = ALPHAS[max(best - 1, 0)], ALPHAS[min(best + 1, len(ALPHAS) - 1)]
         found = optimize.minimize_scalar(self._error, bounds=bracket, options={"xatol": 1e-12})
         alpha = float(found.x)
-        floor, scale, error = (
-            float(v[0]) for v in _linear_part(self._x, self.mean, np.array([alpha]))
-        )
+        floor, scale, error = self._best_at(alpha)
         self.curve = Curve(floor, scale * float(tokens[0]) ** alpha, alpha)
         self.error, self._scale = error, scale
         self.at_bound = floor == 0 or best in (0, len(ALPHAS) - 1)
         self.degrees_of_freedom = len(tokens) - PARAMETERS
 
+    def _best_at(self, alpha: float) -> tuple[float, float, float]:
+        """The best E and A for one alpha, and their squared error."""
+        floors, scales, errors = _linear_part(self._x, self.mean, np.array([alpha]))
+        return float(floors[0]), float(scales[0]), float(errors[0])
+
     def _error(self, alpha: float) -> float:
-        return float(_linear_part(self._x, self.mean, np.array([alpha]))[2][0])
+        return self._best_at(alpha)[2]
 
     def _jacobian(self, x: Array) -> Array:
         power = x**-self.curve.alpha
@@ -71,14 +73,16 @@ class Fit:
         Residuals miss noise that a seed carries along its trunk, and seeds miss a wrong form. So
         take the larger of the two variances, with Satterthwaite's degrees of freedom.
         """
-        variances, degrees = [self.error / self.degrees_of_freedom], [self.degrees_of_freedom]
-        if (seeds := self.losses.shape[1]) > 1:
+        variances = [self.error / self.degrees_of_freedom]
+        degrees = [self.degrees_of_freedom]
+        seeds = self.losses.shape[1]
+        if seeds > 1:
             weights = gradient @ np.linalg.pinv(self._jacobian(self._x))
-            variances.append(
-                float((weights @ self.losses).var(ddof=1) / seeds / (weights @ weights))
-            )
+            between_seeds = (weights @ self.losses).var(ddof=1)
+            variances.append(float(between_seeds / seeds / (weights @ weights)))
             degrees.append(seeds - 1)
-        if not (largest := max(variances)):
+        largest = max(variances)
+        if not largest:
             return 0.0
         shares = np.array(variances) / largest
         pooled = shares.sum() ** 2 / (shares**2 / degrees).sum()
@@ -89,11 +93,13 @@ class Fit:
         limit, alpha = self.error + allowance, self.curve.alpha
         inside = np.append(ALPHAS[self._errors <= limit], alpha)
         below, above = ALPHAS[inside.min() > ALPHAS], ALPHAS[inside.max() < ALPHAS]
-        excess: Callable[[float], float] = lambda value: self._error(value) - limit  # noqa: E731
-        return (
-            optimize.brentq(excess, below[-1], inside.min()) if len(below) else 0.0,
-            optimize.brentq(excess, inside.max(), above[0]) if len(above) else math.inf,
-        )
+
+        def excess(value: float) -> float:
+            return self._error(value) - limit
+
+        low = optimize.brentq(excess, below[-1], inside.min()) if len(below) else 0.0
+        high = optimize.brentq(excess, inside.max(), above[0]) if len(above) else math.inf
+        return low, high
 
     def alpha_interval(self) -> tuple[float, float]:
         """A 95% profile interval, or NaN with no point to spare."""
@@ -122,7 +128,7 @@ class Fit:
 
 
 def fit_if_possible(tokens: Array, losses: Array) -> Fit | None:
-    """None with fewer than three horizons, or where the loss does not fall overall."""
+    """The fit, or None with fewer than three horizons or a loss that does not fall overall."""
     if len(tokens) < PARAMETERS or losses[-1].mean() >= losses[0].mean():
         return None
     fit = Fit(tokens, losses)

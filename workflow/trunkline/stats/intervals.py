@@ -13,7 +13,7 @@ def t_quantile(degrees: float) -> float:
 
 
 def mean_with_interval(values: "pd.Series[float]") -> tuple[float, float, float]:
-    """One value gives no interval."""
+    """The mean, and the ends of its interval, which are NaN for a single value."""
     mean, count = float(values.mean()), len(values)
     half = t_quantile(count - 1) * values.std() / math.sqrt(count) if count > 1 else math.nan
     return mean, mean - half, mean + half

@@ -50,9 +50,11 @@ class Surface:
 
 def shortfall(params: Array, tokens: Array, shared: bool) -> str:
     """Why these runs cannot fix the surface, or nothing."""
-    needed, points = (4 if shared else 5), len(set(zip(params, tokens, strict=True)))
+    needed = 4 if shared else 5
+    points = len(set(zip(params, tokens, strict=True)))
     for values, what in ((params, "model sizes"), (tokens, "budgets")):
-        if (count := len(set(values))) < needed - 2:
+        count = len(set(values))
+        if count < needed - 2:
             return f"the fit needs {needed - 2} {what}, and there are {count}"
     if points < needed:
         return f"the fit needs {needed} runs that differ in size or budget, and there are {points}"
@@ -63,7 +65,11 @@ def shortfall(params: Array, tokens: Array, shared: bool) -> str:
 
 
 class JointFit:
-    """The point is (ln E, ln A, ln B, alpha[, beta]), with N and D in units of their middle."""
+    """The surface that fits some runs best. With `shared`, alpha and beta are one exponent.
+
+    The search moves a point (ln E, ln A, ln B, alpha[, beta]), with N and D in units of their
+    geometric means.
+    """
 
     def __init__(
         self, params: Array, tokens: Array, losses: Array, shared: bool, objective: Objective
@@ -83,18 +89,21 @@ class JointFit:
         self.at_bound = bool((share < 1e-4).any() or ends.any())
 
     def _starts(self) -> list[Array]:
-        """At fixed exponents the rest is linear, so a grid of them is cheap."""
-        pairs = itertools.product(START_EXPONENTS, repeat=2)
+        """The best points on a grid of exponents, which is cheap, since the rest is linear."""
         scored = []
-        for alpha, beta in (pair for pair in pairs if pair[0] == pair[1] or not self.shared):
+        for alpha, beta in itertools.product(START_EXPONENTS, repeat=2):
+            if self.shared and alpha != beta:
+                continue
             powers = np.exp(-np.array([[alpha], [beta]]) * self._logs)
             basis = np.vstack([np.ones_like(self.losses), powers]).T / self.losses[:, None]
             scales, error = optimize.nnls(basis, np.ones_like(self.losses))
             logs = np.log(np.maximum(scales, 1e-2 * self.losses.min()))
-            scored.append((error, np.array([*logs, alpha, beta][: 5 - self.shared])))
+            exponents = [alpha] if self.shared else [alpha, beta]
+            scored.append((error, np.array([*logs, *exponents])))
         return [start for _, start in sorted(scored, key=lambda pair: pair[0])[:STARTS]]
 
     def _cost(self, point: Array, weights: Array) -> tuple[float, Array]:
+        """The objective at a point, and its gradient."""
         terms = np.exp(point[1:3, None] - point[[3, -1], None] * self._logs)
         floor = math.exp(point[0])
         predicted = floor + terms[0] + terms[1]
@@ -123,7 +132,7 @@ class JointFit:
 
     @cached_property
     def resampled(self) -> list[Surface]:
-        """Fits to runs drawn with replacement. None where too few runs are to spare."""
+        """Fits to runs drawn with replacement. There are none if too few runs are to spare."""
         if self.degrees_of_freedom < len(self._point):
             return []
         generator, count = np.random.default_rng(0), len(self.losses)
@@ -131,7 +140,10 @@ class JointFit:
         return [self._surface(self._descend(self._point, draw)[1]) for draw in draws]
 
     def interval(self, values: list[float]) -> tuple[float, float]:
-        """From a quantity's value in each resample. Wider with few runs, as Student's t is."""
+        """A quantity's interval, from its value in each resample.
+
+        It is wider with few runs, as Student's t is.
+        """
         if not values:
             return math.nan, math.nan
         tail = special.ndtr(-t_quantile(self.degrees_of_freedom))

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from trunkline.base import progress
 from trunkline.base.errors import OutOfTimeError, TrunklineError, naming_os_errors
+from trunkline.base.progress import Report
 from trunkline.store.entries import write_json
 from trunkline.store.store import Store
 
@@ -40,7 +40,7 @@ class Attempt:
     # Or "finished", "paused" (out of time, and saved), "failed" or "killed".
     state: str = "running"
     cause: str | None = None
-    progress: dict[str, Any] | None = None
+    progress: Report | None = None
 
     @property
     def device_hours(self) -> float:
@@ -85,11 +85,15 @@ def recording(store: Store, attempt: Attempt) -> Iterator[Path]:
 
 
 def attempts(store: Store, identity: str) -> list[Attempt]:
-    """Oldest first. One that says it runs, while nobody holds its lock, was killed."""
+    """The attempts at one job, oldest first.
+
+    One that says that it runs, while nobody holds its lock, was killed.
+    """
     found = []
     for path in sorted((store.root / "attempts" / identity).glob("*/attempt.json")):
         with suppress(OSError, ValueError, TypeError):
-            found.append(attempt := Attempt(**json.loads(path.read_text())))
+            attempt = Attempt(**json.loads(path.read_text()))
+            found.append(attempt)
             attempt.progress = json.loads(path.with_name("progress.json").read_text())
     for attempt in found:
         if attempt.state == "running" and not (attempt is found[-1] and store.is_locked(identity)):

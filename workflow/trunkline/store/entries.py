@@ -82,6 +82,7 @@ def new_entry(path: Path) -> Iterator[Path]:
 
 
 def _seal(folder: Path) -> None:
+    """Write the checksums of a folder's files, and flush all of it to the disk."""
     files = sorted(file for file in folder.rglob("*") if file.is_file())
     # A large model's state is a hundred files of a gigabyte.
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
@@ -122,5 +123,6 @@ def check_entry(path: Path, *names: str) -> None:
 
 
 def read_json(entry: Path, name: str) -> Any:
+    """Read one file of an entry, once it has passed its checksum."""
     check_entry(entry, name)
     return json.loads((entry / name).read_text())

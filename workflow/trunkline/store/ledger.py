@@ -4,20 +4,31 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from trunkline.store.store import Store
+
+
+class LedgerEntry(TypedDict):
+    """What one attempt has spent."""
+
+    identity: str
+    pilot: bool
+    failed: bool
+    tokens: int
+    gpu_hours: float
 
 
 def ledger_path(store: Store, ledger: str) -> Path:
     return store.root / "ledgers" / ledger
 
 
-def entries(store: Store, ledger: str) -> Iterator[dict[str, Any]]:
-    """Each has `identity`, `tokens`, `gpu_hours`, and whether it is a `pilot` or has `failed`."""
+def entries(store: Store, ledger: str) -> Iterator[LedgerEntry]:
+    """The attempts that a budget was charged for."""
     for path in ledger_path(store, ledger).glob("[!.]*.json"):
         with suppress(OSError, ValueError):
             entry = json.loads(path.read_text())
-            # One that never said how it ended, and whose lock is free, was killed.
-            killed = entry["failed"] is None and not store.is_locked(entry["identity"])
-            yield entry | {"failed": bool(entry["failed"] or killed)}
+            if entry["failed"] is None:
+                # It never said how it ended. If its lock is free, it was killed.
+                entry["failed"] = not store.is_locked(entry["identity"])
+            yield entry

@@ -3,37 +3,67 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from trunkline.base.errors import InfrastructureError
 from trunkline.store.entries import DamagedEntryError, check_entry, read_json
 from trunkline.store.store import Store
 
 
+class ShardMeta(TypedDict):
+    """A shard's `meta.json`."""
+
+    recipe: dict[str, Any]
+    # The size of each of its files.
+    bytes: dict[str, int]
+    vocab_size: int
+    last: bool
+    train_tokens: int
+    validation_tokens: NotRequired[int]
+    # Of a sweep's text: where the next shard starts.
+    cursor: NotRequired[dict[str, int]]
+    # Of conversations and problems.
+    rows: NotRequired[int]
+
+
+class PreparedMeta(TypedDict):
+    """How much of a corpus has been prepared."""
+
+    train_tokens: int
+    validation_tokens: int
+    complete: bool
+    vocab_size: int
+    shards: list[ShardMeta]
+
+
 def shard_path(data: Path, number: int) -> Path:
     return data / f"{number:06d}"
 
 
-def prepared_meta(store: Store, identity: str) -> dict[str, Any] | None:
-    """The counts of the shards up to the first that is missing or cut short, if there are any."""
-    shards = []
+def _whole_shards(data: Path) -> Iterator[ShardMeta]:
     for number in itertools.count():
-        path = shard_path(store.data_path(identity), number)
+        path = shard_path(data, number)
         try:
             meta = read_json(path, "meta.json")
             if any((path / name).stat().st_size != size for name, size in meta["bytes"].items()):
-                break
+                return
         except (DamagedEntryError, FileNotFoundError):
-            break
-        shards.append(meta)
+            return
+        yield meta
+
+
+def prepared_meta(store: Store, identity: str) -> PreparedMeta | None:
+    """The counts of the shards up to the first that is missing or cut short, if there are any."""
+    shards = list(_whole_shards(store.data_path(identity)))
     if not shards:
         return None
-    totals = {
-        key: sum(meta.get(key, 0) for meta in shards)
-        for key in ("train_tokens", "validation_tokens")
-    }
-    ends = {"complete": shards[-1]["last"], "vocab_size": shards[0]["vocab_size"]}
-    return totals | ends | {"shards": shards}
+    return PreparedMeta(
+        train_tokens=sum(shard["train_tokens"] for shard in shards),
+        validation_tokens=sum(shard.get("validation_tokens", 0) for shard in shards),
+        complete=shards[-1]["last"],
+        vocab_size=shards[0]["vocab_size"],
+        shards=shards,
+    )
 
 
 def damaged_shards(data: Path) -> Iterator[tuple[Path, str]]:
@@ -44,9 +74,10 @@ def damaged_shards(data: Path) -> Iterator[tuple[Path, str]]:
             yield path, str(error)
 
 
-def require_prepared(store: Store, identity: str, tokens: int = 0) -> tuple[Path, dict[str, Any]]:
-    """It must have that many training tokens, or else all that the corpus has."""
-    path, meta = store.data_path(identity), prepared_meta(store, identity)
+def require_prepared(store: Store, identity: str, tokens: int = 0) -> tuple[Path, PreparedMeta]:
+    """The folder and counts of data that has this many training tokens, or the whole corpus."""
+    path = store.data_path(identity)
+    meta = prepared_meta(store, identity)
     if meta is None or (meta["train_tokens"] < tokens and not meta["complete"]):
         raise InfrastructureError(
             f"{path}: the prepared data is gone or cut short. Start the workflow again."

@@ -7,13 +7,24 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from trunkline.base import assets
 from trunkline.base.errors import InputError
 
 LIBRARIES = ("trunkline", "torch", "transformers", "tokenizers", "numpy")
 NOT_INSTALLED = "not installed"
+
+
+class Provenance(TypedDict):
+    finished: str
+    # Their versions, with Python's.
+    libraries: dict[str, str]
+    commit: str | None
+    device_name: str
+    host: str
+    # Slurm's.
+    job_id: str | None
 
 
 def versions(names: Iterable[str]) -> dict[str, str]:
@@ -28,7 +39,7 @@ def versions(names: Iterable[str]) -> dict[str, str]:
 
 
 def check_versions(planned: dict[str, str], installed: dict[str, str], place: str) -> None:
-    """For those that are in an identity. A job can wait for days."""
+    """Refuse a job whose identity names other versions than it has, as after days in a queue."""
     if planned != installed:
         raise InputError(
             f"{place}: planned for {planned}, but this job has {installed}. "
@@ -55,7 +66,7 @@ def _commit() -> str | None:
     return done.stdout.strip() or None
 
 
-def provenance(device_name: str) -> dict[str, Any]:
+def provenance(device_name: str) -> Provenance:
     return {
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "libraries": {"python": platform.python_version(), **versions(LIBRARIES)},

@@ -18,27 +18,41 @@ def _equal(value: Any, text: str) -> bool:
         return False
 
 
+def _meets(fields: dict[str, Any], key: str, text: str) -> bool:
+    return any(name.endswith(f".{key}") and _equal(value, text) for name, value in fields.items())
+
+
+def _parse(condition: str) -> tuple[str, str]:
+    key, equals, text = condition.partition("=")
+    if not equals:
+        raise InputError(f'--where: expected KEY=VALUE, not "{key}"')
+    return key, text
+
+
+def _refuse_unknown(key: str, names: set[str]) -> None:
+    """Refuse a key that no record has, unless there are no records."""
+    if names and not any(name.endswith(f".{key}") for name in names):
+        ends = sorted({name.rpartition(".")[2] for name in names})
+        raise InputError(f"--where: {unknown_key(key, ends)}")
+
+
 def select(store: Store, conditions: Sequence[str]) -> list[str]:
-    """A condition is KEY=VALUE, with a key as `trunkline show` prints it, or that key's end."""
-    wanted = [condition.partition("=") for condition in conditions]
-    for key, equals, _ in wanted:
-        if not equals:
-            raise InputError(f'--where: expected KEY=VALUE, not "{key}"')
-    found, known = [], set()
+    """The identities of the runs that meet every condition.
+
+    A condition is KEY=VALUE, with a key as `trunkline show` prints it, or that key's end.
+    """
+    wanted = [_parse(condition) for condition in conditions]
+    found = []
+    names: set[str] = set()
     for identity in store.identities():
         try:
             fields = leaves(vars(store.read(identity)), ".")
         except DamagedEntryError as error:
             warn(str(error))
             continue
-        known |= set(fields)
-        if all(
-            any(name.endswith(f".{key}") and _equal(value, text) for name, value in fields.items())
-            for key, _, text in wanted
-        ):
+        names.update(fields)
+        if all(_meets(fields, key, text) for key, text in wanted):
             found.append(identity)
-    for key, _, _ in wanted if known else []:
-        if not any(name.endswith(f".{key}") for name in known):
-            ends = sorted({name.rpartition(".")[2] for name in known})
-            raise InputError(f"--where: {unknown_key(key, ends)}")
+    for key, _ in wanted:
+        _refuse_unknown(key, names)
     return found

@@ -27,13 +27,18 @@ class State:
 
 
 def saved_states(store: Store, owner: str) -> list[State]:
-    if not (folder := store.states_path(owner)).is_dir():
-        return []
-    found = ((NAME.fullmatch(path.name), path) for path in folder.glob("*"))
-    return sorted(State(int(name[2]), name[1] == "fork", path) for name, path in found if name)
+    """The states of a trunk or a run, earliest first."""
+    states = []
+    for path in store.states_path(owner).glob("*"):
+        name = NAME.fullmatch(path.name)
+        if name:
+            states.append(State(step=int(name[2]), is_fork=name[1] == "fork", path=path))
+    return sorted(states)
 
 
 class RunStates:
+    """The states of one run: its trunk's up to the fork, and its own after that."""
+
     def __init__(self, store: Store, recipe: Recipe) -> None:
         self.store, self.identity = store, recipe.identity
         # A fine-tune shares nothing.
@@ -65,7 +70,7 @@ class RunStates:
                 remove_entry(state.path)
 
     def finish(self, keep: str, ends_chain: bool) -> None:
-        """Once the result is stored only forks are of use, and the policy says which to keep."""
+        """Remove the states of a finished run, but for the forks that `keep` names."""
         self._thin(0)
         remove_entry(self.store.states_path(self.identity))
         if keep == "forks":

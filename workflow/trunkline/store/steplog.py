@@ -24,7 +24,7 @@ SERIES = {
 
 @dataclass(frozen=True)
 class Step:
-    """Over all ranks: tokens and power are sums, and memory is the largest."""
+    """One step's figures. Over the ranks, tokens and power are sums, and memory is the largest."""
 
     step: int = 0
     loss: float | None = None
@@ -39,7 +39,7 @@ class Step:
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
-        """JSON has no NaN."""
+        """A step with None for each figure that is not finite, since JSON has no NaN."""
         known: dict[str, Any] = {k: v if math.isfinite(v) else None for k, v in fields.items()}
         return cls(**known)
 
@@ -64,6 +64,7 @@ def describe(step: Step) -> str:
 
 
 def as_result(steps: Sequence[Step]) -> dict[str, Any]:
+    """The steps as a stored result has them: a status, and a list for each of `SERIES`."""
     series = {key: [getattr(step, name) for step in steps] for name, key in SERIES.items()}
     return {"status": "diverged" if steps and steps[-1].diverged else "completed", **series}
 
@@ -74,11 +75,12 @@ def append(folder: Path, step: Step) -> None:
 
 
 def read(folder: Path, offset: int = 0) -> tuple[list[Step], int]:
-    """The whole lines from a byte on, and where they end."""
+    """The steps that are wholly written from a byte on, and the byte at which they end."""
     try:
         with (folder / FILE).open("rb") as file:
             file.seek(offset)
             *lines, _ = file.read().split(b"\n")
     except FileNotFoundError:
         return [], offset
-    return [Step(**json.loads(line)) for line in lines], offset + sum(len(x) + 1 for x in lines)
+    steps = [Step(**json.loads(line)) for line in lines]
+    return steps, offset + sum(len(line) + 1 for line in lines)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from filelock import FileLock, Timeout
 
@@ -25,7 +25,7 @@ from trunkline.store.entries import (
     remove_entry,
     write_json,
 )
-from trunkline.store.provenance import provenance
+from trunkline.store.provenance import Provenance, provenance
 
 FORMAT = 1
 IDENTITY = re.compile(r"[0-9a-f]{64}")
@@ -40,11 +40,20 @@ class Record:
     identity: str
     recipe: dict[str, Any]
     result: dict[str, Any]
-    provenance: dict[str, Any]
+    provenance: Provenance
 
 
 # A run's record, with the names that a study gave it.
 Named = tuple[Record, dict[str, Any]]
+
+
+class Header(TypedDict):
+    """The content of `store.json`."""
+
+    format: int
+    id: str
+    # It rises each time that a run is dropped.
+    generation: int
 
 
 class Store:
@@ -52,12 +61,12 @@ class Store:
         self.root = root
         self._marker = root / "store.json"
 
-    def header(self) -> dict[str, Any] | None:
-        """The format, the id and a generation that rises with each drop; None for a new store."""
+    def header(self) -> Header | None:
+        """The store's header, or None if nothing has been stored yet."""
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"{self.root}: the store must be a folder, and this is a file")
         try:
-            header: dict[str, Any] = json.loads(self._marker.read_text())
+            header: Header = json.loads(self._marker.read_text())
             newer = header["format"] > FORMAT
         except FileNotFoundError:
             return None
@@ -79,11 +88,11 @@ class Store:
                     self._write_header(uuid.uuid4().hex, 0)
 
     def _write_header(self, name: str, generation: int) -> None:
-        write_json(self._marker, {"format": FORMAT, "id": name, "generation": generation})
+        write_json(self._marker, Header(format=FORMAT, id=name, generation=generation))
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
-        """The system frees the lock when its holder dies, so none is ever left over."""
+        """Wait for a lock and hold it. The system frees it when its holder dies."""
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.root / "locks" / name)
         for round_number in itertools.count():
@@ -100,7 +109,8 @@ class Store:
             lock.release()
 
     def is_locked(self, name: str) -> bool:
-        if not (path := self.root / "locks" / name).is_file():
+        path = self.root / "locks" / name
+        if not path.is_file():
             return False
         try:
             with FileLock(path, blocking=False):
@@ -152,6 +162,7 @@ class Store:
         return record
 
     def drop(self, identity: str) -> None:
+        """Remove a run with its weights and its own states."""
         self.create()
         with self.lock(identity), self.lock("store"):
             # First, so that no table built from this run can pass as current after a crash.

@@ -7,14 +7,12 @@ from trunkline.store.store import Record
 
 def train_stats(record: Record, base: str | None = None) -> dict[str, Any]:
     recipe, result = record.recipe, record.result
-    tokens, seconds, losses = (
-        sum(result["step_tokens"]),
-        sum(result["step_seconds"]),
-        result["losses"],
-    )
+    tokens = sum(result["step_tokens"])
+    seconds = sum(result["step_seconds"])
+    losses = result["losses"]
     parallel = recipe.get("parallel", "ddp" if recipe["world_size"] > 1 else "single")
     extras = [name for name in ("ulysses", "lora") if name in recipe]
-    reduction = ", fp32 grad reduce" * (recipe["world_size"] > 1)
+    reduction = ", fp32 grad reduce" if recipe["world_size"] > 1 else ""
     return {
         "base": base or result["base"],
         "method": "-".join([parallel, *extras, "trunkline"]),

@@ -17,6 +17,12 @@ KINDS = {
 }
 
 
+def _check_identity(run: Path) -> None:
+    recipe = read_json(run, "record.json")["recipe"]
+    if digest(recipe) != run.name:
+        raise DamagedEntryError(f"{run} holds another identity's recipe")
+
+
 def check_store(store: Store) -> Iterator[tuple[Path, str | None]]:
     """Each entry, with what is wrong with it, if anything."""
     for pattern, remedy in KINDS.items():
@@ -25,11 +31,8 @@ def check_store(store: Store) -> Iterator[tuple[Path, str | None]]:
                 continue
             try:
                 check_entry(path)
-                if (
-                    pattern == "runs/*"
-                    and digest(read_json(path, "record.json")["recipe"]) != path.name
-                ):
-                    raise DamagedEntryError(f"{path} holds another identity's recipe")
+                if pattern == "runs/*":
+                    _check_identity(path)
             except DamagedEntryError as error:
                 # A running job may have just removed an old state.
                 if path.exists():
