@@ -25,7 +25,7 @@ HAS_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 
 
 def _canonical(node: Any) -> Any:
-    """Without comments, docstrings and layout, and without the empty fields of a newer Python."""
+    """A syntax tree as JSON, without docstrings or the empty fields that a newer Python adds."""
     if isinstance(node, list):
         return list(map(_canonical, node))
     if not isinstance(node, ast.AST):
@@ -38,7 +38,9 @@ def _canonical(node: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Source:
+class CodeFile:
+    """One file of a user's, as it was when the study was planned."""
+
     path: Path
     content: bytes
 
@@ -48,11 +50,13 @@ class Source:
             with warnings.catch_warnings(action="ignore"):
                 return ast.parse(self.content)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            cause, line = getattr(error, "msg", error), getattr(error, "lineno", 0) or 1
+            cause = getattr(error, "msg", error)
+            line = getattr(error, "lineno", 0) or 1
             raise InputError(f"{short_path(self.path)}: line {line}: {cause}") from None
 
     @functools.cached_property
     def meaning(self) -> str:
+        """A digest that no comment, docstring or layout of Python code changes."""
         return digest(_canonical(self.tree) if self.path.suffix == ".py" else self.content.hex())
 
 
@@ -62,30 +66,49 @@ def _installed(path: Path) -> bool:
 
 
 def _module_files(root: Path, parts: list[str]) -> list[Path] | None:
-    """What importing it runs: its packages' `__init__.py`, and itself. None, if it is not there."""
+    """The files that importing a module runs, with its packages' `__init__.py`, if it is there."""
     found = []
     for depth in range(1, len(parts) + 1):
         stem = root.joinpath(*parts[:depth])
-        if (own := stem / "__init__.py").is_file() or (own := Path(f"{stem}.py")).is_file():
-            found.append(own)
+        package, module = stem / "__init__.py", Path(f"{stem}.py")
+        if package.is_file():
+            found.append(package)
+        elif module.is_file():
+            found.append(module)
         elif not stem.is_dir():
-            return found or None
+            break
     return found or None
 
 
 def _elsewhere(top: str) -> Path | None:
     """The root of a user's package that is on the path, as after `pip install -e`."""
+    if top in sys.stdlib_module_names or top in UNCOUNTED:
+        return None
     try:
-        spec = None if top in sys.stdlib_module_names or top in UNCOUNTED else util.find_spec(top)
+        spec = util.find_spec(top)
     except (ImportError, ValueError):
         return None
     if not spec or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
         return None
     origin = Path(spec.origin or "").absolute()
-    return None if _installed(origin) else origin.parents[bool(spec.submodule_search_locations)]
+    if _installed(origin):
+        return None
+    is_package = bool(spec.submodule_search_locations)
+    return origin.parent.parent if is_package else origin.parent
+
+
+def _places_to_look(top: str, script: Path | None) -> Iterator[tuple[Path, Path]]:
+    """Each folder that could hold a user's module, with the root of its files in a snapshot."""
+    if script:
+        yield script, Path.cwd()
+    yield Path.cwd(), Path.cwd()
+    root = _elsewhere(top)
+    if root:
+        yield root, root
 
 
 def _imports(tree: ast.Module, package: list[str]) -> Iterator[list[str]]:
+    """The parts of each dotted name that a file in this package may import."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
@@ -104,46 +127,47 @@ def _distributions() -> dict[str, list[str]]:
 class Code:
     """Some files with all of the user's own that they import, by their place in a snapshot."""
 
-    def __init__(self, read: dict[Path, Source], place: str) -> None:
+    def __init__(self, read: dict[Path, CodeFile], place: str) -> None:
         # Shared by the whole study, so that each file is read only once.
         self._read, self.place = read, place
-        self.files: dict[str, Source] = {}
+        self.files: dict[str, CodeFile] = {}
         self._others: set[str] = set()
 
-    def add_file(self, path: Path, root: Path, script: Path | None = None) -> Source:
-        """A script's own folder comes first for its imports."""
+    def add_file(self, path: Path, root: Path, script: Path | None = None) -> CodeFile:
+        """Add a file and all that it imports. The folder `script` is searched first."""
         if not path.is_relative_to(root) or ".." in path.parts:
             raise InputError(f'{self.place}: "{path}" must lie in the working directory')
         if path not in self._read:
             if path.stat().st_size > MOST_BYTES:
                 raise InputError(f'{self.place}: "{short_path(path)}" is over the limit of 64 MiB')
-            self._read[path] = Source(path, path.read_bytes())
-        if (name := path.relative_to(root).as_posix()) not in self.files:
-            self.files[name] = self._read[path]
-            imported = (
-                _imports(self._read[path].tree, name.split("/")[:-1])
-                if path.suffix == ".py"
-                else ()
-            )
-            for parts in imported:
+            self._read[path] = CodeFile(path, path.read_bytes())
+        file = self._read[path]
+        name = path.relative_to(root).as_posix()
+        if name in self.files:
+            return file
+        self.files[name] = file
+        if path.suffix == ".py":
+            for parts in _imports(file.tree, name.split("/")[:-1]):
                 self.add_module(parts, script)
-        return self._read[path]
+        return file
 
-    def add_module(self, parts: list[str], script: Path | None = None) -> Source | None:
-        here = Path.cwd()
-        for folder in filter(None, [script, here]):
-            if files := _module_files(folder, parts):
-                return [self.add_file(path, here, script) for path in files][-1]
-        if (root := _elsewhere(parts[0])) and (files := _module_files(root, parts)):
-            return [self.add_file(path, root, script) for path in files][-1]
+    def add_module(self, parts: list[str], script: Path | None = None) -> CodeFile | None:
+        """Add a module if it is the user's, and return its file. Any other counts as a library."""
+        for folder, root in _places_to_look(parts[0], script):
+            paths = _module_files(folder, parts)
+            if paths:
+                files = [self.add_file(path, root, script) for path in paths]
+                return files[-1]
         self._others.add(parts[0])
         return None
 
     @property
     def libraries(self) -> dict[str, str]:
-        names = self._others - UNCOUNTED - sys.stdlib_module_names
-        known = _distributions() if names else {}
-        return versions(sorted({own for name in names for own in known.get(name, ())}))
+        """The versions of the installed packages that the files import."""
+        modules = self._others - UNCOUNTED - sys.stdlib_module_names
+        known = _distributions() if modules else {}
+        return versions(sorted({name for module in modules for name in known.get(module, ())}))
 
     def identity(self, libraries: Iterable[tuple[str, str]] = ()) -> str:
-        return digest([{name: own.meaning for name, own in self.files.items()}, dict(libraries)])
+        meanings = {name: file.meaning for name, file in self.files.items()}
+        return digest([meanings, dict(libraries)])

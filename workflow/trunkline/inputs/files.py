@@ -24,6 +24,7 @@ SETTLED_SECONDS = 2.0
 
 
 def stamp(path: Path) -> list[int]:
+    """What changes whenever a file does."""
     status = path.stat()
     return [status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino]
 
@@ -39,7 +40,8 @@ class Digests:
             self.known = {}
 
     def of(self, path: Path) -> str:
-        status, now, entry = path.stat(), stamp(path), self.known.get(str(path))
+        status, now = path.stat(), stamp(path)
+        entry = self.known.get(str(path))
         if entry and entry["stamp"] == now:
             return str(entry["sha256"])
         settled = time.time() - status.st_ctime > SETTLED_SECONDS
@@ -64,20 +66,25 @@ def stdlib_files() -> list[Path]:
     return sorted(path for path in found if path.is_file() and path.stat().st_size)
 
 
+def _matches(name: str, place: str) -> list[Path]:
+    """The file of that name, or else the sorted matches of that pattern."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise InputError(f'{place}: "{name}" is a folder. Name its files, as in "{path}/*".')
+    if path.exists() or not glob.has_magic(name):
+        return [path]
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    files = [match for match in matches if not match.is_dir()]
+    if not files:
+        raise InputError(f'{place}: "{name}" matches no file (looked from {Path.cwd()})')
+    return files
+
+
 def expand(names: list[str], place: str, empty: bool = False) -> list[Path]:
-    """Files in the order of their names. A pattern gives its matches, sorted."""
+    """The readable files that these names and patterns give, in order, each once."""
     found: dict[Path, None] = {}
     for name in names:
-        path = Path(name).expanduser()
-        if not path.exists() and glob.has_magic(name):
-            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-            if not (paths := [match for match in matches if not match.is_dir()]):
-                raise InputError(f'{place}: "{name}" matches no file (looked from {Path.cwd()})')
-        elif path.is_dir():
-            raise InputError(f'{place}: "{name}" is a folder. Name its files, as in "{path}/*".')
-        else:
-            paths = [path]
-        for path in paths:
+        for path in _matches(name, place):
             if not path.is_file():
                 raise InputError(f'{place}: "{path}" does not exist (looked for {path.absolute()})')
             if not os.access(path, os.R_OK):
@@ -110,14 +117,16 @@ def _format(path: Path, place: str) -> Format:
 
 def source_files(source: Source, place: str, digests: Digests) -> list[SourceFile]:
     if source.files is not None:
-        paths = expand(source.files, place := f"{place}.files")
+        place = f"{place}.files"
+        paths = expand(source.files, place)
         return [described(path, _format(path, place), digests) for path in paths]
-    if not (paths := stdlib_files()):
+    paths = stdlib_files()
+    if not paths:
         raise InputError(f'{place}: this Python came without its library\'s source. Use "files".')
     return [described(path, "python", digests) for path in paths]
 
 
 def folder_files(folder: Path, digests: Digests) -> list[SourceFile]:
-    """All that is not hidden."""
+    """Every file under a folder that is not hidden."""
     names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
     return [described(folder / n, "text", digests) for n in names if (folder / n).is_file()]

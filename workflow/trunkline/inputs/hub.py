@@ -16,6 +16,7 @@ CONFIG = "config.json"
 
 
 def _look_up(name: str, revision: str, place: str, dataset: bool) -> str | None:
+    """The commit that a revision stands for, or None if the Hub cannot be reached."""
     from huggingface_hub import dataset_info, errors, get_hf_file_metadata, hf_hub_url
 
     try:
@@ -31,9 +32,9 @@ def _look_up(name: str, revision: str, place: str, dataset: bool) -> str | None:
         errors.RevisionNotFoundError,
         errors.RemoteEntryNotFoundError,
     ):
+        kind = "dataset" if dataset else "tokenizer"
         raise InputError(
-            f'{place}: the Hub has no {"dataset" if dataset else "tokenizer"} at "{name}", '
-            f'revision "{revision}", '
+            f'{place}: the Hub has no {kind} at "{name}", revision "{revision}", '
             "that you may read. Check the name, or log in with `hf auth login`."
         ) from None
     except Exception:  # The client's network errors share no class across its versions.
@@ -53,7 +54,8 @@ def hub_config(source: HubSource) -> Path | None:
     if revision == UNPINNED:
         return None
     try:
-        if isinstance(cached := try_to_load_from_cache(name, CONFIG, revision=revision), str):
+        cached = try_to_load_from_cache(name, CONFIG, revision=revision)
+        if isinstance(cached, str):
             return Path(cached)
         # The download itself would retry for half a minute.
         get_hf_file_metadata(hf_hub_url(name, CONFIG, revision=revision), timeout=TIMEOUT_SECONDS)
@@ -63,6 +65,8 @@ def hub_config(source: HubSource) -> Path | None:
 
 
 class Pins:
+    """The lock file, which maps each NAME@REVISION to a commit."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.unreachable: set[str] = set()
@@ -82,10 +86,11 @@ class Pins:
         revision = revision or "main"
         if COMMIT.fullmatch(revision):
             return HubSource(hub=name, revision=revision)
-        key = f"{'datasets/' * dataset}{name}@{revision}"
+        key = f"datasets/{name}@{revision}" if dataset else f"{name}@{revision}"
         pins = self._read()
         if key not in pins and key not in self.unreachable:
-            if commit := _look_up(name, revision, place, dataset):
+            commit = _look_up(name, revision, place, dataset)
+            if commit:
                 pins[key] = commit
                 write_json(self.path, pins)
             else:

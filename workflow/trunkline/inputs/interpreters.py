@@ -35,15 +35,18 @@ print(json.dumps(found))
 
 
 def find_python(name: str, place: str) -> Path:
-    """Links are not followed: a virtual environment is the place of its link to Python."""
-    if not (found := shutil.which(Path(name).expanduser() if name.startswith("~") else name)):
+    """An interpreter's path. A link is not followed, since its place names its environment."""
+    found = shutil.which(Path(name).expanduser() if name.startswith("~") else name)
+    if not found:
         raise InputError(f'{place}: python "{name}" is no program (looked from {Path.cwd()})')
     return Path(found).absolute()
 
 
 @functools.cache
 def _ask(python: str, variables: tuple[tuple[str, str], ...], names: tuple[str, ...]) -> str:
-    command, environment = [python, "-c", QUERY, *names], os.environ | dict(variables)
+    """The last line that an interpreter prints for `QUERY`, or why it did not run."""
+    command = [python, "-c", QUERY, *names]
+    environment = os.environ | dict(variables)
     try:
         done = subprocess.run(
             command, env=environment, input=b"", capture_output=True, timeout=TIMEOUT_SECONDS
@@ -57,8 +60,12 @@ def _ask(python: str, variables: tuple[tuple[str, str], ...], names: tuple[str, 
 def versions_in(
     python: Path | None, variables: Mapping[str, str], names: Iterable[str], place: str
 ) -> dict[str, str]:
-    """With Python's own. Variables count, since PYTHONPATH can put other libraries first."""
-    program, wanted = str(python or sys.executable), tuple(sorted(set(names) - {"python"}))
+    """The versions of Python and of these libraries in an interpreter.
+
+    It runs under the variables, since PYTHONPATH can put other libraries first.
+    """
+    program = str(python or sys.executable)
+    wanted = tuple(sorted(set(names) - {"python"}))
     answer = _ask(program, tuple(sorted(variables.items())), wanted)
     try:
         return dict(json.loads(answer))
@@ -68,7 +75,8 @@ def versions_in(
 
 
 def require(found: Mapping[str, str], python: Path | None, place: str) -> None:
-    if missing := [name for name, version in found.items() if version == NOT_INSTALLED]:
+    missing = [name for name, version in found.items() if version == NOT_INSTALLED]
+    if missing:
         program = python or sys.executable
         raise InputError(
             f"{place}: this needs {missing[0]}. Run: {program} -m pip install {' '.join(missing)}"
@@ -76,8 +84,12 @@ def require(found: Mapping[str, str], python: Path | None, place: str) -> None:
 
 
 def command_environment(process: Interpreter, place: str) -> tuple[Environment, Path | None]:
-    """Of the usual training libraries, those count that the interpreter has."""
-    variables, named = process.variables, set(process.libraries or ())
+    """An outside command's environment and interpreter.
+
+    The libraries that it names count, and those of the usual ones that it has.
+    """
+    variables = process.variables
+    named = set(process.libraries or ())
     python = find_python(process.python, place) if process.python else None
     found = versions_in(python, variables, {*TRAINING_LIBRARIES, *named}, place)
     require({name: found[name] for name in sorted(named)}, python, place)
@@ -85,10 +97,10 @@ def command_environment(process: Interpreter, place: str) -> tuple[Environment, 
     return Environment(variables=variables, libraries=kept), python
 
 
-def own_environment(
+def arm_environment(
     process: Process, libraries: list[str], place: str, needed: Iterable[str] = NEEDED
 ) -> tuple[Environment | None, Path | None]:
-    """For an arm that names an interpreter, variables or libraries, and else nothing."""
+    """An arm's environment and interpreter, if it names either or any libraries."""
     variables = process.variables
     if not (process.python or variables or process.libraries):
         return None, None

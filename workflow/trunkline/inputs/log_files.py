@@ -11,8 +11,6 @@ NO_LOGS = {
     *(".py", ".sh", ".md", ".yaml", ".yml", ".jinja", ".png", ".pdf", ".html", ".lock"),
     *(".db-wal", ".db-shm"),
 }
-
-
 MOST_FILES = 100_000
 
 

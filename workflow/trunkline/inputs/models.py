@@ -40,7 +40,8 @@ class Models:
         if isinstance(name, HubName):
             # Transformers itself takes a folder of that name in preference to the Hub.
             if not folder.is_dir():
-                return (source := self._pins.pin(name.hub, name.revision, place)), source
+                source = self._pins.pin(name.hub, name.revision, place)
+                return source, source
             if name.revision:
                 raise InputError(f'{place}: "{text}" is a folder here, which has no "revision"')
         if not folder.is_dir():
@@ -64,7 +65,7 @@ class Models:
         return source
 
     def config(self, model: object) -> dict[str, Any]:
-        """Empty for random weights, and where the Hub cannot be reached."""
+        """A model's config, which is empty for random weights and if the Hub cannot be reached."""
         if isinstance(model, HubSource) and model not in self._configs:
             path = hub_config(model)
             self._configs[model] = _read_config(path) if path else {}
@@ -73,7 +74,8 @@ class Models:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        if isinstance(config := json.loads(path.read_text(encoding="utf-8")), dict):
+        config = json.loads(path.read_text(encoding="utf-8"))
+        if isinstance(config, dict):
             return config
         cause = "expected one object"
     except (ValueError, RecursionError) as error:

@@ -35,11 +35,13 @@ def _npy(start: bytes) -> tuple[str, int, int]:
 def _layout(path: Path, raw_type: str, place: str) -> tuple[str, int, int]:
     """The type of the tokens, the byte at which they start, and their number."""
     with path.open("rb") as file:
-        start, size = file.read(4096), path.stat().st_size
+        start = file.read(4096)
+    size = path.stat().st_size
+    magic = int.from_bytes(start[:4], "little")
     try:
         if start.startswith(NPY_MAGIC):
             dtype, offset, count = _npy(start)
-        elif (magic := int.from_bytes(start[:4], "little")) in LLMC_TYPES:
+        elif magic in LLMC_TYPES:
             dtype, offset = LLMC_TYPES[magic], LLMC_HEADER
             count = struct.unpack("<3i", start[:12])[2]
         else:
@@ -68,6 +70,7 @@ def _content(files: list[TokenFile]) -> str:
 
 
 def _cut(files: list[TokenFile], first: int, end: int) -> list[TokenFile]:
+    """The parts of these files that hold the tokens from `first` to `end`."""
     parts, at = [], 0
     for file in files:
         low, high = max(first - at, 0), min(end - at, file.count)
@@ -81,13 +84,17 @@ def _cut(files: list[TokenFile], first: int, end: int) -> list[TokenFile]:
 def token_corpus(
     source: TextSource, vocab_size: int, place: str, digests: Digests
 ) -> tuple[TokenFiles, dict[str, list[TokenFile]]]:
-    """Without files of their own, the validation tokens are the end of the stream."""
+    """The corpus that some token files make, and the parts of them in each split.
+
+    Without files of their own, the validation tokens are the end of the stream.
+    """
     raw_type = RAW_TYPES[source.dtype or ("uint16" if vocab_size <= 2**16 else "uint32")]
     train = _files(source.tokens or [], raw_type, f"{place}.tokens", digests)
     held = _files(source.validation_tokens or [], raw_type, f"{place}.validation_tokens", digests)
     seen: dict[str, TokenFile] = {}
     for file in train + held:
-        if (twin := seen.setdefault(file.sha256, file)) is not file:
+        twin = seen.setdefault(file.sha256, file)
+        if twin is not file:
             raise InputError(
                 f'{place}: "{short_path(twin.path)}" and "{short_path(file.path)}" are the same '
                 "tokens. Each may be named once, for training or for validation."

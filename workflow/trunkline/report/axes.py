@@ -21,11 +21,13 @@ def short_count(value: float, _: object = None) -> str:
 
 def log_axis(axis: Axes, values: Iterable[float], labels: float) -> None:
     """Label the values themselves, from the largest down, as far as the labels have room."""
-    least, *_, most = (ordered := sorted(set(values))) * (2 if len(ordered) == 1 else 1)
+    ordered = sorted(set(values))
+    least, most = ordered[0], ordered[-1]
     margin = max(1.2, (most / least) ** 0.06)
     axis.set_xscale("log")
     axis.set_xlim(least / margin, most * margin)
-    room, ticks = (most / least * margin**2) ** (1 / labels), [most]
+    room = (most / least * margin**2) ** (1 / labels)
+    ticks = [most]
     for value in reversed(ordered):
         if ticks[-1] / value >= room:
             ticks.append(value)
@@ -50,6 +52,7 @@ def legend_height(labels: Sequence[str]) -> float:
 
 
 def legend(canvas: Figure | SubFigure, handles: Sequence[Artist], side: str = "lower") -> None:
-    """The labels are passed on their own, or one that starts with an underscore is left out."""
+    """Put a legend outside the axes, in as many columns as fit."""
+    # Passed by themselves, since matplotlib leaves out a handle's label that starts with "_".
     labels = [str(handle.get_label()) for handle in handles]
     canvas.legend(handles, labels, loc=f"outside {side} center", ncols=_columns(labels))  # type: ignore[call-overload]

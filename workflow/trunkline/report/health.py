@@ -9,6 +9,7 @@ import numpy as np
 from trunkline.tables.logs.runs import Floats, LoggedRun, Points
 
 Severity = Literal["error", "warning", "note"]
+# What a check yields for each finding: its name, its severity and its message.
 Found = Iterator[tuple[str, Severity, str]]
 # A uniform guess among a million tokens costs 14 nats, and a badly scaled start a few times that.
 ABSURD = 100.0
@@ -26,11 +27,11 @@ class Finding(NamedTuple):
 
 
 def tail_points(count: int) -> int:
-    return min(max(TAIL_POINTS, count // 100), -(-count // 2))
+    return min(max(TAIL_POINTS, count // 100), math.ceil(count / 2))
 
 
 def tail_mean(values: Floats) -> float:
-    """One batch says little."""
+    """The mean of the last few values, since one batch says little."""
     with np.errstate(all="ignore"):
         return float(values[-tail_points(len(values)) :].mean())
 
@@ -45,163 +46,209 @@ def _at(points: Points, index: int) -> str:
 
 
 def _sane(points: Points) -> Points:
+    """The surviving points whose values can be computed with."""
     kept = points.surviving()
     return kept.where(np.abs(kept.values) < 1e100)
 
 
-def _impossible_values(run: LoggedRun, name: str, is_reward: bool) -> Found:
+def _non_finite(run: LoggedRun, name: str) -> Found:
     points = run.metrics[name]
-    values, total = points.values, f"of {len(points.values):,} points"
-    if len(bad := np.flatnonzero(~np.isfinite(values))):
-        where = f", from step {points.steps[bad[0]]:,}" * (run.settings is None)
-        final = not np.isfinite(points.surviving().values).all()
-        severity: Severity = "error" if final else "warning"
-        yield "non_finite", severity, f"{name} is not finite at {len(bad):,} {total}{where}"
-    if is_reward or not len(sane := values[np.isfinite(values)]):
+    bad = np.flatnonzero(~np.isfinite(points.values))
+    if not len(bad):
         return
-    if np.median(sane) > ABSURD or sane[-1] > ABSURD:
-        yield (
-            "absurd_loss",
-            "error",
-            (
-                f"{name} has the median {np.median(sane):.4g} and ends at {sane[-1]:.4g}, far "
-                "above any language model's cross-entropy"
-            ),
+    words = f"{name} is not finite at {len(bad):,} of {len(points.values):,} points"
+    if run.settings is None:
+        words += f", from step {points.steps[bad[0]]:,}"
+    redone = np.isfinite(points.surviving().values).all()
+    yield "non_finite", "warning" if redone else "error", words
+
+
+def _absurd_loss(name: str, values: Floats) -> Found:
+    finite = values[np.isfinite(values)]
+    if not len(finite):
+        return
+    total = f"of {len(values):,} points"
+    median = np.median(finite)
+    if median > ABSURD or finite[-1] > ABSURD:
+        words = (
+            f"{name} has the median {median:.4g} and ends at {finite[-1]:.4g}, far above any "
+            "language model's cross-entropy"
         )
-    elif negative := int((sane < 0).sum()):
-        yield "absurd_loss", "warning", f"{name} is below zero at {negative:,} {total}"
-    elif len(sane) >= 3 and not sane[len(sane) // 2 :].any():
-        yield "absurd_loss", "warning", f"{name} is exactly 0 at {(sane == 0).sum():,} {total}"
+        yield "absurd_loss", "error", words
+    elif (finite < 0).any():
+        yield "absurd_loss", "warning", f"{name} is below zero at {(finite < 0).sum():,} {total}"
+    elif len(finite) >= 3 and not finite[len(finite) // 2 :].any():
+        yield "absurd_loss", "warning", f"{name} is exactly 0 at {(finite == 0).sum():,} {total}"
 
 
 def _gradient(run: LoggedRun, is_reward: bool) -> Found:
-    if (norms := run.metrics.get("grad_norm")) is None:
+    norms, rates = run.metrics.get("grad_norm"), run.metrics.get("lr")
+    if norms is None:
         return
-    if bad := int((~np.isfinite(norms.values)).sum()):
+    bad = int((~np.isfinite(norms.values)).sum())
+    if bad:
         # A loss scaler skips a step now and then.
         severity: Severity = "warning" if bad > 0.02 * len(norms.values) else "note"
-        yield (
-            "non_finite",
-            severity,
-            f"grad_norm is not finite at {bad:,} of {len(norms.values):,} points",
-        )
-    words = "points"
-    if rates := run.metrics.get("lr"):
-        norms, words = (
-            norms.where(np.isin(norms.steps, rates.steps[rates.values > 0])),
-            "points with a positive lr",
-        )
+        words = f"grad_norm is not finite at {bad:,} of {len(norms.values):,} points"
+        yield "non_finite", severity, words
+    counted = "points"
+    if rates:
+        norms = norms.where(np.isin(norms.steps, rates.steps[rates.values > 0]))
+        counted = "points with a positive lr"
     zeros = int((norms.values == 0).sum())
     # Where all of a group's rewards are equal, a policy's gradient is rightly zero.
     if zeros >= max(3, len(norms.values) * (1 if is_reward else 0.5)):
-        yield (
-            "zero_gradient",
-            "error",
-            f"grad_norm is 0 at {zeros:,} of {len(norms.values):,} {words}",
-        )
+        words = f"grad_norm is 0 at {zeros:,} of {len(norms.values):,} {counted}"
+        yield "zero_gradient", "error", words
+
+
+def _allowed_rise(level: Floats, noise: float) -> Floats:
+    return np.maximum(RISE_SHARE * np.abs(level), max(RISE_NATS, RISE_SDS * noise))
 
 
 def _shape(name: str, points: Points) -> Found:
+    """Check a training curve for a divergence, or else for spikes and for a lack of learning."""
     values = points.values
     if len(values) < FEWEST_POINTS:
         return
-    noise, size = _noise(values), max(3, min(BLOCK, len(values) // 10))
+    noise = _noise(values)
+    size = max(3, min(BLOCK, len(values) // 10))
     blocks = np.median(values[: len(values) // size * size].reshape(-1, size), axis=1)
-
-    def allowed(level: Floats) -> Floats:
-        return np.maximum(RISE_SHARE * np.abs(level), max(RISE_NATS, RISE_SDS * noise))
-
-    best, end = int(blocks.argmin()), float(np.median(values[-size:]))
-    if end > blocks[best] + allowed(blocks[best]):
+    best = int(blocks.argmin())
+    end = float(np.median(values[-size:]))
+    if end > blocks[best] + _allowed_rise(blocks[best], noise):
         step = points.steps[best * size + size // 2]
-        yield (
-            "divergence",
-            "error",
-            f"{name} was {blocks[best]:.4f} near step {step:,}, and ends at {end:.4f}",
-        )
+        words = f"{name} was {blocks[best]:.4f} near step {step:,}, and ends at {end:.4f}"
+        yield "divergence", "error", words
         return
+    yield from _spikes(name, points, blocks, size, noise)
+    yield from _no_learning(name, values, noise)
+
+
+def _spikes(name: str, points: Points, blocks: Floats, size: int, noise: float) -> Found:
+    """Find points far above the curve before them. `blocks` are medians of `size` points each."""
+    values = points.values
     # Against the lowest of the few blocks before, so that a long spike is not its own baseline.
     padded = np.concatenate([blocks[:1], blocks[:1], blocks])
     before = np.repeat(np.minimum.reduce([padded[2:], padded[1:-1], padded[:-2]]), size)
     before = before[: len(values) - size]
     rises = values[size:] - before
-    if len(high := np.flatnonzero(rises > allowed(before))):
-        top = int(high[rises[high].argmax()])
-        lasting = bool((np.diff(high) == 1).any())
-        yield (
-            "spike",
-            "warning" if lasting else "note",
-            (
-                f"{name} jumps at {len(high):,} of {len(values):,} points, most of all from "
-                f"{before[top]:.4f} to {_at(points, top + size)}"
-            ),
-        )
+    high = np.flatnonzero(rises > _allowed_rise(before, noise))
+    if not len(high):
+        return
+    top = int(high[rises[high].argmax()])
+    lasting = bool((np.diff(high) == 1).any())
+    words = (
+        f"{name} jumps at {len(high):,} of {len(values):,} points, most of all from "
+        f"{before[top]:.4f} to {_at(points, top + size)}"
+    )
+    yield "spike", "warning" if lasting else "note", words
+
+
+def _no_learning(name: str, values: Floats, noise: float) -> Found:
     count = max(3, len(values) // 5)
     first, last = float(values[:count].mean()), float(values[-count:].mean())
-    margin = 2 * (spread := max(noise, float(values[-count:].std(ddof=1)))) * math.sqrt(2 / count)
+    spread = max(noise, float(values[-count:].std(ddof=1)))
+    margin = 2 * spread * math.sqrt(2 / count)
     if first - last <= margin and values[0] - last <= 4 * spread:
-        yield (
-            "no_learning",
-            "warning",
-            (
-                f"{name} averages {first:.4f} over its first {count:,} points and {last:.4f} "
-                f"over its last {count:,}, and noise alone allows a fall of {margin:.2g}"
-            ),
+        words = (
+            f"{name} averages {first:.4f} over its first {count:,} points and {last:.4f} "
+            f"over its last {count:,}, and noise alone allows a fall of {margin:.2g}"
         )
+        yield "no_learning", "warning", words
+
+
+def _training_fall(run: LoggedRun, step: int) -> str | None:
+    """Words for how the training loss fell after a step, if it did."""
+    if not run.loss_name:
+        return None
+    curve = _sane(run.metrics[run.loss_name])
+    since = curve.values[curve.steps >= step]
+    if len(since) < 2:
+        return None
+    then = float(since[: max(1, len(since) // 50)].mean())
+    now = tail_mean(since)
+    return f"{run.loss_name} falls from {then:.4f} to {now:.4f}" if now < then else None
 
 
 def _overfitting(run: LoggedRun, name: str) -> Found:
     points = _sane(run.metrics[name])
-    if len(values := points.values) < 3:
+    values = points.values
+    if len(values) < 3:
         return
-    best, noise = int(values.argmin()), _noise(values) if len(values) >= 8 else 0.0
+    best = int(values.argmin())
+    noise = _noise(values) if len(values) >= 8 else 0.0
     if values[-1] - values[best] <= max(OVERFIT_SHARE * abs(values[best]), 4 * noise):
         return
-    words = f"{name} rises from {_at(points, best)} to {_at(points, -1)}"
-    curve = _sane(run.metrics[run.loss_name]) if run.loss_name else None
-    if curve and len(since := curve.values[curve.steps >= points.steps[best]]) > 1:
-        then, now = float(since[: max(1, len(since) // 50)].mean()), tail_mean(since)
-        if now < then:
-            falls = f"{run.loss_name} falls from {then:.4f} to {now:.4f}"
-            yield "overfitting", "warning", f"it overfits: {words}, while {falls}"
-            return
-    yield "validation_rises", "warning", words
+    rises = f"{name} rises from {_at(points, best)} to {_at(points, -1)}"
+    falls = _training_fall(run, points.steps[best])
+    if falls:
+        yield "overfitting", "warning", f"it overfits: {rises}, while {falls}"
+    else:
+        yield "validation_rises", "warning", rises
 
 
-def _course(run: LoggedRun) -> Found:
-    lead = (
-        run.metrics[run.loss_name]
-        if run.loss_name
-        else max(run.metrics.values(), key=lambda p: len(p.steps))
-    )
-    if len(ends := np.flatnonzero(np.diff(lead.attempts))):
-        jumps = "; ".join(f"from {lead.steps[at]:,} to {lead.steps[at + 1]:,}" for at in ends[:3])
-        anew = (lead.steps[ends + 1] <= lead.steps[0]).any()
-        more = f", and {len(ends) - 3:,} more times" * (len(ends) > 3)
-        yield "restart", "warning" if anew else "note", f"its step goes back {jumps}{more}"
+def _lead(run: LoggedRun) -> Points:
+    """The metric that best shows a run's course: its training loss, or else the fullest."""
+    if run.loss_name:
+        return run.metrics[run.loss_name]
+    return max(run.metrics.values(), key=lambda points: len(points.steps))
+
+
+def _restarts(lead: Points) -> Found:
+    ends = np.flatnonzero(np.diff(lead.attempts))
+    if not len(ends):
+        return
+    jumps = "; ".join(f"from {lead.steps[at]:,} to {lead.steps[at + 1]:,}" for at in ends[:3])
+    if len(ends) > 3:
+        jumps += f", and {len(ends) - 3:,} more times"
+    anew = (lead.steps[ends + 1] <= lead.steps[0]).any()
+    yield "restart", "warning" if anew else "note", f"its step goes back {jumps}"
+
+
+def _cut_short(run: LoggedRun, lead: Points) -> Found:
     planned, last = run.planned_steps, run.last_step
     # A trainer that counts from 0, or logs every few steps, need not log the last.
     gap = int(np.median(np.diff(lead.steps[-20:]))) if len(lead.steps) > 1 else 1
     short = bool(planned and last + max(1, gap - 1) < planned) and not run.preview
-    where = f"it ends at step {last:,}" + (f" of {planned:,}" if planned else "")
+    where = f"it ends at step {last:,}"
+    if planned:
+        where += f" of {planned:,}"
     if run.ending and (short or not planned):
         stopped = "KeyboardInterrupt" in run.ending and not short
-        limit = ", cut by the time limit" * ("TIME LIMIT" in run.ending)
-        yield "cut_short", "note" if stopped else "warning", f'{where}{limit}: "{run.ending}"'
+        if "TIME LIMIT" in run.ending:
+            where += ", cut by the time limit"
+        yield "cut_short", "note" if stopped else "warning", f'{where}: "{run.ending}"'
     elif short and run.checkpoint:
         yield "cut_short", "note", f"{where}, which may only mean that this is a checkpoint"
     elif short:
         yield "cut_short", "warning", f"{where}, and the file does not say why"
 
 
+def _totals(run: LoggedRun) -> Found:
+    for name, given, source, implied in run.totals:
+        if abs(given - implied) > TOTALS_SHARE * max(abs(given), abs(implied)):
+            words = f"{name} is {given:,.10g}, but {source} gives {implied:,.10g}"
+            yield "totals", "warning", words
+
+
+def _no_steps(losses: Floats) -> Found:
+    words = (
+        f"its {len(losses):,} losses have no step numbers, so steps here only count them. "
+        f"The last {tail_points(len(losses))} average {tail_mean(losses):.4f}"
+    )
+    yield "no_steps", "note", words
+
+
 def _checks(run: LoggedRun) -> Found:
     # A policy's loss is no cross-entropy, and need not fall.
-    is_reward, name = any("reward" in metric.lower() for metric in run.metrics), run.loss_name
+    is_reward = any("reward" in metric.lower() for metric in run.metrics)
+    name = run.loss_name
     for loss in filter(None, [name, *run.validation_names]):
-        yield from _impossible_values(run, loss, is_reward)
-    for key, given, source, implied in run.totals:
-        if abs(given - implied) > TOTALS_SHARE * max(abs(given), abs(implied)):
-            yield "totals", "warning", f"{key} is {given:,.10g}, but {source} gives {implied:,.10g}"
+        yield from _non_finite(run, loss)
+        if not is_reward:
+            yield from _absurd_loss(loss, run.metrics[loss].values)
+    yield from _totals(run)
     if run.settings is not None:
         return
     yield from _gradient(run, is_reward)
@@ -209,17 +256,11 @@ def _checks(run: LoggedRun) -> Found:
         yield from _shape(name, _sane(run.metrics[name]))
     for held_out in run.validation_names:
         yield from _overfitting(run, held_out)
-    yield from _course(run)
+    lead = _lead(run)
+    yield from _restarts(lead)
+    yield from _cut_short(run, lead)
     if name and not run.numbered:
-        values = run.metrics[name].values
-        yield (
-            "no_steps",
-            "note",
-            (
-                f"its {len(values):,} losses have no step numbers, so steps here only count "
-                f"them. The last {tail_points(len(values))} average {tail_mean(values):.4f}"
-            ),
-        )
+        yield from _no_steps(run.metrics[name].values)
 
 
 def run_findings(run: LoggedRun) -> list[Finding]:

@@ -11,7 +11,7 @@ Tables = Callable[[str], pd.DataFrame]
 
 
 def if_there(tables: Tables, name: str) -> pd.DataFrame | None:
-    """For a table that the published results lack."""
+    """A table, or None if these results lack it, as the published ones do several."""
     try:
         return tables(name)
     except (FileNotFoundError, KeyError):
@@ -45,5 +45,5 @@ def aligned(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def printable(text: Any) -> str:
-    """A name must not move a terminal's cursor."""
+    """A name with its control characters spelled out, so that it cannot move a cursor."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

@@ -13,14 +13,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, RED, PINK, SKY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-)
+BLUE, ORANGE, GREEN = "#0072B2", "#E69F00", "#009E73"
+RED, PINK, SKY = "#D55E00", "#CC79A7", "#56B4E9"
 GREY = "#8C8C8C"
 METHOD_COLOURS = {"sync": BLUE, "awc8": ORANGE}
 COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, "black")
@@ -45,6 +39,8 @@ SETTINGS = {
 
 @dataclass(frozen=True)
 class Look:
+    """How one line is drawn."""
+
     colour: str
     # Among those of its colour.
     number: int
@@ -68,16 +64,19 @@ def nth_look(number: int) -> Look:
 
 
 def looks(lines: Sequence[dict[str, str]]) -> list[Look]:
-    """A method's colour follows from its name, unless another method of the figure has that one.
+    """A look for each of a figure's lines.
 
+    A method's colour follows from its name, unless another method of the figure has that one.
     Where all lines are of one method, colour is free to tell them apart.
     """
     if len(lines) > 1 and len({names["method"] for names in lines}) == 1:
         return [nth_look(number) for number in range(len(lines))]
-    colours, found = dict(METHOD_COLOURS), list[Look]()
+    colours = dict(METHOD_COLOURS)
+    found: list[Look] = []
     for method in (names["method"] for names in lines):
         if method not in colours:
-            others, first = (GREEN, PINK, "black"), zlib.crc32(method.encode())
+            others = (GREEN, PINK, "black")
+            first = zlib.crc32(method.encode())
             choices = [others[(first + n) % len(others)] for n in range(len(others))]
             colours[method] = min(choices, key=list(colours.values()).count)
         found.append(Look(colours[method], sum(look.colour == colours[method] for look in found)))

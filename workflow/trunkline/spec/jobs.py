@@ -3,6 +3,7 @@
 A job holds its recipe and what stays out of the identity: paths, threads, intervals and names.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -206,11 +207,11 @@ class DataJob(BaseJob):
             return wanted
         return min(local, wanted + int(local * (self.recipe.corpus.validation_fraction or 0)))
 
-    def satisfied_by(self, prepared: dict[str, Any] | None) -> bool:
+    def satisfied_by(self, prepared: Mapping[str, Any] | None) -> bool:
         enough = prepared and self.demand and prepared["train_tokens"] >= self.demand.prepare
         return bool(prepared and (prepared["complete"] or enough))
 
-    def check(self, prepared: dict[str, Any]) -> None:
+    def check(self, prepared: Mapping[str, Any]) -> None:
         """Refuse prepared data that cannot serve the study."""
         if self.vocab_size not in (None, prepared["vocab_size"]):
             raise InputError(

@@ -18,17 +18,8 @@ TEXT_COLUMNS = (
     *("pair_id", "model_family", "dataset", "risk_tier", "source_config_id", "arm", "phase"),
     *("release_failure_kind", "resident_failure_kind", "release_dominant_phase"),
     *("resident_dominant_phase", "failed_phase", "evidence", "published_as", "settings"),
-    *(
-        "implied_by",
-        "run",
-        "metric",
-        "check",
-        "severity",
-        "message",
-        "name",
-        "device_name",
-        "commit",
-    ),
+    *("implied_by", "run", "metric", "check", "severity", "message", "name", "device_name"),
+    "commit",
 )
 # After the name of what a study did not train itself.
 MARK = " (imported)"
@@ -41,7 +32,7 @@ def _text_columns(columns: Iterable[str]) -> list[str]:
 
 
 def text_cell(text: str) -> str:
-    """As `write_table` writes it."""
+    """One cell of text, guarded and quoted as `write_table` would."""
     text = re.sub(FORMULA_START, r"'\1", text)
     return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
 
@@ -56,17 +47,20 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
 
 
 def read_table(path: Path, imported: bool = False) -> pd.DataFrame:
-    """Of a sweep's runs, the study's own or else the imported ones: no statistic mixes them."""
+    """Read a table that `write_table` wrote.
+
+    Of a sweep's runs it gives those that were trained or those that were imported, since no
+    statistic mixes them.
+    """
     columns = pd.read_csv(path, nrows=0).columns
+    text = _text_columns(columns)
     source: Path | io.StringIO = path
     if "imported" in columns:
         cells = pd.read_csv(path, dtype=str, keep_default_na=False)
         source = io.StringIO(cells[cells["imported"] == str(imported)].to_csv(index=False))
     return pd.read_csv(
         source,
-        converters=dict.fromkeys(
-            text := _text_columns(columns), lambda cell: cell.removeprefix("'")
-        ),
+        converters=dict.fromkeys(text, lambda cell: cell.removeprefix("'")),
         keep_default_na=False,
         na_values={name: ["", "nan"] for name in columns if name not in text},
     )

@@ -3,7 +3,8 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from trunkline.base.errors import InputError
 from trunkline.base.numerals import parse_number
@@ -12,17 +13,25 @@ DELIMITERS = "\t;,|"
 HEAD_LINES = 40
 # A row's cells, with its number in the file.
 Row = tuple[int, list[str]]
+Item = TypeVar("Item")
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """With their ends, and never all in memory at once."""
+    """A text's lines with their ends, never all in memory at once."""
     start = 0
     while start < len(text):
         end = text.find("\n", start + 2**20) + 1 or len(text)
         *whole, rest = text[start:end].split("\n")
         yield from [line + "\n" for line in whole]
-        yield from [rest] * bool(rest)
+        if rest:
+            yield rest
         start = end
+
+
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Lists of `size` items, of which the last may be shorter."""
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
 def header_among(rows: Sequence[list[str]]) -> int | None:
@@ -39,23 +48,24 @@ def header_among(rows: Sequence[list[str]]) -> int | None:
         return len(filled(row)) > 1 or (len(row) == 2 and not row[0] and bool(filled(row)))
 
     wide = [at for at, row in enumerate(rows) if is_wide(row)]
-    best = next(iter(wide), None)
+    if not wide:
+        return None
+    first = wide[0]
     for at, below in itertools.pairwise(wide):
-        assert best is not None
-        fuller = len(filled(rows[at])) > len(filled(rows[best])) or has_numbers(rows[best])
+        fuller = len(filled(rows[at])) > len(filled(rows[first])) or has_numbers(rows[first])
         alike = len(rows[at]) == len(rows[below])
         if alike and not has_numbers(rows[at]) and has_numbers(rows[below]):
-            return at if fuller else best
-    return best
+            return at if fuller else first
+    return first
 
 
 def _unquoted(line: str) -> str:
-    """A quoted cell is still empty, a number or a name, but holds nothing that could split it."""
+    """A line whose quoted cells have lost their quotes, and all that could split them."""
     return re.sub(r'"[^"]*"', lambda cell: re.sub(rf'["\s{DELIMITERS}]', "", cell[0]), line)
 
 
 def _head(lines: list[str]) -> tuple[int, str | None]:
-    """The line of column names, and what separates them."""
+    """The line of column names, and what separates them, which is None for spaces."""
     # Excel can open a file with a line that names the delimiter.
     bare = ["" if re.match(r"\s*$|# |sep=.$|```", line) else _unquoted(line) for line in lines]
     # A row with decimal commas can have more of those than of its semicolons.
@@ -63,14 +73,17 @@ def _head(lines: list[str]) -> tuple[int, str | None]:
     for at in range(1, len(bare)):
         if 0 < bare[at].count(marks[at - 1]) == bare[at - 1].count(marks[at - 1]):
             marks[at] = marks[at - 1]
-    if (start := header_among(list(map(str.split, bare, marks)))) is not None:
+    start = header_among([line.split(mark) for line, mark in zip(bare, marks, strict=True)])
+    if start is not None:
         return start, marks[start]
-    spaced = header_among([line.split() for line in bare])
-    return next((n for n, line in enumerate(bare) if line), 0) if spaced is None else spaced, None
+    start = header_among([line.split() for line in bare])
+    if start is None:
+        start = next((at for at, line in enumerate(bare) if line), 0)
+    return start, None
 
 
 def rows(text: str, origin: str) -> Iterator[Row]:
-    """From the column names on."""
+    """A text's rows, from that of the column names on."""
     start, delimiter = _head(list(itertools.islice(lines_of(text), HEAD_LINES)))
     lines = itertools.islice(lines_of(text), start, None)
     body = ("\n" if line.startswith("```") else line for line in lines) if "```" in text else lines

@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import itertools
 import math
 import operator
 import re
@@ -39,13 +38,21 @@ TESTS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def plain_name(name: str) -> str:
+    """A column's name in lower case, with underscores between its words."""
     if re.fullmatch(r"[a-z]+([A-Z][a-z]+)+", name):
         name = re.sub(r"(?=[A-Z])", "_", name)
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
+def first_row(chosen: "pd.Series[bool]") -> Any:
+    """The number of the first row that is chosen, or None."""
+    return chosen.idxmax() if chosen.any() else None
+
+
 @dataclass(frozen=True)
 class Foreign:
+    """A table from outside, with the ways to find its columns and read them."""
+
     origin: str
     # The index holds each row's number in the file.
     cells: pd.DataFrame
@@ -59,13 +66,17 @@ class Foreign:
     def named(self, name: str, flag: str) -> str:
         """The column that the user has named."""
         columns = list(self.cells)
-        if found := [name] * (name in columns) or self.like([plain_name(name)]):
+        if name in columns:
+            return name
+        found = self.like([plain_name(name)])
+        if found:
             return self._only(found, flag)
         near = difflib.get_close_matches(name, map(str, columns), n=1)
         hint = f'Did you mean "{near[0]}"?' if near else self._listing()
         raise InputError(f'{self.origin}: {flag}: no column "{name}". {hint}')
 
     def like(self, names: Sequence[str]) -> list[str]:
+        """The columns whose plain names are among these."""
         return [column for column in self.cells.columns if plain_name(column) in names]
 
     def find(self, given: str | None, flag: str, patterns: Sequence[str]) -> str | None:
@@ -73,12 +84,14 @@ class Foreign:
         if given is not None:
             return self.named(given, flag)
         for pattern in patterns:
-            if found := [c for c in self.cells.columns if re.fullmatch(pattern, plain_name(c))]:
+            found = [name for name in self.cells.columns if re.fullmatch(pattern, plain_name(name))]
+            if found:
                 return self._only(found, flag)
         return None
 
     def require(self, given: str | None, flag: str, patterns: Sequence[str]) -> str:
-        if (found := self.find(given, flag, patterns)) is None:
+        found = self.find(given, flag, patterns)
+        if found is None:
             remedy = f" Name it with {flag}." if flag else ""
             raise InputError(f'{self.origin}: no column "{patterns[0]}".{remedy} {self._listing()}')
         return found
@@ -95,7 +108,7 @@ class Foreign:
         return f"The columns are: {', '.join(self.cells.columns)}."
 
     def numbers(self, column: str) -> "pd.Series[float]":
-        """NaN where a cell says that it has none."""
+        """A column as numbers, with NaN where a cell says that it has none."""
         return parse_column(
             self.cells[column],
             lambda row: f'{self.place(row)}: "{column}"',
@@ -111,7 +124,8 @@ class Foreign:
 
     def positive(self, column: str) -> "pd.Series[float]":
         values = self.numbers(column)
-        for row in values.index[~((values > 0) & (values < math.inf))]:
+        row = first_row(~((values > 0) & (values < math.inf)))
+        if row is not None:
             cell = self.cells[column].loc[row]
             raise InputError(f'{self.place(row)}: "{column}" must be above zero, not "{cell}"')
         return values
@@ -130,18 +144,22 @@ class Foreign:
     def refuse_two_spellings(self, column: str) -> None:
         seen: dict[str, str] = {}
         for row, name in self.cells[column].drop_duplicates().items():
-            if (first := seen.setdefault(name.casefold().rstrip("."), name)) != name:
+            first = seen.setdefault(name.casefold().rstrip("."), name)
+            if first != name:
                 raise InputError(
                     f'{self.place(row)}: "{column}" has both "{first}" and "{name}". Spell them '
                     "alike, or more unlike."
                 )
 
     def where(self, condition: str) -> "Foreign":
-        if not (found := re.fullmatch(f"(.+?)({'|'.join(TESTS)})(.*)", condition, re.DOTALL)):
+        """The rows that meet a condition such as `lr<0.01`."""
+        found = re.fullmatch(f"(.+?)({'|'.join(TESTS)})(.*)", condition, re.DOTALL)
+        if not found:
             raise InputError(
                 f'--where: expected COLUMN=VALUE, or !=, <, <=, >, >=, not "{condition}"'
             )
-        column, test, wanted = self.named(found[1].strip(), "--where"), found[2], found[3].strip()
+        name, test, wanted = (part.strip() for part in found.groups())
+        column = self.named(name, "--where")
         values, number = self.labels(column), parse_number(wanted)
         if test[0] in "<>":
             if number is None:
@@ -157,8 +175,12 @@ class Foreign:
 def _whole_rows(
     rows: Iterator[delimited.Row], header: list[str], place: str, growing: bool
 ) -> Iterator[delimited.Row]:
-    """Lines of one cell may follow the table, as a page's or a sheet's footer does."""
-    least, width = max(at + 1 for at, name in enumerate(header) if name), len(header)
+    """The rows that fit the header, each with a cell for every column.
+
+    Any other is refused, but for lines of one cell after the table, such as a page's footer.
+    """
+    width = len(header)
+    least = max(at + 1 for at, name in enumerate(header) if name)
     short: list[delimited.Row] = []
 
     def refusal(number: int, row: list[str]) -> InputError:
@@ -166,18 +188,22 @@ def _whole_rows(
 
     for number, row in rows:
         if len(row) < least or (len(row) > width and not set(map(_bare, row[width:])) <= MISSING):
-            short += [(number, row)] * bool("".join(row).strip(" \t|"))
+            if "".join(row).strip(" \t|"):
+                short.append((number, row))
         elif short and "".join(row).strip():
             raise refusal(*short[0])
         else:
             yield number, row if len(row) == width else (row + [""] * width)[:width]
+    if not short:
+        return
+    first_number, first_cells = short[0]
     # A file that is still being written can end in the middle of a row.
-    cut = growing and len(short) == 1 and len(short[0][1]) < least
-    for number, row in () if cut else short:
-        if len(row) > 1 or parse_number(row[0]) is not None:
-            raise refusal(number, row)
-    if short:
-        warn(f"{place} {short[0][0]}: left out what follows the table's last whole row")
+    unfinished = growing and len(short) == 1 and len(first_cells) < least
+    if not unfinished:
+        for number, row in short:
+            if len(row) > 1 or parse_number(row[0]) is not None:
+                raise refusal(number, row)
+    warn(f"{place} {first_number}: left out what follows the table's last whole row")
 
 
 def _bare(cell: str) -> str:
@@ -187,18 +213,20 @@ def _bare(cell: str) -> str:
 def _frame(rows: Sequence[delimited.Row], header: list[str]) -> pd.DataFrame:
     numbers, cells = zip(*rows, strict=True)
     columns = zip(header, zip(*cells, strict=True), strict=True)
-    frame = pd.DataFrame(
-        {name: pd.array(list(map(str.strip, own)), "str") for name, own in columns if name}, numbers
-    )
+    named = {name: pd.array(list(map(str.strip, texts)), "str") for name, texts in columns if name}
+    frame = pd.DataFrame(named, numbers)
     # Blank rows, the rule under the head of a Markdown table, and the head of a joined file.
     first = frame.iloc[:, 0]
     odd = frame[(first == "") | first.str.startswith(("--", ":-")) | (first == frame.columns[0])]
-    blank = odd.apply(lambda own: own.str.fullmatch(r"(:?--+:?)?")).all(axis=1)
-    return frame.drop(odd.index[blank | (odd == list(frame)).all(axis=1)]) if len(odd) else frame
+    if odd.empty:
+        return frame
+    blank = odd.apply(lambda column: column.str.fullmatch(r"(:?--+:?)?")).all(axis=1)
+    header_again = (odd == list(frame)).all(axis=1)
+    return frame.drop(odd.index[blank | header_again])
 
 
 def _is_footer(cells: pd.DataFrame) -> bool:
-    """The last row, if it is a sheet's total, or a remark in its first cell."""
+    """Whether the last row is a sheet's total, or only a remark in its first cell."""
     label, *rest = cells.iloc[-1]
     remark = len(rest) > 1 and not any(rest) and parse_number(label) is None
     return (remark or _bare(label) in TOTALS) and (cells.iloc[:, 0] == label).sum() == 1
@@ -215,18 +243,19 @@ def _checked(cells: pd.DataFrame, origin: str, unit: str) -> Foreign:
 def from_rows(
     rows: Iterable[delimited.Row], origin: str, unit: str = "line", growing: bool = False
 ) -> Foreign:
-    """The first row has the columns' names."""
+    """A table from rows, of which the first has the columns' names."""
     rows = iter(rows)
     header = [name.strip() for name in next(rows, (0, []))[1]]
-    for name, count in Counter(filter(None, header)).most_common(1):
-        if count > 1:
-            raise InputError(f'{origin}: two columns have the name "{name}"')
-    if not 0 < sum(map(bool, header)) <= MOST_COLUMNS:
-        return _checked(pd.DataFrame(columns=[name for name in header if name]), origin, unit)
+    names = [name for name in header if name]
+    if len(set(names)) < len(names):
+        name, _ = Counter(names).most_common(1)[0]
+        raise InputError(f'{origin}: two columns have the name "{name}"')
+    if not 0 < len(names) <= MOST_COLUMNS:
+        return _checked(pd.DataFrame(columns=names), origin, unit)
     body = _whole_rows(rows, header, f"{origin}: {unit}", growing)
     size = max(1, CHUNK_ROWS * 8 // max(8, len(header)))
-    chunks = iter(lambda: list(itertools.islice(body, size)), [])
-    cells = pd.concat([_frame(chunk, header) for chunk in chunks] or [pd.DataFrame()])
+    frames = [_frame(chunk, header) for chunk in delimited.chunks(body, size)]
+    cells = pd.concat(frames or [pd.DataFrame()])
     for _ in range(FOOTER_ROWS):
         if len(cells) > 2 and _is_footer(cells):
             warn(f'{origin}: {unit} {cells.index[-1]}: left out the row "{cells.iloc[-1, 0]!s}"')
@@ -239,18 +268,20 @@ def from_records(found: Iterable[Any], origin: str) -> Foreign:
 
 
 def from_text(text: str, origin: str, growing: bool = False) -> Foreign:
-    """`growing` is for a log, whose last line may be unfinished."""
+    """The table in a text of any form. `growing` says that its last line may be unfinished."""
     text = pasted.plain(text)
-    if (found := records.find_json(text, origin, growing)) is not None:
+    found = records.find_json(text, origin, growing)
+    if found is not None:
         return from_records(records.listed(found, origin), origin)
-    if viewed := pasted.viewer_table(text, origin):
-        return replace(from_rows(viewed[0], origin, "row"), preview=viewed[1])
+    viewed = pasted.viewer_table(text, origin)
+    if viewed:
+        return replace(from_rows(viewed.rows, origin, "row"), preview=viewed.preview)
     return from_rows(delimited.rows(text, origin), origin, growing=growing)
 
 
 @without_collection()
 def read_foreign(path: Path, growing: bool = False) -> Foreign:
-    """Its format is found by its content."""
+    """The table in a file, whose format is found by its content."""
     origin, start = str(path), first_bytes(path)
     if start.startswith(sheets.PARQUET):
         return _checked(sheets.parquet_cells(path), origin, "row")

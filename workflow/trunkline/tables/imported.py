@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import pandas as pd
 
@@ -12,56 +12,88 @@ from trunkline.tables.logs.read import read_logs
 from trunkline.tables.logs.runs import LoggedRun
 from trunkline.tables.logs.tidy import tokens_at
 
+# The settings that a list of runs gives as numbers.
+NUMERIC = ("horizon", "lr", "beta1", "beta2", "seed", "params")
 # A run's entry in the study, and the run.
 Listed = tuple[dict[str, Any], LoggedRun]
 
 
+class FinalLoss(TypedDict):
+    """Where an outside run ended."""
+
+    tokens: int
+    loss: float | None
+    status: str
+
+
 def imported_runs(entries: Iterable[dict[str, Any]]) -> list[Listed]:
+    """Read each entry's logs. A run has its entry's name, and its own too if there are several."""
     found = []
     for entry in entries:
         runs = read_logs(map(Path, entry["paths"]))
         for run in runs:
-            run.name = entry["name"] + f": {run.name}" * (len(runs) > 1)
+            run.name = f"{entry['name']}: {run.name}" if len(runs) > 1 else entry["name"]
         found += [(entry, run) for run in runs]
     return found
 
 
-def _final(entry: dict[str, Any], run: LoggedRun) -> dict[str, Any] | None:
-    """A log's last validation loss, or the loss of a row in a list of runs."""
-    name = "val_loss" if "val_loss" in run.metrics else next(iter(run.validation_names), None)
-    if not (name := name or (run.settings is not None and run.loss_name) or None):
+def _result_name(run: LoggedRun) -> str | None:
+    """A log's validation loss, or any loss of a row in a list of runs."""
+    if "val_loss" in run.metrics:
+        return "val_loss"
+    if run.validation_names:
+        return run.validation_names[0]
+    return run.loss_name if run.settings is not None else None
+
+
+def _final(run: LoggedRun, tokens_per_step: int | None) -> FinalLoss | None:
+    """A run's last result, if it has one and its tokens are known."""
+    name = _result_name(run)
+    if not name:
         return None
     last = run.metrics[name].where(slice(-1, None))
-    tokens, loss = tokens_at(run, last, entry["tokens_per_step"]), float(last.values[0])
+    tokens = tokens_at(run, last, tokens_per_step)
     if tokens is None or not 1 <= tokens[0] < 2**62:
         return None
-    finite = 0 < loss < float("inf")
-    status = "completed" if finite else "diverged"
-    return {"tokens": round(tokens[0]), "loss": loss if finite else None, "status": status}
+    loss = float(last.values[0])
+    if 0 < loss < float("inf"):
+        return FinalLoss(tokens=round(tokens[0]), loss=loss, status="completed")
+    return FinalLoss(tokens=round(tokens[0]), loss=None, status="diverged")
+
+
+def _line_name(entry_name: str, run: LoggedRun) -> str:
+    settings = {plain_name(key): value for key, value in (run.settings or {}).items()}
+    compared = [settings[key] for key in ("method", "model", "optimizer") if settings.get(key)]
+    return ", ".join([entry_name, *compared]) + MARK
+
+
+def _numeric_settings(run: LoggedRun) -> dict[str, float]:
+    if not run.settings:
+        return {}
+    metrics = {plain_name(key): points for key, points in run.metrics.items()}
+    return {name: float(points.values[0]) for name, points in metrics.items() if name in NUMERIC}
 
 
 def sweep_rows(listed: Iterable[Listed]) -> Iterator[dict[str, Any]]:
-    """For a sweep's table. They have no identity, since no recipe of ours made them."""
+    """Rows for a sweep's table. They have no identity, since no recipe of ours made them."""
     for entry, run in listed:
-        if final := _final(entry, run):
-            own = {plain_name(key): value for key, value in (run.settings or {}).items()}
-            line = [
-                entry["name"],
-                *(own[key] for key in ("method", "model", "optimizer") if own.get(key)),
-            ]
-            settings = {
-                plain_name(key): float(points.values[0])
-                for key, points in run.metrics.items()
-                if run.settings
-                and plain_name(key) in ("horizon", "lr", "beta1", "beta2", "seed", "params")
-            }
-            yield {"method": ", ".join(line) + MARK, **settings, **final, "imported": True}
+        final = _final(run, entry["tokens_per_step"])
+        if final:
+            method = _line_name(entry["name"], run)
+            yield {"method": method, **_numeric_settings(run), **final, "imported": True}
+
+
+def _whole_if_possible(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def with_imported(runs: pd.DataFrame, listed: Iterable[Listed]) -> pd.DataFrame:
-    """Cell by cell, so that a whole number of ours is still written as one."""
+    """A sweep's table with the outside runs under its own.
+
+    The cells become objects, so that a whole number of ours is still written as one.
+    """
     rows = [
-        {key: int(v) if isinstance(v, float) and v.is_integer() else v for key, v in row.items()}
+        {column: _whole_if_possible(value) for column, value in row.items()}
         for row in sweep_rows(listed)
     ]
     runs = runs.assign(imported=False)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from typing import NamedTuple
 
 from trunkline.base.errors import InputError
 from trunkline.tables.delimited import Row
@@ -20,8 +21,14 @@ COLOUR = re.compile(r"\x1b\[[\d;]{0,40}[A-Za-z]")
 LOOKALIKES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000\uff01-\uff5e]+")
 
 
+class ViewerTable(NamedTuple):
+    rows: list[Row]
+    # Whether the page says that it shows only a part.
+    preview: bool
+
+
 def plain(text: str) -> str:
-    """Without a terminal's colours, a page's lookalikes of ASCII, or a viewer's line numbers."""
+    """The text without a terminal's colours, lookalikes of ASCII, or a viewer's line numbers."""
     if "\x1b" in text:
         text = COLOUR.sub("", text)
     if not text.isascii():
@@ -31,8 +38,9 @@ def plain(text: str) -> str:
 
 
 def _without_gutter(text: str) -> str:
-    """A code viewer's line numbers, 1 to N, come before the file. All up to them is left blank."""
-    if not (found := GUTTER.search(text, 0, TOP_CHARACTERS)):
+    """Blank out a code viewer's line numbers, which come before the file, and all above them."""
+    found = GUTTER.search(text, 0, TOP_CHARACTERS)
+    if not found:
         return text
     numbers, rest = found[1].split(), text[found.end() :]
     counts = numbers == [str(number) for number in range(1, len(numbers) + 1)]
@@ -51,21 +59,20 @@ def _column_name(cell: str, first: bool) -> str:
     return lines[next(typed, 0 if first else 1) - 1]
 
 
-def viewer_table(text: str, origin: str) -> tuple[list[Row], bool] | None:
-    """A table whose cells are between bars but whose rows are broken over lines, if it is one.
-
-    With it comes whether the page says that it shows only a part.
-    """
-    if not (rule := RULE.search(text, 0, TOP_CHARACTERS)):
+def viewer_table(text: str, origin: str) -> ViewerTable | None:
+    """A table whose cells are between bars but whose rows are broken over lines, if it is one."""
+    rule = RULE.search(text, 0, TOP_CHARACTERS)
+    if not rule:
         return None
-    width, body = rule[0].count("|") - 1, text[rule.end() :].lstrip()
+    width = rule[0].count("|") - 1
+    body = text[rule.end() :].lstrip()
     if body.partition("\n")[0].count("|") >= width - 1 and body.startswith("|"):
         return None
     heads = text[: rule.start()].rstrip().removesuffix("|").split("|")[-width:]
-    rows = [(0, [_column_name(cell, not at) for at, cell in enumerate(heads)])]
+    rows = [(0, [_column_name(cell, first=at == 0) for at, cell in enumerate(heads)])]
     *cells, footer = body.split("|")
     # A row that opens with a bar has an empty cell before it.
-    opening = int(body.startswith("|"))
+    opening = 1 if body.startswith("|") else 0
     stride = width + opening
     if len(heads) != width or len(cells) % stride:
         raise InputError(
@@ -74,4 +81,4 @@ def viewer_table(text: str, origin: str) -> tuple[list[Row], bool] | None:
         )
     starts = enumerate(range(opening, len(cells), stride), 1)
     rows += [(number, cells[at : at + width]) for number, at in starts]
-    return rows, bool(PREVIEW.search(footer))
+    return ViewerTable(rows, preview=bool(PREVIEW.search(footer)))

@@ -10,7 +10,7 @@ from trunkline.base.errors import InputError
 from trunkline.spec.base import SYNONYMS
 from trunkline.spec.functions import OPTION
 from trunkline.spec.settings import SETTING_COLUMNS
-from trunkline.tables.foreign import Foreign, plain_name
+from trunkline.tables.foreign import Foreign, first_row, plain_name
 
 # Patterns for a column's name in lower case, the likeliest first.
 PATTERNS = {
@@ -41,6 +41,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Recorded:
+    """A sweep as it was found in a table."""
+
     table: Foreign
     # With group, params, tokens, horizon, seed, loss and the tuned settings. NaN is a failed run.
     runs: pd.DataFrame
@@ -52,7 +54,8 @@ class Recorded:
 
 def _losses(table: Foreign, column: str) -> "pd.Series[float]":
     losses = table.numbers(column).replace(math.inf, math.nan)
-    for row in losses.index[losses <= 0]:
+    row = first_row(losses <= 0)
+    if row is not None:
         raise InputError(f'{table.place(row)}: "{column}" must be above zero, not {losses[row]:g}')
     if losses.isna().all():
         raise InputError(f'{table.origin}: no row has a number in "{column}"')
@@ -67,20 +70,40 @@ def _groups(table: Foreign, choice: Choice, params: str | None) -> list[str]:
 
 
 def _refuse_gaps(table: Foreign, column: str, groups: "pd.Series[str]") -> None:
-    """A setting may mean nothing to a whole group, but a lone gap would split a configuration."""
+    """Refuse an empty setting, which would split a configuration, unless its group has none."""
     empty = table.cells[column] == ""
-    for row in empty.index[empty & ~empty.groupby(groups).transform("all")]:
+    row = first_row(empty & ~empty.groupby(groups).transform("all"))
+    if row is not None:
         raise InputError(f'{table.place(row)}: "{column}" is empty')
 
 
-def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recorded:
+def _main_columns(table: Foreign, choice: Choice) -> dict[str, str]:
+    """The table's columns of tokens and loss, and of params and seed if it has them."""
     used = {}
     for name, patterns in PATTERNS.items():
         find = table.require if name in ("tokens", "loss") else table.find
-        if column := find(getattr(choice, name), f"--{name}", patterns):
+        column = find(getattr(choice, name), f"--{name}", patterns)
+        if column:
             used[name] = column
     if len(set(used.values())) < len(used):
         raise InputError(f"{table.origin}: one column cannot be two of {', '.join(used)}")
+    return used
+
+
+def _tuned_columns(table: Foreign, choice: Choice) -> dict[str, str]:
+    """The table's columns of settings, by our name: the usual ones, options, and those named."""
+    settings = {TUNED_NAMES[plain_name(column)]: column for column in table.like(list(TUNED_NAMES))}
+    tuned = {name: settings[name] for name in SETTING_COLUMNS.values() if name in settings}
+    options = [column for column in table.cells.columns if column.startswith(OPTION)]
+    named = [table.named(name, "--tuned") for name in choice.tuned]
+    for column in options + named:
+        if column not in tuned.values():
+            tuned[f"tuned {column}"] = column
+    return tuned
+
+
+def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recorded:
+    used = _main_columns(table, choice)
     groups = _groups(table, choice, used.get("params") if by_size else None)
     runs = pd.DataFrame({"group": GROUP_OF_ALL, "params": 1.0, "seed": 0}, table.cells.index)
     for column in groups:
@@ -98,12 +121,9 @@ def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recor
     horizon = table.find(None, "", ["horizon"])
     runs["horizon"] = table.positive(horizon) if horizon else runs["tokens"]
     runs["loss"] = _losses(table, used["loss"])
-    settings = {TUNED_NAMES[plain_name(column)]: column for column in table.like(list(TUNED_NAMES))}
-    tuned = {name: settings[name] for name in SETTING_COLUMNS.values() if name in settings}
-    options = (column for column in table.cells.columns if column.startswith(OPTION))
-    for column in (*options, *(table.named(name, "--tuned") for name in choice.tuned)):
-        tuned |= {} if column in tuned.values() else {f"tuned {column}": column}
-    tuned = {name: c for name, c in tuned.items() if c not in (*groups, *used.values())}
+    taken = {*groups, *used.values()}
+    settings = _tuned_columns(table, choice)
+    tuned = {name: column for name, column in settings.items() if column not in taken}
     for name, column in tuned.items():
         _refuse_gaps(table, column, runs["group"])
         runs[name] = table.labels(column)

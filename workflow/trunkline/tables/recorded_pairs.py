@@ -4,7 +4,7 @@ import pandas as pd
 
 from trunkline.base.errors import InputError
 from trunkline.base.numerals import MISSING
-from trunkline.tables.foreign import Foreign, plain_name
+from trunkline.tables.foreign import Foreign, first_row, plain_name
 
 PEAK, SECONDS = "resident_minus_release_peak_mib", "resident_minus_release_elapsed_seconds"
 FINISHED = {"1", "true", "yes", "y", "ok", "pass", "passed", "success", "completed", "finished"}
@@ -30,7 +30,8 @@ LABELS = {
 def _finished(table: Foreign, column: str) -> "pd.Series[int]":
     words = table.cells[column].str.casefold().str.replace(r"[.,]0+$", "", regex=True)
     failed = words.isin(FAILED) | words.str.endswith("_oom")
-    for row in words.index[~(words.isin(FINISHED) | failed)]:
+    row = first_row(~(words.isin(FINISHED) | failed))
+    if row is not None:
         raise InputError(
             f'{table.place(row)}: "{column}" must be 1 or 0, not "{table.cells[column].loc[row]}". '
             "Leave out a pair that has no result."
@@ -39,19 +40,23 @@ def _finished(table: Foreign, column: str) -> "pd.Series[int]":
 
 
 def _difference(table: Foreign, name: str) -> "pd.Series[float] | None":
-    own, of_arm = DIFFERENCES[name]
-    if column := table.find(None, "", [name, own]):
+    """The resident arm's figure less the release arm's, if the table has it in either form."""
+    of_difference, of_arm = DIFFERENCES[name]
+    column = table.find(None, "", [name, of_difference])
+    if column:
         return table.numbers(column)
-    release, resident = (
-        table.find(None, "", [of_arm.format(a, a)]) for a in ("release", "resident")
-    )
+    release = table.find(None, "", [of_arm.format("release", "release")])
+    resident = table.find(None, "", [of_arm.format("resident", "resident")])
     return table.numbers(resident) - table.numbers(release) if release and resident else None
 
 
 def _configurations(table: Foreign, given: list[str]) -> "pd.Series[str]":
     columns = [table.named(name, "--configuration") for name in given]
-    for column in columns or (columns := [table.require(None, "--configuration", CONFIGURATION)]):
-        for row in table.cells.index[table.cells[column] == ""]:
+    if not columns:
+        columns = [table.require(None, "--configuration", CONFIGURATION)]
+    for column in columns:
+        row = first_row(table.cells[column] == "")
+        if row is not None:
             raise InputError(f'{table.place(row)}: "{column}" is empty')
         table.refuse_two_spellings(column)
     return table.cells[columns].agg(", ".join, axis=1)
@@ -64,7 +69,8 @@ def recorded_pairs(
     used = set()
     for arm, given in (("release", release), ("resident", resident)):
         patterns = (f"{arm}_success", f"{arm}(_(ok|completed|finished|fits|status))?")
-        used.add(column := table.require(given, f"--{arm}", patterns))
+        column = table.require(given, f"--{arm}", patterns)
+        used.add(column)
         pairs[f"{arm}_success"] = _finished(table, column)
     if len(used) == 1:
         raise InputError(f"{table.origin}: one column cannot be both arms")
@@ -83,8 +89,8 @@ def recorded_pairs(
         lambda text: plain_name(text).removesuffix("_first") + "_first"
     )
     for column in table.like(["pair_id"]):
-        for row in pairs.index[table.cells[column].duplicated() & (table.cells[column] != "")]:
-            raise InputError(
-                f'{table.place(row)}: the pair "{table.cells[column].loc[row]}" stands twice'
-            )
+        names = table.cells[column]
+        row = first_row(names.duplicated() & (names != ""))
+        if row is not None:
+            raise InputError(f'{table.place(row)}: the pair "{names.loc[row]}" stands twice')
     return pairs

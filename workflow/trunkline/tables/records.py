@@ -9,11 +9,13 @@ from typing import Any
 import pandas as pd
 
 from trunkline.base.errors import InputError, warn
-from trunkline.tables.delimited import HEAD_LINES, lines_of
+from trunkline.tables.delimited import HEAD_LINES, chunks, lines_of
 
 # Numbers stay as they were written, as they do in every other kind of table.
 DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, strict=False)
 OPENING = re.compile(r'^[ \t]*(?=\[\s*+(?:[{\]]|\[\s*+[\d-])|\{\s*+")', re.MULTILINE)
+OBJECT_ON_NEXT_LINE = re.compile(r"[ \t]*\n\s*\{")
+ADJOINING = re.compile(r"\s*(?=[\[{])")
 CHUNK_LINES = 20_000
 DEEPEST = 20
 # A record with many keys of its own would make a table of little but empty cells.
@@ -25,29 +27,38 @@ def _refusal(origin: str, line: int, error: Exception) -> InputError:
     return InputError(f"{origin}: line {line}: not JSON ({cause})")
 
 
-def _by_line(text: str, first: int, origin: str, growing: bool) -> Iterator[Any]:
-    numbered = itertools.islice(enumerate(lines_of(text), 1), first, None)
-    while chunk := list(itertools.islice(numbered, CHUNK_LINES)):
-        lines = [line for _, line in chunk if not line.isspace()]
+def _all_at_once(chunk: list[tuple[int, str]]) -> list[Any] | None:
+    """The lines' values from one call of the decoder, which is faster, if each line has one."""
+    lines = [line for _, line in chunk if not line.isspace()]
+    try:
+        values: list[Any] = DECODER.decode(f"[{','.join(lines)}]")
+    except (ValueError, RecursionError):
+        return None
+    return values if len(values) == len(lines) else None
+
+
+def _one_by_one(chunk: list[tuple[int, str]], origin: str, growing: bool) -> Iterator[Any]:
+    for number, line in chunk:
+        if line.isspace() or line.startswith("```"):
+            continue
         try:
-            if len(values := DECODER.decode(f"[{','.join(lines)}]")) == len(lines):
-                yield from values
-                continue
-        except (ValueError, RecursionError):
-            pass
-        for number, line in chunk:
-            try:
-                yield from (
-                    [] if line.isspace() or line.startswith("```") else [DECODER.decode(line)]
-                )
-            except (ValueError, RecursionError) as error:
-                if line.endswith("\n") or not growing:
-                    raise _refusal(origin, number, error) from None
-                warn(f"{origin}: line {number}: left out this last line, which is unfinished")
+            yield DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            if line.endswith("\n") or not growing:
+                raise _refusal(origin, number, error) from None
+            warn(f"{origin}: line {number}: left out this last line, which is unfinished")
+
+
+def _by_line(text: str, first: int, origin: str, growing: bool) -> Iterator[Any]:
+    """The value on each line, after the first so many lines."""
+    numbered = itertools.islice(enumerate(lines_of(text), 1), first, None)
+    for chunk in chunks(numbered, CHUNK_LINES):
+        values = _all_at_once(chunk)
+        yield from _one_by_one(chunk, origin, growing) if values is None else values
 
 
 def _blurred(value: Any, depth: int = 0) -> Any:
-    """Without what a page's numbered list takes from a number: its digits up to the point."""
+    """A value without its numbers' digits up to the point, which a page's list may have taken."""
     if isinstance(value, dict | list) and depth < DEEPEST:
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return [(key, _blurred(item, depth + 1)) for key, item in items]
@@ -55,7 +66,10 @@ def _blurred(value: Any, depth: int = 0) -> Any:
 
 
 def _one_copy(values: list[tuple[int, Any]], text: str, origin: str) -> list[Any]:
-    """A page can show a file twice: as Markdown, where `2.3` may open a list, and as it is."""
+    """The values, or the more complete one where two are copies.
+
+    A page can show a file twice: as Markdown, where `2.3` may open a list, and as it is.
+    """
     if len(values) != 2 or _blurred(values[0][1]) != _blurred(values[1][1]):
         return [value for _, value in values]
     start, whole = max(values, key=lambda pair: len(json.dumps(pair[1])))
@@ -68,20 +82,22 @@ def _one_copy(values: list[tuple[int, Any]], text: str, origin: str) -> list[Any
 def find_json(text: str, origin: str, growing: bool = False) -> Iterable[Any] | None:
     """The values in a text, if one of its first lines opens one."""
     top = sum(map(len, itertools.islice(lines_of(text), HEAD_LINES)))
-    if not (opening := OPENING.search(text, 0, top + 100)):
+    opening = OPENING.search(text, 0, top + 100)
+    if not opening:
         return None
     values: list[tuple[int, Any]] = []
     first = text.count("\n", 0, opening.end())
     while opening:
+        start = opening.end()
         try:
-            value, end = DECODER.raw_decode(text, start := opening.end())
+            value, end = DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise _refusal(origin, getattr(error, "lineno", first + 1), error) from None
         on_one_line = isinstance(value, dict) and text.find("\n", start, end) < 0
-        if not values and on_one_line and re.compile(r"[ \t]*\n\s*\{").match(text, end):
+        if not values and on_one_line and OBJECT_ON_NEXT_LINE.match(text, end):
             return _by_line(text, first, origin, growing)
         values.append((start, value))
-        opening = re.compile(r"\s*(?=[\[{])").match(text, end) or OPENING.search(text, end)
+        opening = ADJOINING.match(text, end) or OPENING.search(text, end)
     return _one_copy(values, text, origin)
 
 
@@ -103,7 +119,7 @@ def listed(values: Iterable[Any], origin: str) -> Iterator[Any]:
 
 
 def _flat(record: dict[str, Any], origin: str, depth: int = 0) -> dict[str, Any]:
-    """An inner object's keys come after a dot, and a list is no cell."""
+    """A record with each inner object's keys after a dot, and without its lists."""
     if depth > DEEPEST:
         raise InputError(
             f"{origin}: its objects are nested over {DEEPEST} deep, which is the limit"
@@ -118,26 +134,28 @@ def _flat(record: dict[str, Any], origin: str, depth: int = 0) -> dict[str, Any]
 
 
 def as_cells(records: Iterable[Any], origin: str, most_columns: int) -> pd.DataFrame:
-    records, frames, rows = iter(records), [], 0
+    """The records as a table of text, with a column for every key."""
+    frames = []
+    rows = 0
     keys: dict[str, None] = {}
-    while chunk := list(itertools.islice(records, CHUNK_LINES)):
+    for chunk in chunks(records, CHUNK_LINES):
         if set(map(type, chunk)) != {dict}:
             raise InputError(f"{origin}: expected JSON with an object for each run")
-        if set(map(type, itertools.chain.from_iterable(map(dict.values, chunk)))) - {
-            str,
-            type(None),
-        }:
+        values = itertools.chain.from_iterable(map(dict.values, chunk))
+        if not set(map(type, values)) <= {str, type(None)}:
             chunk = [_flat(record, origin) for record in chunk]
-        keys |= (own := dict.fromkeys(itertools.chain.from_iterable(chunk)))
-        if len(keys) > most_columns or len(keys) * (rows := rows + len(chunk)) > MOST_CELLS:
+        chunk_keys = dict.fromkeys(itertools.chain.from_iterable(chunk))
+        keys |= chunk_keys
+        rows += len(chunk)
+        if len(keys) > most_columns or len(keys) * rows > MOST_CELLS:
             raise InputError(
                 f"{origin}: its records have {len(keys):,} different keys. The limit is "
                 f"{most_columns:,}, and {MOST_CELLS:,} cells."
             )
         try:
-            columns = {key: pd.array([r.get(key) for r in chunk], "str") for key in own}
+            columns = {key: pd.array([r.get(key) for r in chunk], "str") for key in chunk_keys}
             frames.append(pd.DataFrame(columns, range(rows - len(chunk) + 1, rows + 1)))
-            "".join(own).encode()
+            "".join(chunk_keys).encode()
         except UnicodeError:
             raise InputError(f"{origin}: it holds half of a surrogate pair") from None
     cells = pd.concat(frames or [pd.DataFrame()]).astype("str").fillna("")

@@ -17,12 +17,13 @@ PARQUET, ZIP = b"PAR1", b"PK\x03\x04"
 
 
 def parquet_cells(path: Path) -> pd.DataFrame:
-    """A null is an empty cell, and NaN is `nan`. Lists and other nested columns are left out."""
+    """A parquet file as text, without its nested columns. A null is empty, and NaN is `nan`."""
     arrow, parquet = (optional(name, "data", path) for name in ("pyarrow", "pyarrow.parquet"))
     with reading(path), parquet.ParquetFile(path) as file:
         if file.metadata.num_rows * file.metadata.num_columns > MOST_CELLS:
             raise InputError(f"{path}: it has over {MOST_CELLS:,} cells, which is the limit")
-        table, columns = file.read().flatten(), {}
+        table = file.read().flatten()
+        columns = {}
         for name, column in zip(table.column_names, table.columns, strict=True):
             if name in columns:
                 raise InputError(f'{path}: two columns have the name "{name}"')
@@ -34,8 +35,9 @@ def parquet_cells(path: Path) -> pd.DataFrame:
 
 
 def workbook_rows(path: Path) -> list[Row]:
-    """Of the first sheet that has a table, with each formula's last saved value."""
-    excel, tables = optional("openpyxl", "data", path), {}
+    """The rows of the first sheet that has a table, with each formula's last saved value."""
+    excel = optional("openpyxl", "data", path)
+    tables = {}
     with reading(path), path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MOST_BYTES:
             raise too_large(path)
@@ -47,7 +49,8 @@ def workbook_rows(path: Path) -> list[Row]:
             if width * len(rows) > MOST_CELLS:
                 raise InputError(f"{path}: it has over {MOST_CELLS:,} cells, which is the limit")
             rows = [row + [""] * (width - len(row)) for row in rows]
-            if (start := header_among(rows[:HEAD_LINES])) is not None:
+            start = header_among(rows[:HEAD_LINES])
+            if start is not None:
                 tables[sheet.title] = list(itertools.islice(enumerate(rows, 1), start, None))
     if len(tables) > 1:
         warn(f'{path}: read the sheet "{next(iter(tables))}", and none of the others')

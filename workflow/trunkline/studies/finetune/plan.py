@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.interpreters import own_environment
+from trunkline.inputs.interpreters import arm_environment
 from trunkline.plan.arms import PlannedArm, job_fields, last_to_set, most_tokens
 from trunkline.plan.context import Context
 from trunkline.plan.data import rows_job
@@ -31,7 +31,7 @@ def plan_arm(
     data = rows_job(context, last_to_set(layers, "data"), setup.data, tokenizer)
     libraries = ["torch", "transformers", *["peft"] * bool(setup.lora)]
     libraries += ["flash-attn"] * (setup.attention == "flash_attention_2")
-    environment, python = own_environment(setup, libraries, context.place(keys))
+    environment, python = arm_environment(setup, libraries, context.place(keys))
     # A CPU is deterministic anyway, so there the switch must not split the cache.
     fields |= {"data": data.recipe, "deterministic": setup.deterministic and device == "cuda"}
     fields |= {"seed": 0, "device": device, "world_size": setup.ranks, "environment": environment}

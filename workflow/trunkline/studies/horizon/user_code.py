@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.code import Code, Source
+from trunkline.inputs.code import Code, CodeFile
 from trunkline.inputs.files import expand
 from trunkline.inputs.interpreters import command_environment
 from trunkline.spec.base import digest, unknown_key
@@ -64,7 +64,7 @@ def model_options(settings: Values) -> dict[str, Any]:
     }
 
 
-def _signature(source: Source, name: str, place: str) -> ast.arguments:
+def _signature(source: CodeFile, name: str, place: str) -> ast.arguments:
     """The arguments of a function in a file, or for a class those of its `__init__`."""
     kinds = (ast.FunctionDef, ast.ClassDef)
     defined = {node.name: node for node in source.tree.body if isinstance(node, kinds)}
@@ -104,7 +104,7 @@ def _arguments(part: str, signature: ast.arguments, settings: Values, place: str
     return {name: value for name, value in offered.items() if name in taken}
 
 
-def _module_name(source: Source) -> str:
+def _module_name(source: CodeFile) -> str:
     """The last part of the name by which a file is imported."""
     is_package = source.path.stem == "__init__"
     return source.path.parent.stem if is_package else source.path.stem
@@ -131,7 +131,7 @@ class UserCode:
 
     def __init__(self, study: HorizonStudy, place: str, folder: Path) -> None:
         self.study, self.place, self.folder = study, place, folder.absolute()
-        self._read: dict[Path, Source] = {}
+        self._read: dict[Path, CodeFile] = {}
         self._sources = expand(study.sources or [], f"{place}.sources", empty=True)
         self._functions: dict[str, UserFunction] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
@@ -213,7 +213,7 @@ class UserCode:
         if self._trainer:
             path = _write(self.folder, self._trainer.code.files)
             return Snapshot(path=path, libraries={}, python=self._trainer.python)
-        files: dict[str, Source] = {}
+        files: dict[str, CodeFile] = {}
         libraries: dict[str, str] = {}
         for name in names:
             files |= self._functions[name].code.files
@@ -228,7 +228,7 @@ def _is_program(word: str) -> bool:
     )
 
 
-def _write(snapshots: Path, files: dict[str, Source]) -> Path:
+def _write(snapshots: Path, files: dict[str, CodeFile]) -> Path:
     """Keep these files in a folder that is named for their content, and return it."""
     path = snapshots / digest({name: source.content.hex() for name, source in files.items()})
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.inputs.files import described, expand
-from trunkline.inputs.interpreters import command_environment, own_environment
+from trunkline.inputs.interpreters import command_environment, arm_environment
 from trunkline.plan.arms import PlannedArm, last_to_set
 from trunkline.plan.context import Context
 from trunkline.plan.data import rows_job
@@ -42,7 +42,7 @@ def _grpo_arm(
         fields["task"] = data.recipe
     libraries = ["torch", *["transformers"] * (type(setup.model) is not Shape)]
     libraries += ["peft"] * bool(setup.lora)
-    environment, python = own_environment(setup, libraries, context.place(keys))
+    environment, python = arm_environment(setup, libraries, context.place(keys))
     fields |= {"seed": 0, "device": context.study.device, "world_size": setup.ranks}
     recipe = GrpoRecipe(**fields, release=release, environment=environment)
     for conflict in grpo_conflicts(recipe, context.models.config(recipe.model)):

@@ -1,6 +1,5 @@
 """Finding the logs among files and folders, and each one's format by its content."""
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,10 +24,14 @@ CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
 def _text_runs(path: Path, name: str) -> list[LoggedRun]:
-    origin, text = str(path), pasted.plain(read_text(path, log=True))
-    if run := printed_run(text, name, origin):
+    """The runs in a printed log, a table or JSON. Each form is let go once it has been read."""
+    origin = str(path)
+    text = pasted.plain(read_text(path, log=True))
+    run = printed_run(text, name, origin)
+    if run:
         return [run]
-    if (found := records.find_json(text, origin, growing=True)) is None:
+    found = records.find_json(text, origin, growing=True)
+    if found is None:
         try:
             table = from_text(text, origin, growing=True)
         except InputError:
@@ -39,7 +42,8 @@ def _text_runs(path: Path, name: str) -> list[LoggedRun]:
         return table_runs(table, name)
     del text
     alone = found[0] if isinstance(found, list) and len(found) == 1 else None
-    if runs := document_runs(alone, name, origin):
+    runs = document_runs(alone, name, origin)
+    if runs:
         return runs
     table = from_records(records.listed(found, origin), origin)
     del alone, found
@@ -57,7 +61,7 @@ def _file_runs(path: Path, start: bytes, name: str) -> list[LoggedRun]:
 
 
 def _name(path: Path, root: Path) -> str:
-    """Its path from the folder that was named, less what says nothing."""
+    """A run's name: its file's path from the folder that was named, less what says nothing."""
     bare = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
     if not UNTELLING.fullmatch(bare.stem):
         return (bare.relative_to(root).parent / bare.stem).as_posix()
@@ -65,18 +69,22 @@ def _name(path: Path, root: Path) -> str:
 
 
 def _folder_name(folder: Path, root: Path) -> str:
+    """The name of the run in a folder. A checkpoint's is that of the folder above it."""
     if CHECKPOINT.fullmatch(folder.resolve().name):
-        folder, root = (folder.resolve().parent,) * 2 if folder == root else (folder.parent, root)
+        if folder == root:
+            return folder.resolve().parent.name
+        folder = folder.parent
     return folder.resolve().name if folder == root else folder.relative_to(root).as_posix()
 
 
 def _latest_states(paths: Sequence[Path]) -> Iterator[Path]:
-    """Each of a Trainer's checkpoints holds the whole log so far, so one of them is enough."""
+    """These paths, with only the latest of a Trainer's states, as each holds the log so far."""
     states: dict[Path, tuple[float, Path]] = {}
     for path in paths:
+        step = CHECKPOINT.fullmatch(path.parent.name)
         if path.name != "trainer_state.json":
             yield path
-        elif step := CHECKPOINT.fullmatch(path.parent.name):
+        elif step:
             folder = path.parents[1]
             states[folder] = max(states.get(folder, (-1, path)), (int(step[1]), path))
         else:
@@ -85,11 +93,13 @@ def _latest_states(paths: Sequence[Path]) -> Iterator[Path]:
 
 
 def _folder_runs(root: Path) -> Iterator[tuple[Path, LoggedRun]]:
-    events = []
+    """Each run under a folder, with its source. A file that cannot be read is left out."""
+    events: dict[Path, list[Path]] = {}
     for path in _latest_states(log_files(root)):
         try:
-            if is_event_file(start := first_bytes(path)):
-                events.append(path)
+            start = first_bytes(path)
+            if is_event_file(start):
+                events.setdefault(path.parent, []).append(path)
                 continue
             runs = _file_runs(path, start, _name(path, root))
         except NotALogError:
@@ -99,42 +109,50 @@ def _folder_runs(root: Path) -> Iterator[tuple[Path, LoggedRun]]:
             continue
         if any(r.loss_name or r.validation_names or "last_step" in r.metrics for r in runs):
             yield from ((path, run) for run in runs)
-    for folder, own in itertools.groupby(
-        sorted(events, key=lambda p: p.parent), lambda p: p.parent
-    ):
-        yield folder, event_run(list(own), _folder_name(folder, root))
+    for folder, paths in sorted(events.items()):
+        yield folder, event_run(paths, _folder_name(folder, root))
+
+
+def _named_file_runs(path: Path) -> list[LoggedRun]:
+    start = first_bytes(path)
+    if is_event_file(start):
+        return [event_run([path], _folder_name(path.parent, path.parent))]
+    return _file_runs(path, start, _name(path, path.parent))
 
 
 def _runs(path: Path) -> list[tuple[Path, LoggedRun]]:
+    """Each run that has numbers in a file or a folder, with its source."""
     if path.is_dir():
         found = list(_folder_runs(path))
-    elif is_event_file(start := first_bytes(path)):
-        found = [(path, event_run([path], _folder_name(path.parent, path.parent)))]
     else:
-        found = [(path, run) for run in _file_runs(path, start, _name(path, path.parent))]
-    if not (found := [(source, run) for source, run in found if run.metrics]):
+        found = [(path, run) for run in _named_file_runs(path)]
+    found = [(source, run) for source, run in found if run.metrics]
+    if not found:
         raise InputError(f"{path}: it holds no logged numbers")
     return found
 
 
 @without_collection()
 def read_logs(paths: Iterable[Path]) -> list[LoggedRun]:
-    """No two of the runs have the same name."""
+    """The runs in these files and folders, no two of which have the same name."""
     found = [item for path in dict.fromkeys(paths) for item in _runs(path)]
+    namesakes = Counter(run.name for _, run in found)
+    given: Counter[str] = Counter()
     runs: dict[str, LoggedRun] = {}
-    uses = Counter(run.name for _, run in found)
     for source, run in found:
         # TensorBoard exports each tag of a run into a file of its own.
+        is_export = "-tag-" in source.name
         twin = runs.get(run.name)
-        if twin and "-tag-" in source.name and not twin.metrics.keys() & run.metrics.keys():
+        if twin and is_export and twin.metrics.keys().isdisjoint(run.metrics):
             twin.metrics |= run.metrics
             continue
-        if uses[run.name] > 1 and (twin or "-tag-" not in source.name):
-            run.name = f"{run.name} ({source})"
-        if (count := uses.get(key := f"\0{run.name}", 0) + 1) > 1:
-            run.name += f" #{count}"
-        uses[key] = count
-        runs[run.name.encode(errors="replace").decode()] = run
-    for name, run in runs.items():
-        run.name = name
+        name = run.name
+        if namesakes[name] > 1 and (twin or not is_export):
+            name = f"{name} ({source})"
+        given[name] += 1
+        if given[name] > 1:
+            name = f"{name} #{given[name]}"
+        # A file's name may hold bytes that are no characters.
+        run.name = name.encode(errors="replace").decode()
+        runs[run.name] = run
     return list(runs.values())

@@ -1,7 +1,7 @@
 """A logged run: its metrics under their usual names, attempt by attempt."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ USUAL = {
     "grad_norm": ("(train_)?(grad|gradient)_norm", "grad_2_0_norm_total"),
     "tokens": ("(train_)?(tokens|num_tokens|tokens_seen|num_input_tokens_seen|total_tokens)",),
 }
+# With one of these words, a metric is no loss itself.
+ABOUT_A_LOSS = {"scale", "scaler", "weight", "coef", "sd", "std", "gap"}
 HELD_OUT = re.compile(r"(^|_)(val|valid|validation|eval|test|dev)(_|$)")
 
 
@@ -41,8 +43,23 @@ class Logged(NamedTuple):
     steps: Ints
     values: Floats
 
+    def by_step(self) -> "Logged":
+        order = np.argsort(self.steps, kind="stable")
+        return Logged(self.places[order], self.steps[order], self.values[order])
+
+
+class Total(NamedTuple):
+    """A figure that a file gives for the whole run, and what its other figures imply for it."""
+
+    name: str
+    given: float
+    source: str
+    implied: float
+
 
 class Points(NamedTuple):
+    """One metric of a run, with the attempt that logged each point."""
+
     attempts: Ints
     steps: Ints
     values: Floats
@@ -51,12 +68,15 @@ class Points(NamedTuple):
         return Points(*(column[kept] for column in self))
 
     def surviving(self) -> "Points":
-        """Without the steps that a later attempt has done again."""
+        """The points without the steps that a later attempt has done again."""
         if not len(self.steps) or self.attempts[0] == self.attempts[-1]:
             return self
         starts = np.flatnonzero(np.diff(self.attempts, prepend=0))
-        later = np.append(np.minimum.accumulate(self.steps[starts][::-1])[::-1][1:], 2**62)
-        return self.where(self.steps < np.repeat(later, np.diff(starts, append=len(self.steps))))
+        # For each attempt, the earliest step at which it or a later one starts.
+        earliest = np.minimum.accumulate(self.steps[starts][::-1])[::-1]
+        redone_from = np.append(earliest[1:], 2**62)
+        lengths = np.diff(starts, append=len(self.steps))
+        return self.where(self.steps < np.repeat(redone_from, lengths))
 
 
 @dataclass
@@ -74,8 +94,7 @@ class LoggedRun:
     preview: bool = False
     # A row of a list of runs has only its last values. Its settings tell it from the others.
     settings: dict[str, Any] | None = None
-    # What the file says of the whole run: each figure, by name, and what its other figures give.
-    totals: list[tuple[str, float, str, float]] = field(default_factory=list)
+    totals: list[Total] = field(default_factory=list)
 
     @property
     def loss_name(self) -> str | None:
@@ -96,36 +115,40 @@ class LoggedRun:
 
 def is_loss(name: str) -> bool:
     words = plain_name(name).split("_")
-    return "loss" in words and not {"scale", "scaler", "weight", "coef", "sd", "std", "gap"} & set(
-        words
-    )
+    return "loss" in words and ABOUT_A_LOSS.isdisjoint(words)
 
 
 def usual_names(names: Iterable[str]) -> dict[str, str]:
-    """A metric keeps its own name, unless it is the best one for a usual name."""
+    """Each metric's new name: a usual one if it is the best for that, and else the logged one."""
     plain = {name: plain_name(name) for name in names}
     renamed = {name: f"{name} (as logged)" if name in USUAL else name for name in plain}
     for usual, patterns in USUAL.items():
         found = (name for p in patterns for name in plain if re.fullmatch(p, plain[name]))
-        if name := next(found, None):
-            renamed[name] = usual
+        best = next(found, None)
+        if best:
+            renamed[best] = usual
     return renamed
 
 
-def _attempts(own: Logged, lead: Logged, restarts: Ints) -> Ints:
-    """`restarts` are the lead's last points before its step goes back."""
-    back = np.diff(own.steps, prepend=own.steps[0]) < 0
-    if back.sum() == len(restarts) or not len(restarts):
-        return 1 + np.cumsum(back) * bool(len(restarts))
-    passed = np.searchsorted(lead.places[restarts], own.places)
+def _attempts(metric: Logged, lead: Logged, restarts: Ints) -> Ints:
+    """The attempt of each of a metric's points.
+
+    `restarts` are the lead's last points before its step goes back.
+    """
+    if not len(restarts):
+        return np.ones(len(metric.steps), np.int64)
+    back = np.diff(metric.steps, prepend=metric.steps[0]) < 0
+    if back.sum() == len(restarts):
+        return 1 + np.cumsum(back)
+    passed = np.searchsorted(lead.places[restarts], metric.places)
     # What stands between two attempts belongs to the first if it carries on from its last step.
     last = restarts[np.maximum(passed - 1, 0)]
-    trailing = (own.places < lead.places[last + 1]) & (own.steps >= lead.steps[last])
+    trailing = (metric.places < lead.places[last + 1]) & (metric.steps >= lead.steps[last])
     return np.maximum.accumulate(1 + passed - (trailing & (passed > 0)))
 
 
 def _closing_mean(logged: Mapping[str, Logged]) -> str | None:
-    """The Transformers Trainer ends with a `train_loss` that is the whole run's mean."""
+    """The name of the `train_loss` that ends a Trainer's log and is the run's mean, if any."""
     plain = {
         plain_name(name).replace("train_train_", "train_"): name
         for name in logged
@@ -140,33 +163,41 @@ def _closing_mean(logged: Mapping[str, Logged]) -> str | None:
 def assemble(
     name: str, logged: Mapping[str, Logged], sortable: bool = False, **facts: Any
 ) -> LoggedRun:
-    """A new attempt begins wherever the step of the training loss goes back."""
-    logged = {key: own for key, own in logged.items() if len(own.steps)}
-    if closing := _closing_mean(logged):
+    """Make a run from its metrics, under their usual names.
+
+    A new attempt begins wherever the step of the training loss goes back. `sortable` says that the
+    file's rows may be in any order.
+    """
+    logged = {key: metric for key, metric in logged.items() if len(metric.steps)}
+    closing = _closing_mean(logged)
+    if closing:
         logged["run_mean"] = logged.pop(closing)
     names = usual_names(logged)
-    logged = {names[key]: own for key, own in logged.items()}
+    logged = {names[key]: metric for key, metric in logged.items()}
     if not logged:
         return LoggedRun(name, {}, **facts)
-    lead = logged.get("train_loss") or max(logged.values(), key=lambda own: len(own.steps))
+    lead = logged.get("train_loss") or max(logged.values(), key=lambda metric: len(metric.steps))
     restarts = np.flatnonzero(np.diff(lead.steps) < 0)
     jumbled = sortable and 4 * len(restarts) > len(lead.steps)
     if jumbled and len(np.unique(lead.steps)) == len(lead.steps):
         # No step comes twice, so these are rows that were sorted by something else.
-        orders = {key: np.argsort(own.steps, kind="stable") for key, own in logged.items()}
-        logged = {key: Logged(*(c[orders[key]] for c in own)) for key, own in logged.items()}  # type: ignore[arg-type]
+        logged = {key: metric.by_step() for key, metric in logged.items()}
         restarts = restarts[:0]
-    metrics = {k: Points(_attempts(own, lead, restarts), *own[1:]) for k, own in logged.items()}
+    metrics = {
+        key: Points(_attempts(metric, lead, restarts), metric.steps, metric.values)
+        for key, metric in logged.items()
+    }
     return LoggedRun(name, metrics, **facts)
 
 
 def whole_steps(steps: NDArray[Any], place: str) -> Ints:
-    for step in steps[~((np.abs(steps) < 2**53) & (np.floor(steps) == steps))][:1]:
-        raise InputError(f"{place}: a step must be a whole number, not {step:g}")
+    whole = (np.abs(steps) < 2**53) & (np.floor(steps) == steps)
+    if not whole.all():
+        raise InputError(f"{place}: a step must be a whole number, not {steps[~whole][0]:g}")
     return steps.astype(np.int64)
 
 
-def counted(values: Iterable[float]) -> Logged:
-    """Points that have no steps of their own."""
-    own = np.array(values, float)
-    return Logged(places := np.arange(1, len(own) + 1), places, own)
+def counted(values: Sequence[float]) -> Logged:
+    """Points that have no steps of their own, and are numbered from 1."""
+    places = np.arange(1, len(values) + 1)
+    return Logged(places, places, np.array(values, float))

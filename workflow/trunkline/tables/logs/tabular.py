@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from trunkline.base.errors import InputError, warn
 from trunkline.base.numerals import parse_number
-from trunkline.tables.foreign import Foreign, plain_name
+from trunkline.tables.foreign import Foreign, first_row, plain_name
 from trunkline.tables.logs.runs import (
+    Floats,
+    Ints,
     Logged,
     LoggedRun,
     NotALogError,
     Points,
+    Total,
     assemble,
     is_loss,
     whole_steps,
@@ -32,21 +35,34 @@ STEPS = (
 RUNS = ("run_name", "run", "name", "run_id")
 ROW_NAMES = (*RUNS, "id", "identity", "pair_id")
 NO_METRICS = {"id", "timestamp", "wall_time", "index", "index_level_0", "total_steps", "job_id"}
-OF_A_SWEEP = ("method", "seed", "horizon", "params", "model", "optimizer", "last_step", "pair_id")
+SWEEP_SETTINGS = ("method", "seed", "horizon", "params", "model", "optimizer")
+# Only a list of runs has these columns.
+OF_A_LIST = ("last_step", "pair_id")
 ABSENT = ["", "null", "NULL", "None", "none", "-", "NA", "N/A", "n/a", "#N/A", "–", "—"]  # noqa: RUF001
 CHART_COLUMN = re.compile(r"(.+) - (.+?)(__MIN|__MAX)?")
 EXPORT_NAME = re.compile(r"run[-_](.*)-tag-(.+)")
 
 
-def _column(table: Foreign, name: str) -> tuple[Any, Any] | None:
-    """The rows that have a value, and those values. Nothing, for a column of text."""
-    cells = table.cells[name]
-    rows = np.flatnonzero(~cells.isin(ABSENT).to_numpy())
-    first = (parse_number(cell, mark) for cell in cells.iloc[rows[:5]] for mark in ".,")
-    if not len(rows) or (set(first) == {None} and not is_loss(name)):
+class Column(NamedTuple):
+    """A metric's values, and the positions of the rows that have them."""
+
+    rows: Ints
+    values: Floats
+
+
+def _filled_rows(table: Foreign, column: str) -> Ints:
+    return np.flatnonzero(~table.cells[column].isin(ABSENT).to_numpy())
+
+
+def _column(table: Foreign, name: str) -> Column | None:
+    """A column's numbers, or None if it holds text."""
+    rows = _filled_rows(table, name)
+    first_cells = table.cells[name].iloc[rows[:5]]
+    is_text = all(parse_number(cell, mark) is None for cell in first_cells for mark in ".,")
+    if not len(rows) or (is_text and not is_loss(name)):
         return None
     try:
-        return rows, table.numbers(name).to_numpy()[rows]
+        return Column(rows, table.numbers(name).to_numpy()[rows])
     except InputError as error:
         if is_loss(name):
             raise
@@ -54,89 +70,119 @@ def _column(table: Foreign, name: str) -> tuple[Any, Any] | None:
         return None
 
 
-def _metrics(table: Foreign, *used: str | None) -> dict[str, tuple[Any, Any]]:
-    names = (n for n in table.cells.columns if n not in used and plain_name(n) not in NO_METRICS)
-    return {name: found for name in names if (found := _column(table, name))}
+def _wide_metrics(table: Foreign, *used: str | None) -> dict[str, Column]:
+    """The metrics of a table that has a column for each."""
+    found = {}
+    for name in table.cells.columns:
+        if name in used or plain_name(name) in NO_METRICS:
+            continue
+        column = _column(table, name)
+        if column:
+            found[name] = column
+    return found
 
 
-def _groups(labels: "pd.Series[str]", origin: str) -> tuple[Any, list[str]]:
+def _long_metrics(table: Foreign, metric: str, value: str) -> dict[str, Column]:
+    """The metrics of a table that has their names in one column, and their values in another."""
+    rows = _filled_rows(table, value)
+    values = table.numbers(value).to_numpy()
+    codes, names = _groups(table.cells[metric], table.origin)
+    return {
+        names[code].removeprefix("'"): Column(rows[part], values[rows[part]])
+        for code, part in _split(rows, codes)
+    }
+
+
+def _groups(labels: "pd.Series[str]", origin: str) -> tuple[Ints, list[str]]:
+    """A code for each row, and the label that each code stands for."""
     codes, names = pd.factorize(labels)
     if len(names) > MOST_RUNS:
         raise InputError(f"{origin}: it has {len(names):,} runs, and the limit is {MOST_RUNS:,}")
     return codes, list(names)
 
 
+def _split(rows: Ints, codes: Ints) -> Iterator[tuple[int, Ints]]:
+    """For each code among these rows, its places among them."""
+    if not len(rows):
+        return
+    row_codes = codes[rows]
+    order = np.argsort(row_codes, kind="stable")
+    for part in np.split(order, np.flatnonzero(np.diff(row_codes[order])) + 1):
+        yield int(row_codes[part[0]]), part
+
+
 def _run_labels(table: Foreign, column: str | None, name: str) -> "pd.Series[str]":
+    """The name of each row's run. Two runs of one name are told apart by their ids."""
     if column is None:
         return pd.Series(name, table.cells.index, "str")
     labels = table.cells[column]
-    for row in labels.index[labels == ""][:1]:
+    row = first_row(labels == "")
+    if row is not None:
         raise InputError(f'{table.place(row)}: "{column}" is empty')
-    # Two runs can have one name.
-    for ids in (table.cells[other] for other in table.like(["run_id"]) if other != column):
+    for other in table.like(["run_id"]):
+        if other == column:
+            continue
+        ids = table.cells[other]
         shared = ids.groupby(labels).transform("nunique") > 1
-        labels = labels.mask(shared, labels + " (" + ids.str[:8] + ")") if shared.any() else labels
+        if shared.any():
+            labels = labels.mask(shared, labels + " (" + ids.str[:8] + ")")
     return labels
 
 
-def _steps(table: Foreign, columns: list[str], codes: Any) -> Any:
-    """Each run's best kind of step. A row that lacks it has that of the row before."""
+def _steps(table: Foreign, columns: list[str], codes: Ints) -> Ints:
+    """Each row's step, from the best column that its run has. A gap gets the step before it."""
     steps = pd.Series(np.nan, table.cells.index)
     for column in columns:
-        if steps.hasnans:
-            own = table.numbers(column)
-            own = own.groupby(codes).ffill().groupby(codes).bfill() if own.hasnans else own
-            steps = steps.fillna(own)
-    for row in steps.index[~(steps % 1 == 0)][:1]:
+        if not steps.hasnans:
+            break
+        given = table.numbers(column)
+        if given.hasnans:
+            given = given.groupby(codes).ffill().groupby(codes).bfill()
+        steps = steps.fillna(given)
+    row = first_row(steps % 1 != 0)
+    if row is not None:
         cell = table.cells[columns[0]].loc[row]
         raise InputError(f'{table.place(row)}: "{columns[0]}" must be a whole number, not "{cell}"')
     return whole_steps(steps.to_numpy(np.float64), table.origin)
 
 
-def _split(rows: Any, codes: Any) -> Iterator[tuple[int, Any]]:
-    """For each code among these rows, its places among them."""
-    order = np.argsort(own := codes[rows], kind="stable")
-    for part in np.split(order, np.flatnonzero(np.diff(own[order])) + 1):
-        yield from [(int(own[part[0]]), part)] if len(part) else []
-
-
-def _long(table: Foreign, metric: str, value: str) -> dict[str, tuple[Any, Any]]:
-    rows = np.flatnonzero(~table.cells[value].isin(ABSENT).to_numpy())
-    values, (codes, names) = (
-        table.numbers(value).to_numpy(),
-        _groups(table.cells[metric], table.origin),
-    )
-    parts = _split(rows, codes)
-    return {names[code].removeprefix("'"): (rows[part], values[rows[part]]) for code, part in parts}
+def _exported_names(file_name: str) -> tuple[str, str]:
+    """The run and the tag of TensorBoard's export, which has them only in its file's name."""
+    parts = EXPORT_NAME.fullmatch(file_name)
+    if not parts:
+        return file_name, file_name
+    run, tag = parts.groups()
+    return run if run.strip(".") else file_name, tag
 
 
 def _curves(table: Foreign, name: str, step_columns: list[str]) -> list[LoggedRun]:
+    """The runs of a table that has a row for each step, or for each point."""
     run = table.find(None, "", RUNS)
-    metric, value = (table.find(None, "", [p]) for p in ("metric|tag|key", "value"))
+    metric = table.find(None, "", ["metric|tag|key"])
+    value = table.find(None, "", ["value"])
     if metric and value:
-        found = _long(table, metric, value)
+        found = _long_metrics(table, metric, value)
     else:
-        found = _metrics(table, run, *step_columns, *table.like(["run_id", "attempt"]))
+        found = _wide_metrics(table, run, *step_columns, *table.like(["run_id", "attempt"]))
     if value and not metric and len(found) == 1:
-        # TensorBoard's export has its run and its tag only in the file's name.
-        parts = EXPORT_NAME.fullmatch(name)
-        found = {parts[2] if parts else name: found[value]} if value in found else found
-        name = parts[1] if parts and parts[1].strip(".") else name
+        name, tag = _exported_names(name)
+        if value in found:
+            found = {tag: found[value]}
     codes, names = _groups(_run_labels(table, run, name), table.origin)
-    steps = (
-        _steps(table, step_columns, codes)
-        if step_columns
-        else pd.Series(codes).groupby(codes).cumcount().to_numpy() + 1
-    )
+    if step_columns:
+        steps = _steps(table, step_columns, codes)
+    else:
+        steps = pd.Series(codes).groupby(codes).cumcount().to_numpy() + 1
     logged: list[dict[str, Logged]] = [{} for _ in names]
     for key, (rows, values) in found.items():
         for code, part in _split(rows, codes):
             logged[code][key] = Logged(rows[part], steps[rows[part]], values[part])
-    # Our own export guards a name against spreadsheets.
-    names = [own.removeprefix("'") for own in names] if metric and value else names
+    if metric and value:
+        # Our own export guards a name against spreadsheets.
+        names = [label.removeprefix("'") for label in names]
     runs = [
-        assemble(*run, sortable=True, numbered=bool(step_columns))
-        for run in zip(names, logged, strict=True)
+        assemble(label, metrics, sortable=True, numbered=bool(step_columns))
+        for label, metrics in zip(names, logged, strict=True)
     ]
     for column in table.like(["total_steps"]):
         for code, most in enumerate(table.numbers(column).groupby(codes).max()):
@@ -146,64 +192,86 @@ def _curves(table: Foreign, name: str, step_columns: list[str]) -> list[LoggedRu
 
 
 def _chart(table: Foreign, columns: dict[str, re.Match[str]], axis: str) -> list[LoggedRun]:
-    """W&B's: one column is the x axis, and every other a run's metric, or its twin."""
-    for column in table.cells.columns.difference([*columns, axis]):
-        warn(f'{table.origin}: left out the column "{column}", which names no run')
+    """The runs of W&B's chart: one column is the x axis, and the others are `RUN - METRIC`."""
+    for name in table.cells.columns.difference([*columns, axis]):
+        warn(f'{table.origin}: left out the column "{name}", which names no run')
     numbered = bool(re.search("step|iter", plain_name(axis)))
     rows = np.arange(len(table.cells))
-    steps = _steps(table, [axis], rows * 0) if numbered else rows + 1
+    steps = _steps(table, [axis], np.zeros_like(rows)) if numbered else rows + 1
     logged: dict[str, dict[str, Logged]] = {}
-    for column, parts in columns.items():
-        if not parts[3] and parts[2] != "_step" and (found := _column(table, column)):
-            logged.setdefault(parts[1], {})[parts[2]] = Logged(found[0], steps[found[0]], found[1])
-    return [assemble(name, own, True, numbered=numbered) for name, own in logged.items()]
+    for name, parts in columns.items():
+        run, metric, bound = parts.groups()
+        if bound or metric == "_step":
+            continue
+        column = _column(table, name)
+        if column:
+            points = Logged(column.rows, steps[column.rows], column.values)
+            logged.setdefault(run, {})[metric] = points
+    return [
+        assemble(run, metrics, sortable=True, numbered=numbered) for run, metrics in logged.items()
+    ]
+
+
+def _add_token_totals(table: Foreign, runs: list[LoggedRun]) -> None:
+    """Set the tokens that a chained run says it added beside its start and its end."""
+    names = ("incremental_tokens", "tokens", "start_tokens")
+    columns = [column for name in names for column in table.like([name])]
+    if len(columns) != len(names):
+        return
+    source = f"{columns[1]} less {columns[2]}"
+    for run in runs:
+        if set(columns) <= set(run.metrics):
+            added, end, start = (float(run.metrics[column].values[0]) for column in columns)
+            run.totals.append(Total(columns[0], added, source, end - start))
 
 
 def _listed(table: Foreign, name: str) -> list[LoggedRun]:
-    """A row for each run. Its columns keep their names, as a final `loss` can be of any kind."""
-    label, last = table.find(None, "", ROW_NAMES), table.find(None, "", ["last_step", "steps"])
-    places = pd.Series(
-        [f"{name}, {table.unit} {row}" for row in table.cells.index], table.cells.index
-    )
+    """The runs of a table that has a row for each.
+
+    Its columns keep their names, as a final `loss` can be of any kind.
+    """
+    label = table.find(None, "", ROW_NAMES)
+    last = table.find(None, "", ["last_step", "steps"])
+    index = table.cells.index
+    places = pd.Series([f"{name}, {table.unit} {row}" for row in index], index)
     labels = places if label is None else table.cells[label].mask(table.cells[label] == "", places)
     _groups(places, table.origin)
-    steps = (
-        whole_steps(table.numbers(last).fillna(0).to_numpy(np.float64), table.origin)
-        if last
-        else np.zeros(len(labels), np.int64)
-    )
-    settings = table.cells[table.like([*TUNED_NAMES, *OF_A_SWEEP[:-2], "tokens"])].to_dict(
-        "records"
-    )
-    runs = [LoggedRun(own, {}, settings=dict(s)) for own, s in zip(labels, settings, strict=True)]  # type: ignore[arg-type]
-    first, found = np.ones(1, np.int64), _metrics(table, label)
-    for key, (rows, values) in found.items():
-        for at, row in enumerate(rows.tolist()):
-            runs[row].metrics[key] = Points(first, steps[row : row + 1], values[at : at + 1])
-    parts = [
-        c for own in ("incremental_tokens", "tokens", "start_tokens") for c in table.like([own])
+    if last:
+        steps = whole_steps(table.numbers(last).fillna(0).to_numpy(np.float64), table.origin)
+    else:
+        steps = np.zeros(len(labels), np.int64)
+    settings = table.cells[table.like([*TUNED_NAMES, *SWEEP_SETTINGS, "tokens"])]
+    runs = [
+        LoggedRun(run, {}, settings=dict(cells))  # type: ignore[arg-type]
+        for run, cells in zip(labels, settings.to_dict("records"), strict=True)
     ]
-    for run in runs if len(parts) == 3 else ():
-        if set(parts) <= set(run.metrics):
-            added, end, start = (float(run.metrics[part].values[0]) for part in parts)
-            run.totals.append((parts[0], added, f"{parts[1]} less {parts[2]}", end - start))
+    first_attempt = np.ones(1, np.int64)
+    for key, (rows, values) in _wide_metrics(table, label).items():
+        for at, row in enumerate(rows.tolist()):
+            step, value = steps[row : row + 1], values[at : at + 1]
+            runs[row].metrics[key] = Points(first_attempt, step, value)
+    _add_token_totals(table, runs)
     return runs
 
 
 def table_runs(table: Foreign, name: str) -> list[LoggedRun]:
+    """The runs in a table of any shape. `name` is for a run that the table does not name."""
     columns = list(table.cells.columns)
-    charted = {c: parts for c in columns if (parts := CHART_COLUMN.fullmatch(c))}
+    matches = {column: CHART_COLUMN.fullmatch(column) for column in columns}
+    charted = {column: parts for column, parts in matches.items() if parts}
+    others = [column for column in columns if column not in charted]
     steps = [c for pattern in STEPS for c in columns if re.fullmatch(pattern, plain_name(c))]
-    others = [c for c in columns if c not in charted]
-    if charted and others and (len(others) == 1 or any(parts[3] for parts in charted.values())):
-        return _chart(table, charted, next(c for c in [*steps, *others] if c in others))
-    if not (steps or any(map(is_loss, columns)) or table.like(["last_step", "pair_id"])):
+    has_bounds = any(parts[3] for parts in charted.values())
+    if charted and others and (len(others) == 1 or has_bounds):
+        axis = next(column for column in [*steps, *others] if column in others)
+        return _chart(table, charted, axis)
+    if not (steps or any(map(is_loss, columns)) or table.like(OF_A_LIST)):
         raise NotALogError(
             f"{table.origin}: this is no log that Trunkline knows, and as a table it has no column "
             'such as "step" or "loss"'
         )
-    label = table.find(None, "", ROW_NAMES[:-3])
-    listed = table.like(OF_A_SWEEP) or (label and table.cells[label].is_unique)
-    if listed and not steps:
+    label = table.find(None, "", RUNS)
+    names_each_row = label is not None and table.cells[label].is_unique
+    if not steps and (table.like([*SWEEP_SETTINGS, *OF_A_LIST]) or names_each_row):
         return _listed(table, name)
     return _curves(table, name, steps or table.like(["steps"]))

@@ -25,7 +25,12 @@ def is_event_file(start: bytes) -> bool:
     return VERSION in start[HEAD.size : 64] and start[2:8] == bytes(6)
 
 
+def _damaged(path: Path, at: int) -> InputError:
+    return InputError(f"{path}: byte {at:,}: this record is damaged")
+
+
 def _records(path: Path) -> Iterator[bytes]:
+    """The content of each whole record, once it has passed its checksum."""
     checksum = optional("google_crc32c", "logs", path).value
 
     def masked(part: bytes) -> int:
@@ -33,33 +38,39 @@ def _records(path: Path) -> Iterator[bytes]:
         return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
     with open_bytes(path) as file:
-        content, at = file.read(), 0
-    size, head, tail = len(content), HEAD.unpack_from, TAIL.unpack_from
-    while (start := at + 12) <= size:
-        length, of_length = head(content, at)
-        if (end := start + length) + 4 > size:
-            if masked(content[at : at + 8]) == of_length:
-                break
-        elif masked(record := content[start:end]) == tail(content, end)[0]:
-            yield record
-            at = end + 4
-            continue
-        raise InputError(f"{path}: byte {at:,}: this record is damaged")
+        content = file.read()
+    at, size = 0, len(content)
+    # Looked up once, since a file can have millions of records.
+    head, tail, head_size, tail_size = HEAD.unpack_from, TAIL.unpack_from, HEAD.size, TAIL.size
+    while at + head_size <= size:
+        length, length_checksum = head(content, at)
+        start = at + head_size
+        end = start + length
+        if end + tail_size > size:
+            if masked(content[at : at + 8]) != length_checksum:
+                raise _damaged(path, at)
+            break
+        record = content[start:end]
+        if masked(record) != tail(content, end)[0]:
+            raise _damaged(path, at)
+        yield record
+        at = end + tail_size
     if at < size:
         warn(f"{path}: left out its last record, which is unfinished")
 
 
 def _other_scalar(value: Any, path: Path) -> float | None:
-    """A zero, or a tensor with no dimensions."""
+    """The number in a value that holds a zero or a tensor with no dimensions, and else None."""
     if value.HasField("simple_value"):
         return float(value.simple_value)
-    if (tensor := value.tensor).dtype not in NUMERIC or tensor.tensor_shape.dim:
+    tensor = value.tensor
+    if tensor.dtype not in NUMERIC or tensor.tensor_shape.dim:
         return None
     return float(optional("tensorboard.util.tensor_util", "logs", path).make_ndarray(tensor))
 
 
 def event_run(paths: Sequence[Path], name: str) -> LoggedRun:
-    """A folder's files are one run, and their names have them in order of time."""
+    """The one run in a folder's event files, whose names put them in order of time."""
     parse = optional("tensorboard.compat.proto.event_pb2", "logs", paths[0]).Event.FromString
     found: dict[str, tuple[Any, ...]] = defaultdict(lambda: (array("q"), array("q"), array("d")))
     place = 0
@@ -76,4 +87,5 @@ def event_run(paths: Sequence[Path], name: str) -> LoggedRun:
                     places.append(place)
                     steps.append(event.step)
                     values.append(number)
-    return assemble(name, {tag: Logged(*map(np.array, own)) for tag, own in found.items()})
+    logged = {tag: Logged(*map(np.array, columns)) for tag, columns in found.items()}
+    return assemble(name, logged)

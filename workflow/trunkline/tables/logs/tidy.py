@@ -22,28 +22,29 @@ def _written(column: Any) -> list[str]:
 
 
 def csv_parts(runs: Sequence[LoggedRun]) -> Iterator[str]:
+    """Every point of these runs as CSV, in pieces."""
     yield ",".join(COLUMNS) + "\n"
     for run in runs:
         name = text_cell(run.name)
         for key, points in run.metrics.items():
             metric = text_cell(key)
             for at in range(0, len(points.steps), CHUNK):
-                attempts, steps, values = (_written(own[at : at + CHUNK]) for own in points)
+                attempts, steps, values = (_written(column[at : at + CHUNK]) for column in points)
                 rows = zip(repeat(name), attempts, steps, repeat(metric), values)
                 yield "\n".join(map(",".join, rows)) + "\n"
 
 
 def tokens_at(run: LoggedRun, points: Points, per_step: int | None = None) -> Floats | None:
-    """From the run's own count, if that adds up as it goes."""
+    """The tokens trained at each point: by `per_step`, or by the run's count if that rises."""
     if per_step and run.numbered and run.settings is None:
         return points.steps.astype(np.float64) * per_step
-    if (counted := run.metrics.get("tokens")) is None:
+    counted = run.metrics.get("tokens")
+    if counted is None:
         return None
     counted = counted.surviving()
     counted = counted.where(np.isfinite(counted.values))
-    if run.settings is None and not (
-        len(counted.steps) > 1 and (np.diff(counted.values) > 0).all()
-    ):
+    rises = len(counted.steps) > 1 and (np.diff(counted.values) > 0).all()
+    if run.settings is None and not rises:
         return None
     return np.interp(points.steps, counted.steps, counted.values) if len(counted.steps) else None
 
@@ -64,11 +65,13 @@ def _thinned(points: Points, x: Floats, smooth: int) -> pd.DataFrame:
 def drawn_curves(
     runs: Sequence[LoggedRun], metrics: Sequence[str] = (), by_tokens: bool = False, smooth: int = 1
 ) -> pd.DataFrame:
-    """Without `metrics`, each run's training loss and its validation losses."""
+    """Few enough points of some metrics to draw: by default, of each run's losses."""
     parts = []
     for run in runs:
         usual = [*filter(None, [run.loss_name]), *run.validation_names]
-        for name in (name for name in metrics or usual if name in run.metrics):
+        for name in metrics or usual:
+            if name not in run.metrics:
+                continue
             points = run.metrics[name]
             x = tokens_at(run, points) if by_tokens else points.steps.astype(float)
             if x is not None:

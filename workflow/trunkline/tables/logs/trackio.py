@@ -8,6 +8,7 @@ from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.base.textfile import reading
+from trunkline.tables.delimited import chunks
 from trunkline.tables.foreign import from_records
 from trunkline.tables.logs.runs import LoggedRun, NotALogError
 from trunkline.tables.logs.tabular import table_runs
@@ -25,7 +26,7 @@ def _records(database: sqlite3.Connection, path: Path) -> Iterator[dict[str, Any
     run_id = "run_id" if "run_id" in columns else "''"
     wanted = ", ".join(f"cast({name} as text)" for name in ("run_name", run_id, "step", "metrics"))
     cursor = database.execute(f"select {wanted} from metrics order by rowid")
-    while rows := cursor.fetchmany(CHUNK_LINES):
+    for rows in chunks(cursor, CHUNK_LINES):
         logged = DECODER.decode(f"[{','.join(row[3] for row in rows)}]")
         if len(logged) != len(rows) or set(map(type, logged)) != {dict}:
             raise InputError(f"{path}: a row's metrics are no JSON object")
