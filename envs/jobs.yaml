@@ -8,6 +8,7 @@ dependencies:
   - pip:
       - torch==2.13.0
       - accelerate==1.16.0
+      - beautifulsoup4==4.15.0
       - datasets==5.2.0
       - filelock==4.7.0
       - huggingface_hub==2.8.0

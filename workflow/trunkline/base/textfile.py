@@ -1,10 +1,10 @@
 """Opening the text files that people bring."""
 
-import codecs
 import gzip
 import io
 import itertools
-import re
+import json
+import logging
 import stat
 import sys
 from collections.abc import Iterator
@@ -16,28 +16,38 @@ from trunkline.base.errors import InputError, first_line
 from trunkline.base.extras import optional
 
 COMPRESSED = (".gz", ".zst", ".zstd")
-WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# What a table with no byte-order mark is tried as. A spreadsheet on Windows saves the second.
+# The third takes any bytes, so the library never goes on to guess.
+ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
 # Of a table or a log, once unpacked. A corpus has no limit.
 MOST_BYTES = 2**30
 ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 
 def open_bytes(path: Path) -> Any:
+    """Open a file, unpacked if its name says that it is compressed."""
     suffix = path.suffix.lower()
     if suffix not in COMPRESSED:
         return path.open("rb")
     return (gzip if suffix == ".gz" else optional(ZSTD, "data", path)).open(path, "rb")
 
 
+def marked_encoding(start: bytes) -> str:
+    """The encoding that a file's byte-order mark names, or else UTF-8."""
+    # Three bytes hold a mark. From more, the library would take a binary file for UTF-16.
+    return json.detect_encoding(start[:3])
+
+
 def open_text(path: Path) -> TextIO:
-    """UTF-8, or UTF-16 where a byte-order mark says so. Every line ending reads as \\n."""
+    """Open a file of any size in UTF-8 or UTF-16, strictly. Every line ending reads as \\n."""
     with open_bytes(path) as file:
-        wide = file.read(2) in WIDE_MARKS
-    return io.TextIOWrapper(open_bytes(path), encoding="utf-16" if wide else "utf-8-sig")
+        encoding = marked_encoding(file.read(3))
+    return io.TextIOWrapper(open_bytes(path), encoding)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn any failure to read a file into an error that names it."""
     try:
         yield
     except InputError:
@@ -52,9 +62,10 @@ def too_large(path: Path) -> InputError:
 
 
 def first_bytes(path: Path) -> bytes:
-    """Enough to tell its format."""
+    """The start of a file, which is enough to tell its format."""
     with reading(path):
-        if not stat.S_ISREG((status := path.stat()).st_mode):
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path}: cannot be read: it is no file")
         if status.st_size > MOST_BYTES:
             raise too_large(path)
@@ -62,22 +73,32 @@ def first_bytes(path: Path) -> bytes:
             return bytes(file.read(4096))
 
 
-def read_text(path: Path, log: bool = False) -> str:
-    """A whole file. One that is not UTF-8 is taken to be from a spreadsheet on Windows.
-
-    A log may have a damaged character, and a run of zero bytes where two jobs wrote at once.
-    """
+def read_bytes(path: Path) -> bytes:
+    """A whole table or log, unpacked."""
     with reading(path), open_bytes(path) as file:
         parts = iter(lambda: file.read(2**24), b"")
         content = b"".join(itertools.islice(parts, MOST_BYTES // 2**24 + 1))
     if len(content) > MOST_BYTES:
         raise too_large(path)
-    try:
-        text = content.decode("utf-16" if content.startswith(WIDE_MARKS) else "utf-8-sig")
-    except UnicodeError:
-        mostly_utf8 = log and re.search(rb"[\xc2-\xef][\x80-\xbf]", content)
-        text = content.decode("utf-8" if mostly_utf8 else "cp1252", "replace")
-    del content
-    if "\0" in (text := re.sub("\0{16,}", "\n", text) if log and "\0" in text else text):
+    return content
+
+
+def decode(content: bytes) -> str:
+    """The text of a table or a log."""
+    from bs4.dammit import UnicodeDammit
+
+    # It takes an empty text for a failure, and would warn of that.
+    logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
+    return UnicodeDammit(content, user_encodings=ENCODINGS).unicode_markup or ""
+
+
+def checked_text(text: str, path: Path) -> str:
+    """A file's text with \\n for every line ending. One with zero bytes is refused."""
+    if "\0" in text:
         raise InputError(f"{path}: this is no text. Save it as CSV in UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    """The whole text of a table."""
+    return checked_text(decode(read_bytes(path)), path)

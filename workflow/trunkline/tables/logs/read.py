@@ -7,10 +7,11 @@ from pathlib import Path
 
 from trunkline.base.errors import InputError, warn
 from trunkline.base.startup import without_collection
-from trunkline.base.textfile import COMPRESSED, WIDE_MARKS, first_bytes, read_text
+from trunkline.base.textfile import COMPRESSED, first_bytes, marked_encoding
 from trunkline.inputs.log_files import log_files
 from trunkline.tables import pasted, records, sheets
 from trunkline.tables.foreign import from_records, from_text, read_foreign
+from trunkline.tables.logs.damage import log_text
 from trunkline.tables.logs.documents import document_runs
 from trunkline.tables.logs.printed import printed_run
 from trunkline.tables.logs.runs import LoggedRun, NotALogError
@@ -26,7 +27,7 @@ CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 def _text_runs(path: Path, name: str) -> list[LoggedRun]:
     """The runs in a printed log, a table or JSON. Each form is let go once it has been read."""
     origin = str(path)
-    text = pasted.plain(read_text(path, log=True))
+    text = pasted.plain(log_text(path))
     run = printed_run(text, name, origin)
     if run:
         return [run]
@@ -55,7 +56,7 @@ def _file_runs(path: Path, start: bytes, name: str) -> list[LoggedRun]:
         return trackio_runs(path)
     if start.startswith((sheets.PARQUET, sheets.ZIP)):
         return table_runs(read_foreign(path), name)
-    if b"\0" in start[:64] and not start.startswith(WIDE_MARKS):
+    if b"\0" in start[:64] and marked_encoding(start) != "utf-16":
         raise NotALogError(f"{path}: this is no text, and no log that Trunkline knows")
     return _text_runs(path, name)
 
