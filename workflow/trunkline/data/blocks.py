@@ -25,3 +25,8 @@ def up_to_bytes(texts: Iterable[str], size: int) -> Iterator[str]:
         size -= len(text.encode())
         if size <= 0:
             return
+
+
+def first_training_text(blocks: Iterable[Block], size: int) -> Iterator[str]:
+    """The first training documents of these blocks, up to about `size` bytes."""
+    return up_to_bytes((text for block in blocks for text in block.train), size)

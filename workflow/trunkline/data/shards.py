@@ -11,7 +11,7 @@ import numpy as np
 from trunkline.base.deadline import time_is_up
 from trunkline.base.errors import OutOfTimeError
 from trunkline.base.progress import Progress
-from trunkline.data.blocks import Block, up_to_bytes
+from trunkline.data.blocks import Block, first_training_text
 from trunkline.data.dataset import Streamed
 from trunkline.data.shuffle import Shuffled
 from trunkline.data.stream import token_type
@@ -74,8 +74,9 @@ class Sharding:
         self.cursor = meta["shards"][-1]["cursor"] if meta else None
 
     def _encoder(self) -> Encoder:
-        texts = (text for block in self.source.blocks(None) for text in block.train)
-        return ensure_tokenizer(self.job, lambda size: up_to_bytes(texts, size))
+        return ensure_tokenizer(
+            self.job, lambda size: first_training_text(self.source.blocks(None), size)
+        )
 
     def _fetched_path(self, number: int) -> Path:
         return self.data / f"text-{number:06d}"

@@ -126,7 +126,7 @@ class Shuffled:
     def _bucket(self, first: int) -> list[tuple[int, bytes]]:
         if first not in self.spilled:
             self._read_pass(first)
-        records = []
+        records: list[tuple[int, bytes]] = []
         for path in self.folder.glob(f"{self.spilled.index(first)}.*"):
             records += _spilled_records(path)
         return sorted(records)

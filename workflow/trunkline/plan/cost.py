@@ -177,7 +177,8 @@ def disk_bytes(store: Store, section: Section) -> int:
     for data in (section.data[key] for key in wanted):
         meta = prepared_meta(store, data.identity)
         if not (data.token_files or data.satisfied_by(meta)):
-            total += 2 * max(0, data.bytes // BYTES_PER_TOKEN - (meta or {}).get("train_tokens", 0))
+            prepared = meta["train_tokens"] if meta else 0
+            total += 2 * max(0, data.bytes // BYTES_PER_TOKEN - prepared)
     for run, count in section.to_pay:
         if isinstance(job := run.job, PretrainJob):
             # While pruning goes on, a trunk's first run pays for the one fork that will be left.

@@ -24,7 +24,7 @@ def escape(text: Any) -> str:
     return re.sub(r"([\\`*\[\]<>|$&~#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", str(text))
 
 
-def number(value: float, form: str) -> str:
+def number(value: float | None, form: str) -> str:
     return "" if pd.isna(value) else format(value, form)
 
 

@@ -37,7 +37,7 @@ class Budget(Spec):
         return self
 
     @property
-    def unit(self) -> str:
+    def unit(self) -> Literal["tokens", "gpu_hours"]:
         return "tokens" if self.tokens else "gpu_hours"
 
     @property

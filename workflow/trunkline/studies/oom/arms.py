@@ -7,7 +7,7 @@ from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.inputs.files import described, expand
-from trunkline.inputs.interpreters import command_environment, arm_environment
+from trunkline.inputs.interpreters import arm_environment, command_environment
 from trunkline.plan.arms import PlannedArm, last_to_set
 from trunkline.plan.context import Context
 from trunkline.plan.data import rows_job

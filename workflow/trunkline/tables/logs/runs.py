@@ -197,7 +197,7 @@ def whole_steps(steps: NDArray[Any], place: str) -> Ints:
     return steps.astype(np.int64)
 
 
-def counted(values: Sequence[float]) -> Logged:
+def counted(values: Sequence[float] | Floats) -> Logged:
     """Points that have no steps of their own, and are numbered from 1."""
     places = np.arange(1, len(values) + 1)
     return Logged(places, places, np.array(values, float))

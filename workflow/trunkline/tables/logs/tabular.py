@@ -62,7 +62,7 @@ def _column(table: Foreign, name: str) -> Column | None:
     if not len(rows) or (is_text and not is_loss(name)):
         return None
     try:
-        return Column(rows, table.numbers(name).to_numpy()[rows])
+        return Column(rows, np.asarray(table.numbers(name), np.float64)[rows])
     except InputError as error:
         if is_loss(name):
             raise
@@ -85,7 +85,7 @@ def _wide_metrics(table: Foreign, *used: str | None) -> dict[str, Column]:
 def _long_metrics(table: Foreign, metric: str, value: str) -> dict[str, Column]:
     """The metrics of a table that has their names in one column, and their values in another."""
     rows = _filled_rows(table, value)
-    values = table.numbers(value).to_numpy()
+    values = np.asarray(table.numbers(value), np.float64)
     codes, names = _groups(table.cells[metric], table.origin)
     return {
         names[code].removeprefix("'"): Column(rows[part], values[rows[part]])
@@ -172,7 +172,7 @@ def _curves(table: Foreign, name: str, step_columns: list[str]) -> list[LoggedRu
     if step_columns:
         steps = _steps(table, step_columns, codes)
     else:
-        steps = pd.Series(codes).groupby(codes).cumcount().to_numpy() + 1
+        steps = np.asarray(pd.Series(codes).groupby(codes).cumcount(), np.int64) + 1
     logged: list[dict[str, Logged]] = [{} for _ in names]
     for key, (rows, values) in found.items():
         for code, part in _split(rows, codes):
