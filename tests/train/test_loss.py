@@ -32,7 +32,7 @@ def test_chunked_loss_and_gradients_match_plain(device, chunk, masked, with_bias
     hidden, weight, bias, targets = case(masked, device)
     inputs, bias = ([hidden, weight, bias], bias) if with_bias else ([hidden, weight], None)
     count = (targets >= 0).sum()
-    ours = chunked_nll(hidden, weight, targets, chunk, bias, masked=masked > 0) / count
+    ours = chunked_nll(hidden, weight, targets, chunk, bias, int(count)) / count
     theirs = plain(hidden, weight, bias, targets) / count
     assert abs(ours - theirs) < 1e-5
     for a, b in zip(*(torch.autograd.grad(loss, inputs) for loss in (ours, theirs)), strict=True):

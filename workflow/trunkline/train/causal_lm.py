@@ -78,14 +78,16 @@ class Scored(nn.Module):
         # `hits` counts the targets that no other token is likelier than.
         self.model, self.recipe, self.hits = model, recipe, hits
 
-    def forward(self, tokens: Tensor, targets: Tensor, positions: Tensor, **more: Any) -> Tensor:
+    def forward(
+        self, tokens: Tensor, targets: Tensor, positions: Tensor, count: int, **more: Any
+    ) -> Tensor:
         # Transformers keeps packed documents apart only with positions, no mask and no cache.
         inputs = {"input_ids": tokens, "position_ids": positions, "use_cache": False, **more}
         if self.recipe.loss == "nll":
             return plain_nll(self.model(**inputs).logits, targets, self.hits)
         head, chunk = self.model.get_output_embeddings(), self.recipe.loss_chunk
         hidden = self.model.base_model(**inputs)[0]
-        return chunked_nll(hidden, head.weight, targets, chunk, head.bias, hits=self.hits)
+        return chunked_nll(hidden, head.weight, targets, chunk, head.bias, count, self.hits)
 
 
 def summed_loss(scored: nn.Module, recipe: FinetuneRecipe, group: Any, batch: Batch) -> Tensor:
@@ -94,5 +96,5 @@ def summed_loss(scored: nn.Module, recipe: FinetuneRecipe, group: Any, batch: Ba
     one_row = recipe.packing and recipe.attention == "flash_attention_2"
     if recipe.ulysses > 1:
         split = ulysses.Split(group, batch.extras[1], recipe.packing, one_row)
-        return scored(*parts, **{ulysses.ARGUMENT: split})
-    return scored(*(part.reshape(1, -1) if one_row else part for part in parts))
+        return scored(*parts, batch.count, **{ulysses.ARGUMENT: split})
+    return scored(*(part.reshape(1, -1) if one_row else part for part in parts), batch.count)

@@ -1,6 +1,7 @@
 """Summed cross-entropy from hidden states and the head's weight: plain, or in chunks."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,10 +9,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline.data.rows import IGNORED
+from trunkline.train.softmax import cross_entropy_
+
+# A GPU reads a row of logits at full speed only if it starts at a multiple of this many.
+ROW_ALIGNMENT = 16
 
 
 def plain_nll(logits: Tensor, targets: Tensor, hits: Tensor | None = None) -> Tensor:
-    """`hits` goes up by the number of targets that no other token is likelier than."""
+    """The summed loss of whole logits.
+
+    `hits` goes up by the number of targets that no other token is likelier than.
+    """
     if hits is not None:
         picked = logits.detach().gather(-1, targets.clamp(min=0)[..., None]).squeeze(-1)
         hits += ((picked >= logits.detach().amax(-1)) & (targets != IGNORED)).sum()
@@ -26,23 +34,53 @@ def chunked_nll(
     targets: Tensor,
     chunk: int,
     bias: Tensor | None = None,
-    masked: bool = True,
+    count: int | None = None,
     hits: Tensor | None = None,
 ) -> Tensor:
     """Equals `plain_nll(linear(hidden, weight, bias), targets)`, holding `chunk` rows of logits.
 
-    Pass `masked=False` where no target is ignored: finding the others makes a GPU wait. Such a
-    loss can also have a `weight` with a leading worker axis, for rows that are sorted by worker.
+    `count` is the number of targets that are not ignored. Without it, a GPU's host waits while they
+    are counted. If none is ignored, `weight` can have a leading worker axis, for rows that are
+    sorted by worker.
     """
     hidden = hidden.reshape(*weight.shape[:-2], -1, hidden.shape[-1])
     targets = targets.reshape(hidden.shape[:-1])
-    if masked and len(kept := (targets != IGNORED).nonzero().squeeze(1)) < len(targets):
+    if count is None:
+        count = int((targets != IGNORED).sum())
+    if count < targets.numel():
+        kept = torch.nonzero_static(targets != IGNORED, size=count).squeeze(1)
         hidden, targets = hidden.index_select(0, kept), targets[kept]
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     training = torch.is_grad_enabled()
     with torch.autocast(kind, enabled=False):
         return _Chunked.apply(hidden, weight, bias, targets, chunk, dtype, training, hits)
+
+
+def _chunks(hidden: Tensor, chunk: int) -> Iterator[tuple[Any, ...]]:
+    """The index of each chunk in `hidden`: its workers, if there are any, and then its rows."""
+    *leading, rows, _ = hidden.shape
+    workers: list[tuple[Any, ...]] = [()]
+    if leading and hidden.is_cuda and rows >= chunk:
+        # In turn. A chunk that spans them all would add to every worker's gradient.
+        workers = [(worker,) for worker in range(len(hidden))]
+    elif leading:
+        workers = [(slice(None),)]
+        chunk = max(1, chunk // len(hidden))
+    for worker in workers:
+        for start in range(0, rows, chunk):
+            yield *worker, slice(start, start + chunk)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, with no product in between where the device can do without."""
+    add: Any = torch.addmm if total.dim() == 2 else torch.baddbmm
+    if total.dtype == left.dtype:
+        add(total, left, right, out=total)
+    elif total.is_cuda and torch.__version__ >= "2.8":
+        add(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 class _Chunked(torch.autograd.Function):
@@ -63,46 +101,38 @@ class _Chunked(torch.autograd.Function):
         training: bool,
         hits: Tensor | None,
     ) -> Tensor:
-        head, wide = weight.to(dtype), torch.promote_types(dtype, torch.float32)
+        head = weight.to(dtype)
         # Sums over chunks are wide even for a bf16 weight, as FSDP2 gathers it.
-        kinds = ((hidden, hidden.dtype), (weight, wide), (bias, wide))
-        d_hidden, d_weight, d_bias = ctx.gradients = [
-            torch.zeros_like(x, dtype=kind) if x is not None and training and needed else None
-            for (x, kind), needed in zip(kinds, ctx.needs_input_grad, strict=False)
-        ]
-        *leading, count, _ = hidden.shape
-        workers, vocab_size = math.prod(leading), head.shape[-2]
-        chunk = max(1, chunk // workers)
-        buffer = head.new_empty(workers * min(chunk, count), vocab_size)
+        wide = torch.promote_types(dtype, torch.float32)
+        needed = [training and wanted for wanted in ctx.needs_input_grad]
+        d_hidden = torch.empty_like(hidden) if needed[0] else None
+        d_weight = torch.zeros_like(weight, dtype=wide) if needed[1] else None
+        d_bias = torch.zeros_like(bias, dtype=wide) if bias is not None and needed[2] else None
+        ctx.gradients = [d_hidden, d_weight, d_bias]
+
+        vocab_size = head.shape[-2]
+        alignment = ROW_ALIGNMENT if hidden.is_cuda else 1
+        row_stride = math.ceil(vocab_size / alignment) * alignment
+        chunks = list(_chunks(hidden, chunk))
+        buffer = head.new_empty(targets[chunks[0]].numel() if chunks else 0, row_stride)
         losses = hidden.new_empty(targets.shape, dtype=wide)
-        for start in range(0, count, chunk):
-            rows = slice(start, start + chunk)
-            x, labels = hidden[..., rows, :].to(dtype), targets[..., rows, None]
-            out = buffer[: labels.numel()].view(*x.shape[:-1], vocab_size)
-            narrow = torch.matmul(x, head.mT, out=out)
-            # In fp32 this is the buffer itself, and all that follows happens in place.
-            logits = narrow.to(wide)
+        for rows in chunks:
+            worker = rows[:-1]
+            x, labels = hidden[rows].to(dtype), targets[rows]
+            logits = buffer[: labels.numel()].view(*labels.shape, row_stride)[..., :vocab_size]
+            torch.matmul(x, head[worker].mT, out=logits)
             if bias is not None:
                 logits += bias
-            logits -= logits.amax(-1, keepdim=True)
-            picked = logits.gather(-1, labels)
+            losses[rows], is_hit = cross_entropy_(logits, labels, with_gradient=training)
             if hits is not None:
-                hits += (picked == 0).sum()
-            total = logits.exp_().sum(-1, keepdim=True)
-            losses[..., rows] = (total.log() - picked).squeeze(-1)
-            if not training:
-                continue
-            # The gradient of the logits: the softmax, less one at the target.
-            logits.div_(total).scatter_add_(-1, labels, torch.full_like(picked, -1.0))
-            d_logits = narrow.copy_(logits)
+                hits += is_hit.sum()
+            # The logits are now their own gradient.
             if d_hidden is not None:
-                d_hidden[..., rows, :] = d_logits @ head
-            if d_weight is not None and d_weight.dtype == dtype:
-                (d_weight.baddbmm_ if leading else d_weight.addmm_)(d_logits.mT, x)
-            elif d_weight is not None:
-                d_weight += d_logits.mT @ x
+                d_hidden[rows] = logits @ head[worker]
+            if d_weight is not None:
+                _add_product(d_weight[worker], logits.mT, x)
             if d_bias is not None:
-                d_bias += logits.sum(0)
+                d_bias += logits.sum(0, dtype=wide)
         return losses.sum()
 
     @staticmethod

@@ -39,6 +39,7 @@ from trunkline.train.loop import Batch, Trainer, save_tensors
 from trunkline.train.loss import chunked_nll, plain_nll
 from trunkline.train.packed import PackedTrainer
 from trunkline.train.ranks import Ranks
+from trunkline.train.softmax import kernel_name
 
 STATE_FILE = "state.safetensors"
 
@@ -90,7 +91,7 @@ class Pretraining:
         output = (self.forward if usual else self.eager)(model, batch.inputs)
         if recipe.loss == "chunked_nll":
             head = model.embed_tokens.weight
-            return chunked_nll(output, head, batch.targets, recipe.loss_chunk, masked=False)
+            return chunked_nll(output, head, batch.targets, recipe.loss_chunk, count=batch.count)
         ours = "model" not in recipe.functions
         logits = model.embed_tokens(output) if ours else own.logits_of(self.job, output, batch)
         # Every run is judged by cross-entropy, whatever it was trained on.
@@ -194,6 +195,8 @@ class Pretraining:
 
     def keep(self, result: dict[str, Any]) -> None:
         identity, name = self.recipe.identity, device_name(self.device)
+        if self.recipe.loss == "chunked_nll":
+            result["loss_kernel"] = kernel_name(self.device)
         self.data.check_files()
         # An attempt that died before its result may have left weights, which need not be these.
         remove_entry(weights := self.store.weights_path(identity))

@@ -15,32 +15,13 @@ from trunkline.spec.recipes import GrpoRecipe
 from trunkline.train import lora
 from trunkline.train.adamw import local
 from trunkline.train.engine import Decoder, compute_type
+from trunkline.train.log_probs import picked_log_probs
 from trunkline.train.loop import Batch
 from trunkline.train.parallel import WrappedTrainer, sharder, whole
 from trunkline.train.policy import Policy
 from trunkline.train.pooled_cache import PooledDecoder, positions_of
 from trunkline.train.pretrained import Loading, Origin, skeleton, without_dropout
 from trunkline.train.ranks import Ranks
-
-
-class _PickedLogProbs(torch.autograd.Function):
-    """Row by row in fp32, and the gradient overwrites the logits, so they are held only once."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        totals = torch.stack([row.float().logsumexp(-1) for row in logits])
-        ctx.save_for_backward(logits, targets, totals)
-        return logits.gather(-1, targets[..., None]).squeeze(-1).float() - totals
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, None]:
-        logits, *others = ctx.saved_tensors
-        for row, target, total, gradient in zip(logits, *others, gradients, strict=True):
-            # One at the target, less the softmax.
-            change = (row.float() - total[:, None]).exp_().mul_(-gradient[:, None])
-            row.copy_(change.scatter_add_(-1, target[:, None], gradient[:, None]))
-        return logits, None
 
 
 class _LogProbs(nn.Module):
@@ -60,7 +41,7 @@ class _LogProbs(nn.Module):
         ).logits
         # A slice's backward makes a copy, so slice only for a model that has kept them all.
         logits = logits if logits.shape[1] == length else logits[:, -length:]
-        return _PickedLogProbs.apply(logits, responses.clamp(min=0)) * (responses >= 0)
+        return picked_log_probs(logits, responses)
 
 
 class PretrainedPolicy(Policy):

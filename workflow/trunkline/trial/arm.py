@@ -9,7 +9,7 @@ from typing import Any
 from trunkline.base.errors import RanOutError
 from trunkline.base.processes import child_process, silence
 from trunkline.base.startup import large_imports
-from trunkline.spec.recipes import ArmRecipe, CommandRecipe, GrpoRecipe
+from trunkline.spec.recipes import ArmRecipe, CommandRecipe, FinetuneRecipe, GrpoRecipe
 from trunkline.store.entries import write_json
 from trunkline.trial.launcher import RESULT, TRIAL, Trial
 
@@ -18,6 +18,12 @@ def _sharded(recipe: ArmRecipe) -> bool:
     if isinstance(recipe, GrpoRecipe):
         return recipe.world_size > 1
     return getattr(recipe, "parallel", "") == "fsdp2"
+
+
+def _uses_our_softmax(recipe: FinetuneRecipe | GrpoRecipe) -> bool:
+    if isinstance(recipe, GrpoRecipe):
+        return not recipe.own_llama
+    return recipe.loss == "chunked_nll"
 
 
 def preload(folder: Path) -> Trial:
@@ -37,12 +43,15 @@ def preload(folder: Path) -> Trial:
 def run_rank(trial: Trial, folder: Path, rank: int, local_rank: int) -> None:
     from trunkline.train.device import device_name, open_device
     from trunkline.train.ranks import joined
+    from trunkline.train.softmax import kernel_name
 
     job, recipe = trial.job, trial.recipe
     assert not isinstance(recipe, CommandRecipe)
     deterministic = getattr(recipe, "deterministic", False)
     device = open_device(recipe.device, job.threads, job.place, deterministic, local_rank)
     where = {"device_name": device_name(device)}
+    if _uses_our_softmax(recipe):
+        where["loss_kernel"] = kernel_name(device)
     sharded = _sharded(recipe)
     with joined(rank, recipe.world_size, device, folder / "rendezvous", sharded) as ranks:
         result: dict[str, Any]
