@@ -17,10 +17,11 @@ from trunkline.data.rows import IGNORED, pack
 from trunkline.spec.jobs import SourceFile
 from trunkline.store.prepared import shard_path
 from trunkline.studies.variants.verdict import compare
-from trunkline.train.finetune import Finetuning, sketch
+from trunkline.train.finetune import Finetuning
 from trunkline.train.loop import Batch
 from trunkline.train.loss import chunked_nll, plain_nll
 from trunkline.train.probes import check_head
+from trunkline.train.sketch import sketch
 
 CHANGES = {
     "baseline": {},
@@ -150,6 +151,13 @@ def test_a_sketch_keeps_the_distance_between_gradients():
     for b in (a + 1e-3 * noise, a.roll(256), torch.cat([a[:-1], a[-1:] + 1])):
         sketched = np.linalg.norm(np.subtract(sketch([a]), sketch([b])))
         assert sketched == pytest.approx(float((a - b).norm()), rel=0.2)
+
+
+def test_a_sketch_sees_a_gap_in_one_column_of_any_matrix():
+    for width in (64, 256, 1024):
+        gap = torch.zeros(2000, width)
+        gap[:, 3] = 1
+        assert np.linalg.norm(sketch([gap])) == pytest.approx(float(gap.norm()), rel=0.2)
 
 
 def test_a_head_that_caps_its_logits_is_refused():

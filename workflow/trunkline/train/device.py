@@ -7,18 +7,15 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Callable
 
 import torch
 
 from trunkline.base.errors import InputError
-from trunkline.plan.context import WORK
 from trunkline.spec.base import Device, Precision
 from trunkline.store.provenance import cpu_name
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
-COMPILE_CACHE = WORK / "compiled"
 
 
 def open_device(
@@ -37,7 +34,8 @@ def open_device(
             f'{place}: the study asks for "device: cuda", but on {platform.node()} {cause}. '
             'Run it where there is a GPU, or set "device: cpu".'
         )
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise InputError(f"{place}.ranks: {platform.node()} has only {count} GPU(s) for the ranks")
     torch.cuda.set_device(index)
     if deterministic:
@@ -47,8 +45,9 @@ def open_device(
 
 
 def keep_freed_memory() -> None:
-    """Otherwise glibc returns each large tensor's pages, and the next step faults them in again."""
-    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    """Have glibc keep the pages of large tensors, which each step would else fault in again."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
@@ -87,10 +86,16 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
 
 
-def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Jobs share the kernels through the project's folder: a lab's store must hold no code."""
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(COMPILE_CACHE.absolute()))
-    return torch.compile(function, dynamic=False, fullgraph=True)
+def expect_many_shapes() -> None:
+    """Keep attention away from cuDNN, which spends many steps' time to plan each shape."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host through pinned memory, since a copy from any other makes the host wait."""
+    if device.type != "cuda":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def synchronize(device: torch.device) -> None:

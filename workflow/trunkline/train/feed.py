@@ -10,14 +10,13 @@ from torch import Tensor
 from trunkline.data.stream import Samples
 from trunkline.spec.methods import Method
 from trunkline.spec.recipes import PretrainRecipe
+from trunkline.train.device import to_device
 from trunkline.train.loop import Batch
 from trunkline.train.ranks import Ranks
 
 
 def on_device(rows: NDArray[np.int64], device: torch.device) -> Tensor:
-    """From pinned memory, since a copy from any other makes the host wait."""
-    tokens = torch.from_numpy(rows)
-    return tokens.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tokens
+    return to_device(torch.from_numpy(rows), device)
 
 
 def as_batch(tokens: Tensor) -> Batch:

@@ -3,12 +3,12 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import distributed, nn
 
 from trunkline.base.errors import InputError
 from trunkline.data.rows import IGNORED, ChatRows, FullRows
@@ -18,27 +18,18 @@ from trunkline.spec.schedule import linear_factor
 from trunkline.store.entries import read_json
 from trunkline.store.steplog import Step, as_result, describe
 from trunkline.train.causal_lm import Scored, attention_kernel, load_model, summed_loss
-from trunkline.train.device import power_watts, step_peak_mib, synchronize
+from trunkline.train.device import (
+    expect_many_shapes,
+    power_watts,
+    step_peak_mib,
+    synchronize,
+    to_device,
+)
 from trunkline.train.loop import Batch, Trainer
 from trunkline.train.parallel import MeanOfMeans, WrappedTrainer, replicated, sharder, whole
 from trunkline.train.pretrained import Origin
 from trunkline.train.ranks import Ranks
-
-SKETCH_SIZE = 256
-
-
-def sketch(tensors: Iterable[Tensor]) -> list[float]:
-    """A count sketch: a few signed sums, whose distances are those of the whole vectors.
-
-    It lets two processes compare their gradients, to about 10% of the gap, at any model size.
-    """
-    generator = torch.Generator().manual_seed(0)
-    sums = torch.zeros(SKETCH_SIZE, dtype=torch.float64)
-    for tensor in tensors:
-        for part in tensor.detach().flatten().split(2**20):
-            draws = torch.randint(2 * SKETCH_SIZE, part.shape, generator=generator)
-            sums.index_add_(0, draws // 2, part.cpu().double() * (2 * (draws % 2) - 1))
-    return sums.tolist()
+from trunkline.train.sketch import sketch
 
 
 class Finetuning:
@@ -55,6 +46,7 @@ class Finetuning:
     ) -> None:
         self.recipe, self.device, self.place, self.data = recipe, device, place, data
         self.ranks = ranks or Ranks()
+        expect_many_shapes()
         self.vocab_size = read_json(data, "meta.json")["vocab_size"]
         sizes = (self.vocab_size, recipe.max_length)
         self.origin = Origin(recipe.model, folder, place, recipe.seed, *sizes)
@@ -81,7 +73,9 @@ class Finetuning:
         )
         count = int((targets != IGNORED).sum())
         tensors = [inputs, targets, positions, torch.from_numpy(arrays.positions)]
-        inputs, targets, *extras = (tensor.contiguous().to(self.device) for tensor in tensors)
+        inputs, targets, *extras = (
+            to_device(tensor.contiguous(), self.device) for tensor in tensors
+        )
         return Batch(inputs, targets, count, tuple(extras))
 
     def _positions(self, step: int, replica: int) -> range:

@@ -11,7 +11,7 @@ from torch import Tensor
 from trunkline.base.progress import Progress
 from trunkline.data.arithmetic import Sums
 from trunkline.data.problems import WordProblems
-from trunkline.train.device import autocast
+from trunkline.train.device import autocast, expect_many_shapes
 from trunkline.train.engine import Engine
 from trunkline.train.loop import Batch, finite
 from trunkline.train.offload import Offload
@@ -45,6 +45,7 @@ class Grpo:
         self.policy, self.task, self.trainer = policy, task, policy.trainer
         self.recipe = recipe = policy.recipe
         self.device, self.ranks = self.trainer.device, self.trainer.ranks
+        expect_many_shapes()
         seed = recipe.seed + RANK_STRIDE * self.ranks.rank
         self.generator = torch.Generator(self.device).manual_seed(seed)
         self.engine = Engine(recipe, self.device, policy.decoder(), task.prompt_length, rehearsal)

@@ -25,9 +25,9 @@ from trunkline.store.rates import STEPS_FOR_A_RATE, save_rate
 from trunkline.store.states import RunStates
 from trunkline.store.store import HISTORY_FILE, WEIGHTS_FILE, Store
 from trunkline.train import own
+from trunkline.train.compiling import compiled
 from trunkline.train.device import (
     autocast,
-    compiled,
     device_name,
     host_peak_mb,
     keep_freed_memory,
@@ -70,7 +70,11 @@ class Pretraining:
         if self.method.kind != "sync":
             self.workers = copy.deepcopy(self.model).pack(self.method.workers)
         self.eager = Llama.forward if isinstance(self.model, Llama) else torch.nn.Module.__call__
-        self.forward = compiled(self.eager) if recipe.compile else self.eager
+        self.forward = self.eager
+        if recipe.compile:
+            # A user's classes are imported anew for each run, so no earlier graph can serve.
+            key = job.rate_key if isinstance(self.model, Llama) else recipe.identity
+            self.forward = compiled(self.eager, key)
         self.own_loss = own.own_function(job, "loss") if "loss" in recipe.functions else None
         self.batches = Feed(self.data.samples, recipe, ranks, device)
         self.trainer = self.new_trainer(recipe.rates.steps)

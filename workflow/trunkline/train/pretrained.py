@@ -24,6 +24,7 @@ from trunkline.data.tokenizer import located
 from trunkline.spec.jobs import Folder
 from trunkline.spec.parts import FreshModel, Lora
 from trunkline.spec.recipes import Pretrained
+from trunkline.train import grouped_keys
 from trunkline.train import lora as adapters
 from trunkline.train.ranks import Ranks
 
@@ -206,6 +207,7 @@ class Loading:
     def finish(self, device: torch.device, keep: Callable[[nn.Module], object]) -> PreTrainedModel:
         """`keep` gets each layer once it is whole, and before the next one is."""
         self.source = None
+        grouped_keys.wrap_attention()
         torch.manual_seed(self.origin.seed)
         for layer in layers(self.model):
             self._fill(layer, device)

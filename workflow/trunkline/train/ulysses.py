@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, distributed
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from trunkline.train.grouped_keys import ungrouped
+
 # The argument of a model's forward that carries a `Split` to its attention layers.
 ARGUMENT = "ulysses_split"
 
@@ -30,7 +32,8 @@ class _Exchange(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, cut: int, join: int, group: Any) -> Tensor:
         ctx.back = (join, cut, group)
         sent = torch.stack(tensor.chunk(group.size(), cut)).contiguous()
-        distributed.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
+        received = torch.empty_like(sent)
+        distributed.all_to_all_single(received, sent, group=group)
         return torch.cat(received.unbind(), join)
 
     @staticmethod
@@ -58,31 +61,38 @@ def _attend(
     **options: Any,
 ) -> Any:
     """Inputs are [rows, heads, slice, size], and the output is [rows, slice, heads, size]."""
-    if (split := options.pop(ARGUMENT, None)) is None:
+    split = options.pop(ARGUMENT, None)
+    if split is None:
         return inner(module, query, key, value, *rest, **options)
-    groups = getattr(module, "num_key_value_groups", 1)
-    if key.shape[1] % split.group.size():
-        # Too few to share out, so each query head gets its own copy.
-        key, value = (tensor.repeat_interleave(groups, 1) for tensor in (key, value))
-        module.num_key_value_groups = 1
-    try:
-        whole = [_Exchange.apply(tensor, 1, 2, split.group) for tensor in (query, key, value)]
-        # Transformers made its mask and positions for the slice.
-        options.pop("attention_mask", None)
-        options["position_ids"] = split.positions
-        if split.one_row:
-            whole = [tensor.transpose(0, 1).flatten(1, 2)[None] for tensor in whole]
-            options["position_ids"] = split.positions.reshape(1, -1)
-        own_mask = "flash" in module.config._attn_implementation
-        mask = None if own_mask else _mask(split, options.get("sliding_window"))
-        output, _ = inner(module, *whole, mask, **options)
-    finally:
-        module.num_key_value_groups = groups
+    if key.shape[1] % split.group.size() == 0:
+        return _attend_to_whole_rows(inner, module, (query, key, value), split, options)
+    # There are too few keys to share out.
+    with ungrouped(module, key, value) as (keys, values):
+        return _attend_to_whole_rows(inner, module, (query, keys, values), split, options)
+
+
+def _attend_to_whole_rows(
+    inner: Callable[..., Any],
+    module: Any,
+    slices: tuple[Tensor, Tensor, Tensor],
+    split: Split,
+    options: dict[str, Any],
+) -> Any:
+    whole = [_Exchange.apply(tensor, 1, 2, split.group) for tensor in slices]
+    # Transformers made its mask and positions for the slice.
+    options.pop("attention_mask", None)
+    options["position_ids"] = split.positions
+    if split.one_row:
+        whole = [tensor.transpose(0, 1).flatten(1, 2)[None] for tensor in whole]
+        options["position_ids"] = split.positions.reshape(1, -1)
+    takes_no_mask = "flash" in module.config._attn_implementation
+    mask = None if takes_no_mask else _mask(split, options.get("sliding_window"))
+    output, _ = inner(module, *whole, mask, **options)
     output = output.reshape(*split.positions.shape, *output.shape[2:])
     return _Exchange.apply(output, 1, 2, split.group), None
 
 
 @functools.cache
 def wrap_attention(name: str) -> None:
-    """A call without a `Split` goes through as it is."""
+    """Put Ulysses before an attention of Transformers'. A call without a `Split` goes through."""
     ALL_ATTENTION_FUNCTIONS[name] = functools.partial(_attend, ALL_ATTENTION_FUNCTIONS[name])

@@ -8,6 +8,7 @@ import torch
 from trunkline.base.errors import InputError
 from trunkline.base.processes import child_process, silence
 from trunkline.spec.jobs import PretrainJob, read_job
+from trunkline.train.compiling import share_kernels
 from trunkline.train.device import open_device
 from trunkline.train.own import from_snapshot
 from trunkline.train.pilot import pilot
@@ -17,6 +18,8 @@ from trunkline.train.ranks import joined
 
 def train_here(job: PretrainJob, folder: Path, rank: int = 0, local_rank: int = 0) -> None:
     recipe = job.recipe
+    if recipe.compile:
+        share_kernels()
     device = open_device(recipe.device, job.threads, job.place, recipe.deterministic, local_rank)
     with (
         from_snapshot(job),

@@ -1,6 +1,10 @@
 """Doing one job, unless the store already has its result."""
 
+import functools
+import gc
+import importlib
 from pathlib import Path
+from types import ModuleType
 
 from trunkline.base.processes import module_command
 from trunkline.base.progress import say
@@ -57,7 +61,14 @@ def _carry_out(job: Job, job_file: Path, folder: Path, nodes: int) -> None:
         command = module_command("trunkline.worker.rank", job_file.absolute(), folder)
         Spawn(command, job.ranks, job.threads, {}, job.place, nodes).run(folder)
     else:
-        with large_imports():
-            from trunkline.worker.rank import train_here
+        rank = _rank_module()
+        # The run before and its trainer hold each other, so only a collection frees their memory.
+        gc.collect()
+        rank.train_here(job, folder)
 
-        train_here(job, folder)
+
+@functools.cache
+def _rank_module() -> ModuleType:
+    """`worker.rank`, and with it torch. Once only: what is alive then is never collected."""
+    with large_imports():
+        return importlib.import_module("trunkline.worker.rank")

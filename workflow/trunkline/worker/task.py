@@ -24,14 +24,18 @@ REQUEUE_WAIT_SECONDS = 120
 
 
 def run_task(task_file: Path, receipt: Path, minutes: float, log: Path | None) -> None:
-    """The receipt lists the failures that no retry can mend. `launch.cluster` says why."""
+    """Do a task's jobs, and write in its receipt the failures that no retry can mend.
+
+    `launch.cluster` says why such a task still ends well.
+    """
     task = json.loads(task_file.read_text())
     deadline.heed_warnings()
     deadline.set_deadline(60 * minutes - task["warning_seconds"])
     # The login node has fetched all that is needed, and a node with no network would hang.
     os.environ["HF_HUB_OFFLINE"] = "1"
-    failures: list[Exception] = []
-    gained = False
+    # As text: an error would hold its traceback, and with that the run's memory.
+    failures: list[str] = []
+    gained = worth_a_retry = False
     for name in task["jobs"]:
         try:
             if gained and deadline.time_is_up():
@@ -44,18 +48,19 @@ def run_task(task_file: Path, receipt: Path, minutes: float, log: Path | None) -
             raise
         except Exception as error:
             # One bad run must not hold up the others.
-            failures.append(error)
-            print(
-                error if isinstance(error, TrunklineError) else traceback.format_exc(), flush=True
-            )
-    if any(getattr(error, "worth_a_retry", True) for error in failures):
+            failures.append(str(error))
+            worth_a_retry |= getattr(error, "worth_a_retry", True)
+            expected = isinstance(error, TrunklineError)
+            print(error if expected else traceback.format_exc(), flush=True)
+    if worth_a_retry:
         sys.exit(TrunklineError.exit_code)
-    receipt.write_text("".join(f"{error}\n" for error in failures), encoding="utf-8")
+    receipt.write_text("".join(f"{failure}\n" for failure in failures), encoding="utf-8")
 
 
 def _requeue(reason: str) -> None:
     """Go back into the queue under the same id, which uses up none of Snakemake's retries."""
-    if job_id := os.environ.get("SLURM_JOB_ID"):
+    job_id = os.environ.get("SLURM_JOB_ID")
+    if job_id:
         say(f"{reason}. Requeueing job {job_id}.")
         if subprocess.run(["scontrol", "requeue", job_id]).returncode == 0:
             time.sleep(REQUEUE_WAIT_SECONDS)

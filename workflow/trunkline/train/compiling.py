@@ -1,0 +1,35 @@
+"""Compiling a model, in a process that may train many."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trunkline.plan.context import WORK
+
+# In the project's folder, since a lab's store must hold no code.
+CACHE = WORK / "compiled"
+
+# What the graphs that torch now holds were compiled for.
+_compiled_for: str | None = None
+
+
+def share_kernels() -> None:
+    """Let the study's jobs share their compiled kernels.
+
+    Call it before anything that imports the compiler, which would choose a folder for itself.
+    """
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(CACHE.absolute()))
+
+
+def compiled(function: Callable[..., Any], key: str) -> Callable[..., Any]:
+    """`function` as one graph. Runs with the same `key` reuse the graphs of the run before.
+
+    Any other run drops them, since torch keeps only eight for a function and then fails.
+    """
+    global _compiled_for
+    if key != _compiled_for:
+        torch.compiler.reset()
+        _compiled_for = key
+    return torch.compile(function, dynamic=False, fullgraph=True)
