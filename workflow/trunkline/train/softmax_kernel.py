@@ -4,8 +4,6 @@ A program takes one row. Its arithmetic is fp32 in registers, so no wide copy of
 in the card's memory.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -19,19 +17,19 @@ LOGITS_FOR_A_WARP = 1024
 
 
 @triton.jit
-def _load_block(row: Any, columns: Any, vocab_size: tl.constexpr) -> Any:
+def _load_block(row: tl.tensor, columns: tl.tensor, vocab_size: tl.constexpr) -> tl.tensor:
     block = tl.load(row + columns, mask=columns < vocab_size, other=-float("inf"))
     return block.to(tl.float32)
 
 
 @triton.jit
 def cross_entropy_kernel(
-    logits: Any,
-    targets: Any,
-    scales: Any,
-    losses: Any,
-    hits: Any,
-    row_stride: Any,
+    logits: tl.tensor,
+    targets: tl.tensor,
+    scales: tl.tensor,
+    losses: tl.tensor,
+    hits: tl.tensor,
+    row_stride: tl.tensor,
     vocab_size: tl.constexpr,
     block: tl.constexpr,
     with_gradient: tl.constexpr,
