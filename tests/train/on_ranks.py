@@ -13,9 +13,9 @@ from trunkline.base.processes import child_process, supervise
 from trunkline.spec.jobs import read_job
 from trunkline.train import lora
 from trunkline.train.device import open_device
-from trunkline.train.parallel import whole
 from trunkline.train.pretrained import Loading
-from trunkline.train.ranks import joined
+from trunkline.train.process_group import joined
+from trunkline.train.tensors import whole
 from trunkline.trial.finetune_arm import open_run
 
 ANONYMOUS = []
@@ -39,12 +39,12 @@ def observe(job, ranks, device):
     if job.recipe.lora:
         # Half of the adapters start at zero, which leaves the other half no gradient.
         trainer.update(run.batches(2))
-    adapters = lora.adapter_weights(trainer.model, whole)
+    adapters = lora.adapter_weights(trainer.model)
     batches, world = run.batches(1), distributed.group.WORLD._get_backend(device)
     before = world._get_sequence_number_for_group()
     loss = trainer.backward(batches)
     collectives = world._get_sequence_number_for_group() - before
-    weights = trainer.optimizer.weights
+    weights = trainer.weights
     gradients = {name: whole(weight.grad).cpu().clone() for name, weight in weights.items()}
     norm = trainer.clip()
     return {
@@ -54,8 +54,8 @@ def observe(job, ranks, device):
         "clipped": torch.cat([whole(weight.grad).flatten() for weight in weights.values()]).cpu(),
         "adapters": {name: weight.cpu() for name, weight in adapters.items()},
         "collectives": collectives,
-        "counts": ranks.gathered([batch.count for batch in batches]),
-        "loading_kib": loading_kib,
+        "counts": torch.tensor(ranks.gathered([batch.count for batch in batches])),
+        "loading_kib": torch.tensor(loading_kib),
     }
 
 

@@ -55,13 +55,13 @@ def as_peft(run, folder):
         r=settings.rank, lora_alpha=settings.alpha, target_modules=settings.targets
     )
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config)
-    peft.set_peft_model_state_dict(model, lora.adapter_weights(run.policy.model, torch.clone))
+    peft.set_peft_model_state_dict(model, lora.adapter_weights(run.policy.model))
     return model
 
 
 def move_adapters(run):
     generator = torch.Generator().manual_seed(0)
-    for weight in run.trainer.optimizer.weights.values():
+    for weight in run.trainer.weights.values():
         weight.data += 0.05 * torch.randn(weight.shape, generator=generator)
 
 
@@ -155,7 +155,7 @@ def test_loss_and_gradient_are_trls_on_the_same_samples(stale, record_property):
     theirs.backward()
     record_property("gap", abs(float(ours) - theirs.item()))
     assert float(ours) == pytest.approx(theirs.item(), abs=1e-5)
-    for name, weight in run.trainer.optimizer.weights.items():
+    for name, weight in run.trainer.weights.items():
         expected = model.base_model.model.get_parameter(name).grad
         assert expected.abs().max() > 1e-4
         torch.testing.assert_close(weight.grad, expected, atol=1e-5, rtol=1e-4)

@@ -10,6 +10,7 @@ from trunkline.spec.parts import Optimizer, Shape
 from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer
 from trunkline.train.loss import plain_nll
+from trunkline.train.optimizers.adamw import AdamW
 
 PUBLISHED = Shape(layers=8, width=320, heads=5, ffn_width=896)
 SMALL = Shape(layers=2, width=32, heads=4, ffn_width=48)
@@ -44,9 +45,12 @@ def test_the_loop_matches_a_plain_one_with_torchs_adamw():
         {"params": [w for w in theirs.parameters() if w.dim() == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.95))
-    trainer = Trainer(
-        ours, lambda b: plain_nll(ours.embed_tokens(ours(b.inputs)), b.targets), settings, "fp32", 5
-    )
+
+    def summed_loss(batch):
+        return plain_nll(ours.embed_tokens(ours(batch.inputs)), batch.targets)
+
+    adamw = AdamW(ours.named_parameters(), settings)
+    trainer = Trainer(ours, summed_loss, adamw, settings.clip, "fp32", 5)
     for step, rows in enumerate(torch.randint(50, (5, 4, 9), generator=torch.manual_seed(0)), 1):
         trainer.update([Batch(r[:, :-1], r[:, 1:], 8 * len(r)) for r in rows.split(3)], step / 5)
         logits = theirs.embed_tokens(theirs(rows[:, :-1]))

@@ -3,7 +3,6 @@
 import datasets
 import peft
 import pytest
-import torch
 import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -29,7 +28,7 @@ def test_loss_gradient_norm_rate_and_accuracy_follow_trls(
     if adapters is not None:
         config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=run.recipe.lora.targets)
         model = peft.get_peft_model(model, config)
-        peft.set_peft_model_state_dict(model, lora.adapter_weights(trainer.model, torch.clone))
+        peft.set_peft_model_state_dict(model, lora.adapter_weights(trainer.model))
     ours = list(run.steps(trainer))
 
     spans = (run.rows._row_at(at)[0] for at in range(STEPS * BATCH * accumulation))

@@ -22,8 +22,17 @@ KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "math": SDPBackend.MATH}
 
 
 def attention_kernel(recipe: FinetuneRecipe) -> AbstractContextManager[Any]:
-    """For the backward pass too, where checkpointed layers run again."""
+    """The recipe's kernel. The backward pass needs it too, since checkpointed layers run again."""
     return sdpa_kernel(KERNELS[recipe.attention]) if recipe.attention in KERNELS else nullcontext()
+
+
+def _probe(recipe: FinetuneRecipe, model: PreTrainedModel, place: str) -> None:
+    if recipe.loss == "chunked_nll":
+        probes.check_head(model, place)
+    if recipe.packing:
+        probes.check_packing(model, place)
+    if recipe.ulysses > 1:
+        probes.check_ulysses(model, place)
 
 
 def load_model(
@@ -33,21 +42,17 @@ def load_model(
     ranks: Ranks,
     keep: Callable[[nn.Module], object],
 ) -> PreTrainedModel:
-    """In fp32, whatever the checkpoint's type: bf16 is a matter of how it is computed with."""
+    """The recipe's model in fp32, whatever the checkpoint's type: bf16 is only computed with."""
     config, place = origin.config(), origin.place
-    for conflict in conflicts(recipe, config.to_dict()):
-        raise InputError(f"{place}: {conflict}")
+    found = list(conflicts(recipe, config.to_dict()))
+    if found:
+        raise InputError(f"{place}: {found[0]}")
     attention = "sdpa" if recipe.attention in KERNELS else recipe.attention
     loading = Loading(
         origin, config if recipe.dropout else without_dropout(config), attention, ranks
     )
-    for needed, check in (
-        (recipe.loss == "chunked_nll", probes.check_head),
-        (recipe.packing, probes.check_packing),
-        (recipe.ulysses > 1, probes.check_ulysses),
-    ):
-        if needed and loading.source:
-            check(loading.source, place)
+    if loading.source:
+        _probe(recipe, loading.source, place)
     if recipe.ulysses > 1:
         ulysses.wrap_attention(attention)
     if recipe.untie_head:
@@ -91,7 +96,7 @@ class Scored(nn.Module):
 
 
 def summed_loss(scored: nn.Module, recipe: FinetuneRecipe, group: Any, batch: Batch) -> Tensor:
-    """A batch's extras are its positions, and under Ulysses those of the whole rows."""
+    """A batch's loss. Its extras are its positions, and under Ulysses those of the whole rows."""
     parts = [batch.inputs, batch.targets, batch.extras[0]]
     one_row = recipe.packing and recipe.attention == "flash_attention_2"
     if recipe.ulysses > 1:

@@ -37,12 +37,12 @@ class Decoder(ABC):
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        own = self.model.state_dict(keep_vars=True)
+        held = self.model.state_dict(keep_vars=True)
         for name, shape in self.shapes.items():
-            if not own[name].numel():
-                own[name].data = own[name].new_empty(shape)
+            if not held[name].numel():
+                held[name].data = held[name].new_empty(shape)
         for name, value in weights:
-            own[name].copy_(value)
+            held[name].copy_(value)
 
     def drop(self) -> None:
         for weight in self.model.parameters():
@@ -50,7 +50,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def logits(self, tokens: Tensor, seen: Tensor, cache: Tensor, start: int) -> Tensor:
-        """For the next token, [rows, vocabulary]. `seen` is false where a row is padded.
+        """The next token's logits, [rows, vocabulary]. `seen` is false where a row is padded.
 
         `cache` is [layers, 2, rows, heads, positions, width], and is filled up to `start`.
         """
@@ -87,7 +87,7 @@ class Engine:
             self.pool = torch.zeros(self.pool_size, dtype=self.dtype, device=self.device)
 
     def release(self) -> None:
-        """The weights are dropped, not parked on the host: the next sync overwrites them all."""
+        """Give up the pool and the weights. None is parked: the next sync overwrites them all."""
         self.decoder.drop()
         self.pool = None
         if self.device.type == "cuda":
@@ -100,7 +100,7 @@ class Engine:
         seen: Tensor | None = None,
         eos: int | None = None,
     ) -> Tensor:
-        """As many rows at a time as have a slot. Without a generator it is greedy.
+        """Sample responses, as many at a time as have a slot. Without a generator it is greedy.
 
         Prompts are padded on the left. A response has `IGNORED` after its first `eos`.
         """
@@ -127,6 +127,8 @@ class Engine:
                 logits -= torch.empty_like(logits).exponential_(generator=generator).log()
             tokens, start = logits.argmax(1, keepdim=True), end
             response[:, at] = tokens[:, 0].masked_fill(ended, IGNORED)
-            if eos is not None and (ended := ended | (tokens[:, 0] == eos)).all():
-                break
+            if eos is not None:
+                ended |= tokens[:, 0] == eos
+                if ended.all():
+                    break
         return response

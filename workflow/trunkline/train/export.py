@@ -41,7 +41,7 @@ def _config(recipe: PretrainRecipe, eos: int | None) -> dict[str, Any]:
 
 
 def _write_tokenizer(source: Path, folder: Path, context: int) -> int:
-    """As it was used in training, where it adds no token of its own."""
+    """Write a tokenizer as training used it, adding no token, and return its end token's id."""
     eos: int = read_json(source, "meta.json")["eos"]
     check_entry(source, "tokenizer.json")
     tokenizer = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
@@ -77,7 +77,8 @@ def _copy(entry: Path, folder: Path, *left_out: str) -> None:
 
 def _export_pretrained(store: Store, record: Record, weights: Path, folder: Path) -> None:
     recipe, eos = PretrainRecipe.model_validate(record.recipe), None
-    if tokenizer := recipe.data.tokenizer:
+    tokenizer = recipe.data.tokenizer
+    if tokenizer:
         source = store.tokenizer_path(tokenizer.identity)
         eos = _write_tokenizer(source, folder, recipe.model.context)
     if not isinstance(recipe.model, PretrainModel):

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +26,23 @@ from trunkline.train.device import (
     to_device,
 )
 from trunkline.train.loop import Batch, Trainer
-from trunkline.train.parallel import MeanOfMeans, WrappedTrainer, replicated, sharder, whole
+from trunkline.train.optimizers.adamw import AdamW
+from trunkline.train.parallel import leave_whole, replicated, sharder
 from trunkline.train.pretrained import Origin
 from trunkline.train.ranks import Ranks
 from trunkline.train.sketch import sketch
+from trunkline.train.tensors import whole
+
+
+class MeanOfMeans(Trainer):
+    """The mistake that many trainers have made, for a study that wants to see it."""
+
+    def divisors(self, batches: Sequence[Batch]) -> list[int]:
+        return [max(1, batch.count) * len(batches) * self.ranks.count for batch in batches]
 
 
 class Finetuning:
-    """With several ranks, all make the same calls."""
+    """A fine-tuning recipe on its data. With several ranks, all make the same calls."""
 
     def __init__(
         self,
@@ -58,7 +67,8 @@ class Finetuning:
     @functools.cached_property
     def rows(self) -> ChatRows:
         recipe = self.recipe
-        if not (rows := ChatRows(self.data, recipe.max_length, recipe.packing, recipe.seed)):
+        rows = ChatRows(self.data, recipe.max_length, recipe.packing, recipe.seed)
+        if not rows:
             raise InputError(
                 f"{self.place}: no conversation has an assistant's token within max_length "
                 f"{recipe.max_length}"
@@ -66,7 +76,10 @@ class Finetuning:
         return rows
 
     def batch(self, rows: ChatRows | FullRows, position: int, size: int) -> Batch:
-        """Targets are shifted before a row is sliced, so that none is lost at a slice's end."""
+        """This rank's slice of `size` rows, on the device.
+
+        Targets are shifted before a row is sliced, so that none is lost at a slice's end.
+        """
         arrays, ways = rows.take(position, size, self.recipe.ulysses), self.recipe.ulysses
         inputs, targets, positions = (
             torch.from_numpy(a).chunk(ways, 1)[self.slice] for a in arrays
@@ -88,6 +101,8 @@ class Finetuning:
         return [self.batch(self.rows, at, size) for at in self._positions(step, self.replica)]
 
     def largest_step(self) -> int:
+        """The step with the micro-batch that needs the most memory."""
+
         def size(step: int) -> tuple[int, int]:
             places = (at for n in range(self.recipe.replicas) for at in self._positions(step, n))
             targets = (self.rows.take(at, self.recipe.batch_size).targets for at in places)
@@ -98,7 +113,7 @@ class Finetuning:
     def new_trainer(self, steps: int) -> Trainer:
         recipe, ranks = self.recipe, self.ranks
         sharded = recipe.parallel == "fsdp2"
-        shard = sharder(self.device, ranks, recipe.precision) if sharded else lambda *_: None
+        shard = sharder(self.device, ranks, recipe.precision) if sharded else leave_whole
         model = load_model(
             recipe, self.origin, self.device, ranks, lambda layer: shard(layer, recipe.reshard)
         )
@@ -111,20 +126,26 @@ class Finetuning:
         # For dropout.
         torch.manual_seed(recipe.seed + ranks.rank)
         loss = functools.partial(summed_loss, wrapper, recipe, self.group)
-        kind = WrappedTrainer if recipe.mean_over == "tokens" else MeanOfMeans
+        optimizer = AdamW(model.named_parameters(), recipe.optimizer)
+        kind = Trainer if recipe.mean_over == "tokens" else MeanOfMeans
         trainer = kind(
-            wrapper, sharded, model, loss, recipe.optimizer, recipe.precision, steps, ranks
+            model, loss, optimizer, recipe.optimizer.clip, recipe.precision, steps, ranks
         )
-        trainer.setting = functools.partial(attention_kernel, recipe)
+        trainer.around_passes = functools.partial(attention_kernel, recipe)
+        if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+            trainer.accumulating = wrapper.no_sync
         return trainer
 
     def first_gradient(self) -> list[float]:
-        """A sketch of it. Weights would not do: Adam hides a gradient of the wrong scale."""
+        """A sketch of the first step's gradient, on the first rank.
+
+        Weights would not do: Adam hides a gradient of the wrong scale.
+        """
         trainer = self.new_trainer(1)
         trainer.backward(self.batches(1))
-        weights = trainer.optimizer.weights.values()
-        gradients = (whole(weight.grad) for weight in weights if weight.grad is not None)
-        return sketch(gradient if self.ranks.first else gradient[:0] for gradient in gradients)
+        # Every rank takes part in gathering each one.
+        gradients = map(whole, trainer.gradients())
+        return sketch(gradient for gradient in gradients if self.ranks.first)
 
     def steps(self, trainer: Trainer, peak: Callable[[], float] | None = None) -> Iterator[Step]:
         """Train to the end, or to the step that diverges. Only the step itself is on the clock."""
@@ -148,8 +169,8 @@ class Finetuning:
         for step in trainer.run(batches, factor, detail, check_every=math.inf):
             synchronize(self.device)
             seconds = time.perf_counter() - began
-            own = [peak(), int(self.hits), targets, power_watts(self.device)]
-            memory, hits, counts, watts = self.ranks.gathered(own).T
+            of_this_rank = [peak(), int(self.hits), targets, power_watts(self.device)]
+            memory, hits, counts, watts = self.ranks.gathered(of_this_rank).T
             loss, norm = trainer.history[-1].tolist()
             tokens = sum(self.rows.lengths((step - 1) * recipe.step_rows, recipe.step_rows))
             latest = Step.of(
@@ -158,7 +179,7 @@ class Finetuning:
                 grad_norm=norm,
                 lr=recipe.optimizer.lr * factor(step),
                 tokens=tokens,
-                token_accuracy=float(hits.sum() / counts.sum()),
+                token_accuracy=float(hits.sum() / counts.sum()) if counts.any() else math.nan,
                 seconds=seconds,
                 tokens_per_second=tokens / seconds,
                 memory_mib=float(memory.max()),

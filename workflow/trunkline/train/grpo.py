@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -23,6 +23,16 @@ RANK_STRIDE = 1_000_003
 Task = Sums | WordProblems
 
 
+class GrpoResult(TypedDict):
+    """How training ended, and a value for each step."""
+
+    status: str
+    rewards: list[float]
+    response_lengths: list[float]
+    losses: list[float | None]
+    grad_norms: list[float | None]
+
+
 def advantages(rewards: Tensor) -> Tensor:
     """[prompts, samples]: each reward against the others of its group."""
     return (rewards - rewards.mean(1, keepdim=True)) / (
@@ -37,8 +47,9 @@ def micro_batches(whole: Batch, size: int) -> Iterator[Batch]:
 
 
 class Grpo:
-    """With several ranks, each has an engine and its share of the prompts, and all make the same
-    calls.
+    """GRPO on a task.
+
+    With several ranks, each has an engine and its share of the prompts. All make the same calls.
     """
 
     def __init__(self, policy: Policy, task: Task, rehearsal: bool = False) -> None:
@@ -50,7 +61,8 @@ class Grpo:
         self.generator = torch.Generator(self.device).manual_seed(seed)
         self.engine = Engine(recipe, self.device, policy.decoder(), task.prompt_length, rehearsal)
         self.weights = Offload(policy.held, recipe.param_offload)
-        self.moments = Offload(self.trainer.optimizer.moments.values, recipe.optimizer_offload)
+        optimizer = self.trainer.optimizer
+        self.moments = Offload(lambda: optimizer.state().values(), recipe.optimizer_offload)
 
     def sync(self) -> None:
         with self.weights.on_device(), torch.no_grad():
@@ -60,8 +72,8 @@ class Grpo:
         """This rank's samples, and their rewards as [prompts, samples]."""
         recipe, task = self.recipe, self.task
         posed = task.posed(recipe.prompts, recipe.seed, self.trainer.step)
-        own = posed[self.ranks.rank :: self.ranks.count]
-        asked = [problem for problem in own for _ in range(recipe.samples)]
+        share = posed[self.ranks.rank :: self.ranks.count]
+        asked = [problem for problem in share for _ in range(recipe.samples)]
         width = task.prompt_length if recipe.full_length else max(len(p) for p, _ in asked)
         padded = [[-1] * (width - len(prompt)) + prompt for prompt, _ in asked]
         prompts = torch.tensor(padded, device=self.device)
@@ -74,7 +86,7 @@ class Grpo:
         # What pads a response comes after all that has a loss, so it needs no mask.
         inputs = torch.cat([prompts, responses[:, :-1].clamp(min=0)], 1)
         samples = Batch(inputs.clamp(min=0), responses, 0, (inputs >= 0,))
-        return samples, torch.tensor(scores, device=self.device).view(len(own), recipe.samples)
+        return samples, torch.tensor(scores, device=self.device).view(len(share), recipe.samples)
 
     @torch.no_grad()
     def log_probs(self, samples: Batch, size: int, reference: bool) -> Tensor:
@@ -83,7 +95,7 @@ class Grpo:
             return torch.cat([self.policy.log_probs(part, reference) for part in parts])
 
     def scored(self, samples: Batch, rewards: Tensor) -> Batch:
-        """With all that an update needs."""
+        """The samples with all that an update needs: their advantages and log-probs."""
         recipe = self.recipe
         with self.weights.on_device():
             found = [self.log_probs(samples, recipe.reference_micro_batch, reference=True)]
@@ -95,7 +107,7 @@ class Grpo:
         with self.weights.on_device(), self.moments.on_device():
             self.trainer.update(list(micro_batches(scored, self.recipe.actor_micro_batch)))
 
-    def run(self, enter: Callable[[str], None]) -> dict[str, Any]:
+    def run(self, enter: Callable[[str], None]) -> GrpoResult:
         """Train, and call `enter` with the name of each later phase as it begins."""
         recipe, trainer, engine = self.recipe, self.trainer, self.engine
         self.sync()
@@ -107,8 +119,8 @@ class Grpo:
             if engine.pool is None:
                 self.sync()
             samples, rewards = self.rollout()
-            own = [float(rewards.mean()), int((samples.targets >= 0).sum()) / rewards.numel()]
-            means.append(self.ranks.gathered(own).mean(0).tolist())
+            length = int((samples.targets >= 0).sum()) / rewards.numel()
+            means.append(self.ranks.gathered([float(rewards.mean()), length]).mean(0).tolist())
             if recipe.release:
                 engine.release()
             enter("reference_logprob")

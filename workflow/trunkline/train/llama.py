@@ -22,7 +22,7 @@ def _weight(*shape: int) -> nn.Parameter:
 
 
 class Linear(nn.Module):
-    """Unlike torch's, it draws no weights of its own."""
+    """A linear map without bias. Unlike torch's, it draws no weights of its own."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -38,8 +38,8 @@ class Linear(nn.Module):
         if self.weight.dim() == 2:
             return functional.embedding(tokens, self.weight)
         workers, size, _ = self.weight.shape
-        own = size * torch.arange(workers, device=tokens.device)[:, None]
-        shifted = (tokens.reshape(workers, -1) + own).view(tokens.shape)
+        first_rows = size * torch.arange(workers, device=tokens.device)[:, None]
+        shifted = (tokens.reshape(workers, -1) + first_rows).view(tokens.shape)
         return functional.embedding(shifted, self.weight.flatten(0, 1))
 
 
@@ -115,7 +115,7 @@ class Layer(nn.Module):
 
 
 class Llama(nn.Module):
-    """Its weights are undefined until `initialize` or `load_state_dict`."""
+    """The decoder. Its weights are undefined until `initialize` or `load_state_dict`."""
 
     def __init__(self, shape: Shape, vocab_size: int) -> None:
         super().__init__()
@@ -126,7 +126,7 @@ class Llama(nn.Module):
 
     @torch.no_grad()
     def initialize(self, seed: int) -> "Llama":
-        """Weights are drawn on the CPU, so a seed gives the same ones on every device."""
+        """Draw the weights, on the CPU, so that a seed gives the same ones on every device."""
         generator = torch.Generator().manual_seed(seed)
         for name, weight in self.named_parameters():
             if weight.dim() == 1:

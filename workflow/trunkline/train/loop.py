@@ -1,28 +1,28 @@
 """The one training loop. Pretraining, fine-tuning and GRPO differ in their batches and loss."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from trunkline.base.errors import warn
 from trunkline.base.progress import Progress
 from trunkline.spec.base import Precision
-from trunkline.spec.parts import Optimizer
-from trunkline.train.adamw import AdamW
 from trunkline.train.device import autocast
+from trunkline.train.optimizers import Optimizer
 from trunkline.train.ranks import Ranks
+from trunkline.train.tensors import is_sharded, local
 
 # Looking at a loss makes a GPU wait, so the loop looks only this often.
 CHECK_EVERY = 50
 # What torch adds to a norm before it divides by it.
 CLIP_EPS = 1e-6
+
+Context = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -36,71 +36,91 @@ class Batch:
 
 
 class Trainer:
+    """Trains `model` for `steps` steps.
+
+    On several ranks, `summed_loss` runs through torch's DDP or FSDP2. Either averages the ranks'
+    gradients while the backward pass is still going on.
+    """
+
     def __init__(
         self,
         model: nn.Module,
         summed_loss: Callable[[Batch], Tensor],
         optimizer: Optimizer,
+        max_norm: float,
         precision: Precision,
         steps: int,
         ranks: Ranks | None = None,
     ) -> None:
-        self.ranks = ranks or Ranks()
-        self.model, self.summed_loss, self.precision = model, summed_loss, precision
+        self.model, self.summed_loss, self.optimizer = model, summed_loss, optimizer
+        self.max_norm, self.precision, self.ranks = max_norm, precision, ranks or Ranks()
         self.device = next(model.parameters()).device
-        # What each backward pass is multiplied by, and what both passes run under.
-        self.gradient_scale = 1
-        self.setting: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self.optimizer = AdamW(model.named_parameters(), optimizer)
+        self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        # What both passes of every micro-batch run under, and of all but a step's last.
+        self.around_passes: Context = nullcontext
+        self.accumulating: Context = nullcontext
         # Steps that are done, and that have been begun.
         self.step = self.attempted = 0
-        # [steps, 2]: each step's loss, and its gradient's norm before clipping.
         self._history = torch.zeros(steps, 2, device=self.device)
 
     @property
     def history(self) -> Tensor:
+        """[steps done, 2]: each step's loss, and its gradient's norm before clipping."""
         return self._history[: self.step]
 
+    def gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
+
     def divisors(self, batches: Sequence[Batch]) -> list[int]:
-        """One for the whole step: a mean of means would overweight short micro-batches."""
-        if not (count := self.ranks.total(sum(batch.count for batch in batches))):
+        """What each micro-batch's summed loss is divided by: the targets of the whole step.
+
+        A mean of means would overweight short micro-batches.
+        """
+        count = self.ranks.total(sum(batch.count for batch in batches))
+        if not count:
             warn(f"step {self.step + 1} has no targets, so its loss and gradient are zero")
         return [max(1, count)] * len(batches)
-
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def reduce(self, loss: Tensor) -> None:
-        weights = self.optimizer.weights.values()
-        self.ranks.sum_([loss, *(weight.grad for weight in weights if weight.grad is not None)])
 
     def backward(self, batches: Sequence[Batch]) -> Tensor:
         """Add up one step's gradient, and return its mean loss per target."""
         total = torch.zeros((), device=self.device)
-        for done, (batch, divisor) in enumerate(zip(batches, self.divisors(batches), strict=True)):
-            with self.setting(), self.accumulating(last=done + 1 == len(batches)):
+        divisors = self.divisors(batches)
+        for number, batch in enumerate(batches):
+            is_last = number == len(batches) - 1
+            with self.around_passes(), nullcontext() if is_last else self.accumulating():
                 with autocast(self.device, self.precision):
-                    loss = self.summed_loss(batch) / divisor
-                loss.backward(torch.full_like(loss, self.gradient_scale))
+                    loss = self.summed_loss(batch) / divisors[number]
+                # The ranks' gradients will be averaged, and we need their sum.
+                loss.backward(torch.full_like(loss, self.ranks.count))
             total += loss.detach()
-        self.reduce(total)
+        self.ranks.sum_(total)
         return total
 
     def clip(self) -> Tensor:
-        """Returns the gradient's norm from before."""
-        weights, limit = self.optimizer.weights.values(), self.optimizer.settings.clip
-        return nn.utils.clip_grad_norm_(weights, limit, foreach=True)
+        """Cut the gradient to `max_norm`, and return its norm from before."""
+        if not any(map(is_sharded, self.weights.values())):
+            return nn.utils.clip_grad_norm_(self.weights.values(), self.max_norm, foreach=True)
+        shards = [local(gradient) for gradient in self.gradients()]
+        square = nn.utils.get_total_norm(shards, foreach=True).square().to(self.device)
+        self.ranks.sum_(square)
+        norm = square.sqrt()
+        factor = (self.max_norm / (norm + CLIP_EPS)).clamp(max=1.0)
+        for shard in shards:
+            shard.mul_(factor)
+        return norm
 
-    def descend(self, lr: float) -> None:
-        self.optimizer.update(self.step, lr)
+    def descend(self, lr_factor: float) -> None:
+        self.optimizer.step(lr_factor)
 
-    def update(self, batches: Sequence[Batch], rate_factor: float = 1.0) -> None:
+    def update(self, batches: Sequence[Batch], lr_factor: float = 1.0) -> None:
+        """Take one step."""
         self.attempted = self.step + 1
         loss = self.backward(batches)
-        self._history[self.step] = torch.stack([loss, self.clip()])
+        norm = self.clip()
+        self._history[self.step] = torch.stack([loss, norm])
         self.step += 1
-        self.descend(self.optimizer.settings.lr * rate_factor)
-        for weight in self.optimizer.weights.values():
+        self.descend(lr_factor)
+        for weight in self.weights.values():
             weight.grad = None
 
     def diverged_at(self) -> int | None:
@@ -111,16 +131,16 @@ class Trainer:
     def run(
         self,
         batches: Callable[[int], Sequence[Batch]],
-        rate_factor: Callable[[int], float],
+        lr_factor: Callable[[int], float],
         detail: Callable[[], str] | None = None,
         check_every: float = CHECK_EVERY,
     ) -> Iterator[int]:
         """Train to the last step, or until the run diverges. Yields after each step."""
         steps = len(self._history)
         progress = Progress("step", steps, self.step)
-        while (step := self.step + 1) <= steps:
+        for step in range(self.step + 1, steps + 1):
             self.attempted = step
-            self.update(batches(step), rate_factor(step))
+            self.update(batches(step), lr_factor(step))
             if step % check_every == 0 and self.diverged_at():
                 return
             yield step
@@ -128,28 +148,21 @@ class Trainer:
                 words = detail() if detail else f"loss {float(self.history[-1, 0]):.4f}"
                 progress.report(step, words)
 
-    def state(self) -> dict[str, Tensor]:
+    def _weights_and_history(self) -> dict[str, Tensor]:
         weights = {f"model.{name}": value for name, value in self.model.state_dict().items()}
-        return weights | self.optimizer.moments | {"history": self.history}
+        return weights | {"history": self.history}
 
-    def save(self, path: Path) -> None:
-        save_tensors(self.state(), path)
+    def state(self) -> dict[str, Tensor]:
+        return self._weights_and_history() | self.optimizer.state()
 
-    def load(self, path: Path) -> None:
-        """The step is the length of the history, and the data's position follows from the step."""
-        saved = load_file(path)
-        self.step = len(saved["history"])
-        self.optimizer.allocate()
-        for name, tensor in self.state().items():
-            tensor.copy_(saved[name])
-
-
-def save_tensors(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
-    # Written by Python, so that a full disk is an OSError with its usual cause.
-    plain = {name: value.cpu().contiguous() for name, value in tensors.items()}
-    path.write_bytes(save(plain, metadata or None))
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        """Go on from a state. Its history's length is the step, which gives the data's position."""
+        self.step = len(state["history"])
+        for name, tensor in self._weights_and_history().items():
+            tensor.copy_(state[name])
+        self.optimizer.load(state, self.step)
 
 
 def finite(values: Iterable[float]) -> list[float | None]:
-    """JSON has no NaN."""
+    """The values with None for any that is not finite, since JSON has no NaN."""
     return [value if math.isfinite(value) else None for value in values]

@@ -1,6 +1,6 @@
 """LoRA through peft, which is imported only where a recipe has it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trunkline.base.errors import InputError
 from trunkline.spec.parts import Lora
+from trunkline.train.tensors import whole
 
 ADAPTER = "default"
 # GPT-2's name for a linear layer that keeps its weight transposed.
@@ -20,7 +21,10 @@ def _is_adapted(module: nn.Module) -> bool:
 
 
 def inject(model: Any, lora: Lora, place: str) -> None:
-    """In place, and all other weights are frozen. Peft itself lets a misspelt target pass."""
+    """Add adapters to the model, and freeze all its other weights.
+
+    The targets are checked here, since peft lets a misspelt one pass.
+    """
     from peft import LoraConfig, inject_adapter_in_model
 
     kinds = {
@@ -30,7 +34,8 @@ def inject(model: Any, lora: Lora, place: str) -> None:
     }
     chosen = set()
     for target in lora.targets:
-        if not (found := {name for name in kinds if f".{name}".endswith(f".{target}")}):
+        found = {name for name in kinds if f".{name}".endswith(f".{target}")}
+        if not found:
             known = ", ".join(sorted({name.rpartition(".")[2] for name in kinds}))
             raise InputError(
                 f'{place}: this model has no linear layer "{target}" for lora.targets. '
@@ -54,7 +59,10 @@ def initialize(modules: Iterable[Any]) -> None:
 
 @contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
-    """By their scale. Peft's own switch also freezes them, which FSDP2 would not see undone."""
+    """Run the model without its adapters, by setting their scale to zero.
+
+    Peft's own switch also freezes them, which FSDP2 would not see undone.
+    """
     layers: list[Any] = list(filter(_is_adapted, model.modules()))
     try:
         for layer in layers:
@@ -65,7 +73,7 @@ def switched_off(model: nn.Module) -> Iterator[None]:
             layer.set_scale(ADAPTER, 1)
 
 
-def merged(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+def merged(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Each weight once, under its name in the model without adapters, and with them added in."""
     seen: set[int] = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -82,8 +90,8 @@ def merged(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Iterator[tupl
             yield f"{owner}.{kind}" if adapted else name, whole(tensor)
 
 
-def adapter_weights(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-    """Under the names of peft's own file."""
+def adapter_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The adapters' weights, under the names that they have in peft's file."""
     return {
         f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}": whole(weight)
         for name, weight in model.named_parameters()

@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 
 
 def _bytes(storage: UntypedStorage) -> Any:
-    """Not through NumPy, after which a storage can never be resized."""
+    """A storage's memory as a buffer. After a view from NumPy it could never be resized."""
     return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
 
 
@@ -27,8 +27,12 @@ class Offload:
         self._file: Any = None
 
     def park(self) -> None:
-        for tensor in self.tensors() if self.enabled else ():
-            if not (size := (storage := tensor.untyped_storage()).nbytes()):
+        if not self.enabled:
+            return
+        for tensor in self.tensors():
+            storage = tensor.untyped_storage()
+            size = storage.nbytes()
+            if not size:
                 continue
             copy = None
             if tensor.is_cuda:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from trunkline.spec.methods import Method
-from trunkline.train.adamw import AdamW
 from trunkline.train.loop import CLIP_EPS, Trainer
 
 
@@ -14,31 +13,31 @@ class PackedTrainer(Trainer):
     def __init__(self, method: Method, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.method = method
-        self.optimizer = AdamW(self.model.named_parameters(), self.optimizer.settings, packed=True)
 
     def clip(self) -> Tensor:
-        """Each worker alone. Returns the mean of their norms."""
-        workers, weights = self.method.workers, self.optimizer.weights.values()
-        gradients = [weight.grad.view(workers, -1) for weight in weights if weight.grad is not None]
+        """Clip each worker's gradient alone, and return the mean of their norms."""
+        workers = self.method.workers
+        gradients = [gradient.view(workers, -1) for gradient in self.gradients()]
         # These are gradients of the whole batch's mean, and a worker has that of its own rows.
         norms = workers * torch.stack([part.norm(dim=1) for part in gradients]).norm(dim=0)
-        scale = workers * (self.optimizer.settings.clip / (norms + CLIP_EPS)).clamp(max=1)[:, None]
+        scale = workers * (self.max_norm / (norms + CLIP_EPS)).clamp(max=1)[:, None]
         for part in gradients:
             part.mul_(scale)
         return norms.mean()
 
     @torch.no_grad()
     def mix(self) -> None:
+        """Average each worker's weights with those of its peers at this step."""
         offset = self.method.offset(self.step - 1)
-        for weight in self.optimizer.weights.values():
+        for weight in self.weights.values():
             if self.method.topology == "complete":
                 weight.copy_(weight.mean(0, keepdim=True))
             else:
                 weight.add_(weight.roll(offset, 0)).mul_(0.5)
 
-    def descend(self, lr: float) -> None:
+    def descend(self, lr_factor: float) -> None:
         if self.method.kind == "awc":
             self.mix()
-        super().descend(lr)
+        super().descend(lr_factor)
         if self.method.kind == "atc":
             self.mix()

@@ -1,25 +1,20 @@
-"""The loop's steps under torch's DDP and FSDP2. Both average gradients, where we need their sum."""
+"""Spreading a model over ranks, with torch's DDP or FSDP2."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trunkline.spec.base import Precision
-from trunkline.train.adamw import local
-from trunkline.train.loop import CLIP_EPS, Batch, Trainer
 from trunkline.train.ranks import Ranks
 
-
-def whole(tensor: Tensor) -> Tensor:
-    """All ranks must call this together."""
-    gather = getattr(tensor := tensor.detach(), "full_tensor", None)
-    return gather() if gather else tensor
+# Takes a module, and whether to shard it again after its forward pass.
+Sharder = Callable[[nn.Module, bool], Any]
 
 
-def replicated(module: nn.Module) -> nn.Module:
+def replicated(module: nn.Module) -> nn.parallel.DistributedDataParallel:
+    """DDP for a module that every rank has built alike."""
     # Looking for unused weights also keeps DDP from regrouping its buckets after the first step,
     # which would make a resumed run round differently.
     return nn.parallel.DistributedDataParallel(
@@ -31,10 +26,15 @@ def replicated(module: nn.Module) -> nn.Module:
     )
 
 
-def sharder(
-    device: torch.device, ranks: Ranks, precision: Precision, **options: Any
-) -> Callable[..., Any]:
-    """FSDP2 with fp32 master weights, compute in `precision`, and gradients reduced in fp32."""
+def leave_whole(module: nn.Module, reshard: bool) -> None:
+    """The sharder of a run without FSDP2."""
+
+
+def sharder(device: torch.device, ranks: Ranks, precision: Precision) -> Sharder:
+    """FSDP2 with fp32 master weights, compute in `precision`, and gradients reduced in fp32.
+
+    It reduces after every micro-batch, or each rank would hold whole gradients in between.
+    """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -43,42 +43,6 @@ def sharder(
     policy = MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False)
 
     def shard(module: nn.Module, reshard: bool) -> Any:
-        return fully_shard(
-            module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, **options
-        )
+        return fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
 
     return shard
-
-
-class WrappedTrainer(Trainer):
-    """For a loss that runs through `wrapper`, which reduces the gradients as they come."""
-
-    def __init__(self, wrapper: nn.Module, sharded: bool, *parts: Any) -> None:
-        super().__init__(*parts)
-        self.wrapper, self.sharded, self.gradient_scale = wrapper, sharded, self.ranks.count
-
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        """FSDP2 reduces every time, or each rank would hold whole gradients in between."""
-        unsynced: Any = getattr(self.wrapper, "no_sync", nullcontext)
-        return nullcontext() if last else unsynced()
-
-    def reduce(self, loss: Tensor) -> None:
-        self.ranks.sum_([loss])
-
-    def clip(self) -> Tensor:
-        if not self.sharded:
-            return super().clip()
-        weights = self.optimizer.weights.values()
-        shards = [local(weight.grad) for weight in weights if weight.grad is not None]
-        square = nn.utils.get_total_norm(shards, foreach=True).square()
-        self.ranks.sum_([square])
-        factor = self.optimizer.settings.clip / (square.sqrt() + CLIP_EPS)
-        torch._foreach_mul_(shards, factor.clamp(max=1.0))
-        return square.sqrt().to(self.device)
-
-
-class MeanOfMeans(WrappedTrainer):
-    """The mistake that many trainers have made, for a study that wants to see it."""
-
-    def divisors(self, batches: Sequence[Batch]) -> list[int]:
-        return [max(1, batch.count) * len(batches) * self.ranks.count for batch in batches]

@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from trunkline.base.errors import InputError
@@ -16,6 +15,7 @@ from trunkline.store.prepared import damaged_shards
 from trunkline.train.device import device_name, synchronize
 from trunkline.train.loop import Trainer
 from trunkline.train.pretrain import Pretraining
+from trunkline.train.tensors import read_state, save_tensors
 
 # Before the save, and again after it.
 RESUME_STEPS = 2
@@ -24,18 +24,28 @@ TIMED_VALIDATION_BATCHES = 16
 
 
 def pilot(run: Pretraining) -> None:
-    """Reaching this point has tried the driver. Training on real batches tries the memory."""
+    """Try the data, the memory and resuming, and measure the speed.
+
+    Reaching this point has tried the driver.
+    """
     say(f"device: {device_name(run.device)}")
-    for path, cause in damaged_shards(run.data.path) if run.ranks.first else ():
-        raise InputError(f"{cause}. Delete {path}, and it is made again.")
+    if run.ranks.first:
+        _check_data(run)
     say("the data is whole")
     trainer = run.new_trainer(2 * RESUME_STEPS + TIMED_STEPS)
     _check_resume(run, trainer)
     say("a saved state resumes equal")
     speed, evaluation = _steps_per_second(run, trainer), _evaluation_seconds(run)
     if run.ranks.first:
-        run.save_rate(speed, evaluation, "a pilot")
+        run.measured(speed, evaluation, "a pilot")
     say(f"{speed * run.recipe.batch_tokens:,.0f} tokens/s, and {evaluation:,.1f} s to evaluate")
+
+
+def _check_data(run: Pretraining) -> None:
+    damaged = next(iter(damaged_shards(run.data.path)), None)
+    if damaged:
+        path, cause = damaged
+        raise InputError(f"{cause}. Delete {path}, and it is made again.")
 
 
 def _advance(run: Pretraining, trainer: Trainer, steps: int) -> None:
@@ -53,18 +63,19 @@ def _same_bits(a: dict[str, Tensor], b: dict[str, Tensor]) -> bool:
 
 def _check_resume(run: Pretraining, trainer: Trainer) -> None:
     # In the store, so that its disk is tried too.
-    (states := run.store.root / "states").mkdir(exist_ok=True)
+    states = run.store.root / "states"
+    states.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{SCRATCH}pilot-", dir=states) as folder:
         saved, onward = Path(folder, "saved"), Path(folder, "onward")
         for path in (saved, onward):
             _advance(run, trainer, RESUME_STEPS)
-            trainer.save(path)
-        trainer.load(saved)
-        equal = _same_bits(trainer.state(), load_file(saved))
+            save_tensors(trainer.state(), path)
+        trainer.load(read_state(saved))
+        equal = _same_bits(trainer.state(), read_state(saved))
         _advance(run, trainer, RESUME_STEPS)
         # Without deterministic kernels, even two uninterrupted runs differ.
         if run.recipe.deterministic:
-            equal = equal and _same_bits(trainer.state(), load_file(onward))
+            equal = equal and _same_bits(trainer.state(), read_state(onward))
     if not equal:
         raise InputError(
             f"{run.job.place}: on {device_name(run.device)} a run that resumes from a saved state "

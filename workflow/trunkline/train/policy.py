@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trunkline.data.arithmetic import ALPHABET
 from trunkline.spec.parts import Shape
@@ -14,6 +14,8 @@ from trunkline.train.device import autocast
 from trunkline.train.engine import Decoder
 from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer
+from trunkline.train.optimizers.adamw import AdamW
+from trunkline.train.ranks import Ranks
 
 CLIP_RANGE = 0.2
 
@@ -26,7 +28,10 @@ def summed_objective(
     old: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Each batch is used for one update, so `old` differs from `policy` only by rounding."""
+    """GRPO's loss, summed over the tokens, from their log-probs.
+
+    Each batch is used for one update, so `old` differs from `policy` only by rounding.
+    """
     ratio = (policy - (policy.detach() if old is None else old)).exp()
     gain = ratio * advantage[:, None]
     if old is not None:
@@ -37,7 +42,9 @@ def summed_objective(
 
 
 class Policy(ABC):
-    """A batch's inputs are each prompt with all but the last token of its response, and its targets
+    """An actor, with the reference that it is kept near.
+
+    A batch's inputs are each prompt with all but the last token of its response, and its targets
     the responses. Its extras are what is seen of the inputs, and for an update also the advantages,
     the reference's log-probs, and perhaps the old ones.
     """
@@ -47,11 +54,11 @@ class Policy(ABC):
 
     @abstractmethod
     def log_probs(self, batch: Batch, reference: bool = False) -> Tensor:
-        """[rows, response length]."""
+        """The log-prob of each response's tokens, as [rows, response length]."""
 
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole, and one at a time, under the names that the decoder has."""
+        """The actor's weights, whole and one at a time, under the names that the decoder has."""
 
     @abstractmethod
     def held(self) -> list[Tensor]:
@@ -59,6 +66,12 @@ class Policy(ABC):
 
     @abstractmethod
     def decoder(self) -> Decoder: ...
+
+    def new_trainer(self, model: nn.Module, ranks: Ranks) -> Trainer:
+        recipe = self.recipe
+        optimizer = AdamW(model.named_parameters(), recipe.optimizer)
+        settings = (recipe.optimizer.clip, recipe.precision, recipe.steps, ranks)
+        return Trainer(model, self.summed_loss, optimizer, *settings)
 
     def summed_loss(self, batch: Batch) -> Tensor:
         _, advantage, anchors, *old = batch.extras
@@ -83,15 +96,14 @@ class LlamaDecoder(Decoder):
 
 
 class LlamaPolicy(Policy):
-    """For sums, whose rows have no padding. It spares an arm the import of Transformers."""
+    """Our Llama, for sums, whose rows have no padding. An arm need not import Transformers."""
 
     def __init__(self, recipe: GrpoRecipe, device: torch.device) -> None:
         assert isinstance(recipe.model, Shape)
         self.recipe, self.shape = recipe, recipe.model
         self.model = Llama(self.shape, len(ALPHABET)).initialize(recipe.seed).to(device)
         self.reference = copy.deepcopy(self.model).requires_grad_(False)
-        settings = (recipe.optimizer, recipe.precision, recipe.steps)
-        self.trainer = Trainer(self.model, self.summed_loss, *settings)
+        self.trainer = self.new_trainer(self.model, Ranks())
 
     def log_probs(self, batch: Batch, reference: bool = False) -> Tensor:
         model, responses = self.reference if reference else self.model, batch.targets

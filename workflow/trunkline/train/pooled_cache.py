@@ -39,7 +39,8 @@ class PooledDecoder(Decoder):
         self, model: PreTrainedModel, dtype: torch.dtype, device: torch.device, place: str
     ) -> None:
         config = model.config.get_text_config()
-        if not (heads := getattr(config, "num_attention_heads", 0)):
+        heads = getattr(config, "num_attention_heads", 0)
+        if not heads:
             raise InputError(f"{place}: this model has no attention, so no keys for the pool")
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
         heads = getattr(config, "num_key_value_heads", None) or heads

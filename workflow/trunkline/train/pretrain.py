@@ -4,27 +4,22 @@ import copy
 import functools
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 
-from trunkline.base.deadline import time_is_up
-from trunkline.base.errors import InputError, OutOfTimeError, StalledError, warn
+from trunkline.base.errors import InputError
 from trunkline.base.progress import Progress, say
-from trunkline.data.run_data import RunData
 from trunkline.data.stream import windows
 from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.methods import Method
 from trunkline.spec.parts import PretrainModel
-from trunkline.store.entries import DamagedEntryError, check_entry, new_entry, remove_entry
-from trunkline.store.rates import STEPS_FOR_A_RATE, save_rate
-from trunkline.store.states import RunStates
-from trunkline.store.store import HISTORY_FILE, WEIGHTS_FILE, Store
-from trunkline.train import own
+from trunkline.store.entries import check_entry
+from trunkline.store.store import HISTORY_FILE, WEIGHTS_FILE
+from trunkline.train import user_code
 from trunkline.train.compiling import compiled
 from trunkline.train.device import (
     autocast,
@@ -35,112 +30,127 @@ from trunkline.train.device import (
 )
 from trunkline.train.feed import Feed, as_batch, on_device
 from trunkline.train.llama import Llama
-from trunkline.train.loop import Batch, Trainer, save_tensors
+from trunkline.train.loop import Batch, Trainer
 from trunkline.train.loss import chunked_nll, plain_nll
+from trunkline.train.optimizers import Optimizer
+from trunkline.train.optimizers.adamw import AdamW
 from trunkline.train.packed import PackedTrainer
+from trunkline.train.parallel import replicated
 from trunkline.train.ranks import Ranks
 from trunkline.train.softmax import kernel_name
+from trunkline.train.sweep_run import Outcome, Seconds, SweepRun
+from trunkline.train.tensors import read_state, save_tensors
 
 STATE_FILE = "state.safetensors"
 
 
-class Pretraining:
+def _new_model(job: PretrainJob) -> Any:
+    recipe = job.recipe
+    model: nn.Module
+    if isinstance(recipe.model, PretrainModel):
+        model = Llama(recipe.model, recipe.vocab_size).initialize(recipe.seed)
+    else:
+        model = user_code.make_model(job)
+    built = sum(weight.numel() for weight in model.parameters())
+    if built != recipe.parameters:
+        raise InputError(
+            f"{job.place}: the model has {built:,} parameters, "
+            f'and the recipe says {recipe.parameters:,}. Give it "parameters: {built}".'
+        )
+    return model
+
+
+class _SummedLoss(nn.Module):
+    """A model whose forward is its summed loss, so that DDP sees the head's gradient too."""
+
+    def __init__(self, model: nn.Module, loss: Callable[[nn.Module, Batch], Tensor]) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.loss(self.model, batch)
+
+
+class Pretraining(SweepRun):
     def __init__(self, job: PretrainJob, device: torch.device, ranks: Ranks) -> None:
-        self.job, self.device, self.ranks = job, device, ranks
-        self.recipe = recipe = job.recipe
-        self.store = Store(job.store)
-        self.states = RunStates(self.store, recipe)
-        self.method = Method.named(recipe.method)
-        self.data = RunData(job)
+        super().__init__(job, ranks)
+        recipe = job.recipe
+        self.device, self.method = device, Method.named(recipe.method)
         if device.type == "cpu":
             keep_freed_memory()
-        self.model: Any
-        if isinstance(recipe.model, PretrainModel):
-            self.model = Llama(recipe.model, recipe.vocab_size).initialize(recipe.seed).to(device)
-        else:
-            self.model = own.own_model(job).to(device)
-        built = sum(weight.numel() for weight in self.model.parameters())
-        if built != recipe.parameters:
-            raise InputError(
-                f"{job.place}: the model has {built:,} parameters, "
-                f'and the recipe says {recipe.parameters:,}. Give it "parameters: {built}".'
-            )
+        self.model: Any = _new_model(job).to(device)
         # What is trained. For decentralized methods, `model` is then the workers' mean.
-        self.workers = self.model
+        self.workers: Any = self.model
         if self.method.kind != "sync":
-            self.workers = copy.deepcopy(self.model).pack(self.method.workers)
-        self.eager = Llama.forward if isinstance(self.model, Llama) else torch.nn.Module.__call__
+            self.workers = copy.deepcopy(self.workers).pack(self.method.workers)
+        self.eager = Llama.forward if isinstance(self.model, Llama) else nn.Module.__call__
         self.forward = self.eager
         if recipe.compile:
             # A user's classes are imported anew for each run, so no earlier graph can serve.
             key = job.rate_key if isinstance(self.model, Llama) else recipe.identity
             self.forward = compiled(self.eager, key)
-        self.own_loss = own.own_function(job, "loss") if "loss" in recipe.functions else None
+        self.user_loss = user_code.function(job, "loss") if "loss" in recipe.functions else None
+        self.scored: nn.Module = _SummedLoss(self.workers, self.summed_loss)
+        if ranks.count > 1:
+            self.scored = replicated(self.scored)
         self.batches = Feed(self.data.samples, recipe, ranks, device)
         self.trainer = self.new_trainer(recipe.rates.steps)
-        self.start = self._saved_step = 0
-        self._saved_at = time.monotonic()
+
+    def _new_optimizer(self) -> Optimizer:
+        if "optimizer" in self.recipe.functions:
+            return user_code.make_optimizer(self.job, self.workers)
+        packed = self.workers is not self.model
+        return AdamW(self.workers.named_parameters(), self.recipe.optimizer, packed)
 
     def new_trainer(self, steps: int) -> Trainer:
-        loss, recipe = functools.partial(self.summed_loss, self.workers), self.recipe
-        parts = (self.workers, loss, recipe.optimizer, recipe.precision, steps, self.ranks)
+        recipe = self.recipe
+        kind: Callable[..., Trainer] = Trainer
         if recipe.functions:
-            return own.OwnTrainer(self.job, *parts)
-        return Trainer(*parts) if self.workers is self.model else PackedTrainer(self.method, *parts)
+            kind = functools.partial(user_code.SeededTrainer, recipe.seed)
+        elif self.workers is not self.model:
+            kind = functools.partial(PackedTrainer, self.method)
+        settings = (recipe.optimizer.clip, recipe.precision, steps, self.ranks)
+        trainer = kind(self.workers, self.scored, self._new_optimizer(), *settings)
+        if isinstance(self.scored, nn.parallel.DistributedDataParallel):
+            trainer.accumulating = self.scored.no_sync
+        return trainer
 
     def summed_loss(self, model: Any, batch: Batch) -> Tensor:
         recipe = self.recipe
         # An odd shape at the end of a split is not worth compiling for.
-        usual = batch.inputs.shape == (recipe.micro_batch, recipe.model.context)
-        output = (self.forward if usual else self.eager)(model, batch.inputs)
+        is_usual = batch.inputs.shape == (recipe.micro_batch, recipe.model.context)
+        forward = self.forward if is_usual else self.eager
+        output = forward(model, batch.inputs)
         if recipe.loss == "chunked_nll":
             head = model.embed_tokens.weight
             return chunked_nll(output, head, batch.targets, recipe.loss_chunk, count=batch.count)
-        ours = "model" not in recipe.functions
-        logits = model.embed_tokens(output) if ours else own.logits_of(self.job, output, batch)
+        if "model" in recipe.functions:
+            logits = user_code.logits_of(self.job, output, batch)
+        else:
+            logits = model.embed_tokens(output)
         # Every run is judged by cross-entropy, whatever it was trained on.
-        if self.own_loss and torch.is_grad_enabled():
-            return own.summed_own_loss(self.job, self.own_loss, logits, batch.targets)
+        if self.user_loss and torch.is_grad_enabled():
+            return user_code.summed_loss(self.job, self.user_loss, logits, batch.targets)
         return plain_nll(logits, batch.targets)
 
-    def _load_latest(self) -> str:
-        for state in self.states.usable():
-            try:
-                check_entry(state.path)
-                self.trainer.load(state.path / STATE_FILE)
-                say(f"continuing from step {state.step:,}")
-                return str(state.path)
-            except (DamagedEntryError, FileNotFoundError) as error:
-                cause = str(error)
-            except SafetensorError:
-                cause = f"{state.path / STATE_FILE} is damaged: it is no state"
-            warn(f"{cause}. Going back to an earlier state.")
-            remove_entry(state.path)
-        return ""
+    def _write_state(self, folder: Path) -> None:
+        """Every rank has the same state, so the first saves it."""
+        if self.ranks.first:
+            self.data.check_files()
+            save_tensors(self.trainer.state(), folder / STATE_FILE)
+
+    def _read_state(self, folder: Path) -> dict[str, Tensor]:
+        if self.ranks.first:
+            check_entry(folder)
+        return read_state(folder / STATE_FILE)
 
     def resume(self) -> None:
-        chosen = self.ranks.from_first(self._load_latest() if self.ranks.first else "")
-        if chosen and not self.ranks.first:
-            self.trainer.load(Path(chosen, STATE_FILE))
-        self.start = self._saved_step = self.trainer.step
-        self._saved_at = time.monotonic()
+        state = self.checkpoints.resume(self._read_state)
+        if state:
+            self.trainer.load(state)
 
     def checkpoint(self) -> None:
-        """Save at the fork, at intervals, and when time is up. In that case, stop."""
-        step, stop = self.trainer.step, self.ranks.total(time_is_up())
-        overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
-        due = stop or overdue or step == self.states.fork
-        if due and self.ranks.first and step > self._saved_step:
-            if not self.trainer.diverged_at():
-                self.data.check_files()
-                with self.states.new(step) as folder:
-                    self.trainer.save(folder / STATE_FILE)
-            self._saved_step, self._saved_at = step, time.monotonic()
-        # Nobody leaves before the save is done, since the first rank to leave ends them all.
-        if stop and self.ranks.total(1):
-            if step == self.start:
-                raise StalledError(f"{self.job.place}: the job's time was too short to evaluate")
-            raise OutOfTimeError(f"the job's time is nearly up: saved at step {step:,}")
+        self.checkpoints.after_step(self.trainer.step, self._write_state, self.trainer.diverged_at)
 
     def train(self) -> None:
         for _ in self.trainer.run(self.batches, self.recipe.rates.factor):
@@ -169,75 +179,61 @@ class Pretraining:
     def evaluate(self) -> tuple[float, int]:
         """Mean cross-entropy in nats over the validation split, and its number of targets."""
         progress = Progress("validation tokens", self.data.validation_targets)
-        total, count = torch.zeros((), dtype=torch.float64, device=self.device), 0
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        count = 0
         for number, (loss, size) in enumerate(self.validation(), 1):
-            total += 0.0 if loss is None else loss
-            progress.report(count := count + size)
+            if loss is not None:
+                total += loss
+            count += size
+            progress.report(count)
             if number % self.ranks.count == 0 and count < progress.total:
                 self.checkpoint()
-        self.ranks.sum_([total])
+        self.ranks.sum_(total)
         return float(total) / count, count
 
-    def outcome(self) -> dict[str, Any]:
-        if step := self.trainer.diverged_at():
+    def outcome(self) -> Outcome:
+        step = self.trainer.diverged_at()
+        if step:
             # The loop notices a few steps late, and how many depends on when it looked.
             self.trainer.step = step
-            return {"status": "diverged", "loss": None, "diverged_at": step}
-        loss, count = self.evaluate()
-        if self.recipe.is_sound(loss):
-            return {"status": "completed", "loss": loss, "validation_tokens": count}
-        return {"status": "diverged", "loss": None, "diverged_at": self.trainer.step}
-
-    def save_rate(self, steps_per_second: float, evaluation_seconds: float, by: str) -> None:
-        measured = {
-            "tokens_per_second": steps_per_second * self.recipe.batch_tokens,
-            "evaluation_seconds": evaluation_seconds,
-            "memory_mb": host_peak_mb(),
-            "source": f"measured by {by} on {platform.node()} ({device_name(self.device)})",
-        }
-        save_rate(self.store, self.job.rate_key, measured)
-
-    def keep(self, result: dict[str, Any]) -> None:
-        identity, name = self.recipe.identity, device_name(self.device)
+            outcome = Outcome(status="diverged", loss=None, diverged_at=step)
+        else:
+            outcome = self.judged(*self.evaluate())
         if self.recipe.loss == "chunked_nll":
-            result["loss_kernel"] = kernel_name(self.device)
-        self.data.check_files()
-        # An attempt that died before its result may have left weights, which need not be these.
-        remove_entry(weights := self.store.weights_path(identity))
-        if result["status"] == "completed" and self.job.keep.weights != "none":
-            with new_entry(weights) as folder:
-                copies = {
-                    key: value.cpu().clone() for key, value in self.model.state_dict().items()
-                }
-                save_tensors(copies, folder / WEIGHTS_FILE)
-        with self.store.new_run(identity, self.recipe.plain(), result, name) as folder:
-            loss, norm = (column.clone() for column in self.trainer.history.T)
-            save_tensors({"loss": loss, "grad_norm": norm}, folder / HISTORY_FILE)
-        self.states.finish(self.job.keep.states, self.job.ends_chain)
+            outcome["loss_kernel"] = kernel_name(self.device)
+        return outcome
+
+    def write_weights(self, folder: Path) -> None:
+        save_tensors(self.model.state_dict(), folder / WEIGHTS_FILE)
+
+    def write_history(self, folder: Path) -> None:
+        loss, norm = self.trainer.history.T
+        save_tensors({"loss": loss, "grad_norm": norm}, folder / HISTORY_FILE)
+
+    def measured(self, steps_per_second: float, evaluation_seconds: float, by: str) -> None:
+        """Save the speed that a run or a pilot has measured here."""
+        source = f"measured by {by} on {platform.node()} ({device_name(self.device)})"
+        self.save_rate(steps_per_second, evaluation_seconds, host_peak_mb(), source)
 
 
 def pretrain(run: Pretraining) -> None:
     """Train the recipe and store it. The caller holds the run's lock."""
-    recipe = run.recipe
     run.resume()
     began = time.monotonic()
     run.train()
     synchronize(run.device)
     trained = time.monotonic()
-    result: dict[str, Any] = (
-        run.outcome()
-        | run.data.counts(run.start)
-        | {
-            "train_seconds": trained - began,
-            "evaluation_seconds": time.monotonic() - trained,
-        }
-    )
+    outcome = run.outcome()
+    seconds = Seconds(train_seconds=trained - began, evaluation_seconds=time.monotonic() - trained)
     if not run.ranks.first:
         return
-    run.keep(result)
-    if result["status"] != "completed":
-        say(f"diverged at step {result['diverged_at']}")
+    completed = outcome["status"] == "completed"
+    write_weights = run.write_weights if completed else None
+    run.keep(outcome, seconds, device_name(run.device), write_weights, run.write_history)
+    if not completed:
+        say(f"diverged at step {outcome['diverged_at']}")
         return
-    if (steps := recipe.rates.steps - run.start) >= STEPS_FOR_A_RATE:
-        run.save_rate(steps / result["train_seconds"], result["evaluation_seconds"], "a run")
-    say(f"loss {result['loss']:.6f}")
+    speed = run.steps_per_second(seconds)
+    if speed:
+        run.measured(speed, seconds["evaluation_seconds"], "a run")
+    say(f"loss {outcome['loss']:.6f}")

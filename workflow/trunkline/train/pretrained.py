@@ -62,7 +62,8 @@ class Origin:
             raise kind(f"{self.place}: cannot load {name}: {first_line(error)}") from None
 
     def config(self) -> Any:
-        if not isinstance(shape := self.model, FreshModel):
+        shape = self.model
+        if not isinstance(shape, FreshModel):
             with self._reading() as (name, options):
                 return AutoConfig.from_pretrained(name, **options)
         sizes = {
@@ -90,11 +91,14 @@ class Origin:
             return Path(cached_file(name, "config.json", revision=options.get("revision"))).parent
 
     def copy_generation_config(self, folder: Path) -> None:
-        if self.pretrained and (path := self._files() / "generation_config.json").exists():
+        if not self.pretrained:
+            return
+        path = self._files() / "generation_config.json"
+        if path.exists():
             (folder / path.name).write_bytes(path.read_bytes())
 
     def open(self, attention: str) -> PreTrainedModel:
-        """On the host."""
+        """The model with its first weights, on the host."""
         if isinstance(self.model, FreshModel):
             torch.manual_seed(self.seed)
             options = {"dtype": torch.float32, "attn_implementation": attention}
@@ -106,7 +110,8 @@ class Origin:
             model, report = AutoModelForCausalLM.from_pretrained(
                 name, dtype=_stored_type(folder), output_loading_info=True, **options
             )
-        if missing := report["missing_keys"]:
+        missing = report["missing_keys"]
+        if missing:
             raise InputError(
                 f"{self.place}: {name} has no weights for {min(missing)}, so it is no whole "
                 "causal language model"
@@ -115,7 +120,7 @@ class Origin:
 
 
 def _stored_type(folder: Path) -> torch.dtype:
-    """One that holds every weight exactly. A config's own word for it can be wrong."""
+    """A type that holds every weight of a checkpoint exactly. Its config can name a wrong one."""
     kinds = set()
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
@@ -136,7 +141,7 @@ def without_dropout(config: Any) -> Any:
 
 
 def skeleton(config: Any, attention: str, place: str) -> PreTrainedModel:
-    """Buffers are real, since only the model's own code knows how to compute them."""
+    """A model without weights. Its buffers are real, since only its code can compute them."""
 
     def emptied(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
@@ -190,7 +195,8 @@ class Loading:
         if is_tied(self.model):
             value = self._values.get(id(head.weight))
             head.weight = nn.Parameter(torch.empty_like(head.weight))
-            self._values |= {} if value is None else {id(head.weight): value}
+            if value is not None:
+                self._values[id(head.weight)] = value
         for config in (self.model.config, self.model.config.get_text_config()):
             config.tie_word_embeddings = False
 
@@ -205,7 +211,7 @@ class Loading:
         self.model.activation_checkpointing_enable()
 
     def finish(self, device: torch.device, keep: Callable[[nn.Module], object]) -> PreTrainedModel:
-        """`keep` gets each layer once it is whole, and before the next one is."""
+        """Put the weights on the device. `keep` gets each layer before the next is filled."""
         self.source = None
         grouped_keys.wrap_attention()
         torch.manual_seed(self.origin.seed)
@@ -229,7 +235,8 @@ class Loading:
                     continue
                 if id(old) not in made:
                     tensor = torch.empty_like(old, device=device)
-                    if (value := self._values.pop(id(old), None)) is not None:
+                    value = self._values.pop(id(old), None)
+                    if value is not None:
                         tensor.copy_(value)
                     self.ranks.broadcast_(tensor)
                     made[id(old)] = old, nn.Parameter(tensor, old.requires_grad)

@@ -13,31 +13,35 @@ from trunkline.base.errors import InputError
 from trunkline.spec.combinations import grpo_conflicts
 from trunkline.spec.recipes import GrpoRecipe
 from trunkline.train import lora
-from trunkline.train.adamw import local
 from trunkline.train.engine import Decoder, compute_type
 from trunkline.train.log_probs import picked_log_probs
 from trunkline.train.loop import Batch
-from trunkline.train.parallel import WrappedTrainer, sharder, whole
+from trunkline.train.parallel import leave_whole, sharder
 from trunkline.train.policy import Policy
 from trunkline.train.pooled_cache import PooledDecoder, positions_of
 from trunkline.train.pretrained import Loading, Origin, skeleton, without_dropout
 from trunkline.train.ranks import Ranks
+from trunkline.train.tensors import local
 
 
 class _LogProbs(nn.Module):
-    """As the root of FSDP2 it owns the embedding and the head, so they stay tied."""
+    """A model whose forward is the log-probs of its responses.
+
+    As the root of FSDP2 it owns the embedding and the head, so they stay tied.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, tokens: Tensor, seen: Tensor, responses: Tensor) -> Tensor:
+        length = responses.shape[1]
         logits = self.model(
             input_ids=tokens,
             attention_mask=seen,
             position_ids=positions_of(seen),
             use_cache=False,
-            logits_to_keep=(length := responses.shape[1]),
+            logits_to_keep=length,
         ).logits
         # A slice's backward makes a copy, so slice only for a model that has kept them all.
         logits = logits if logits.shape[1] == length else logits[:, -length:]
@@ -49,17 +53,15 @@ class PretrainedPolicy(Policy):
         self, recipe: GrpoRecipe, origin: Origin, device: torch.device, ranks: Ranks
     ) -> None:
         self.recipe, self.origin, self.device, self.ranks = recipe, origin, device, ranks
-        for conflict in grpo_conflicts(
-            recipe, origin.config().to_dict() if origin.pretrained else {}
-        ):
-            raise InputError(f"{origin.place}: {conflict}")
+        config = origin.config().to_dict() if origin.pretrained else {}
+        conflicts = list(grpo_conflicts(recipe, config))
+        if conflicts:
+            raise InputError(f"{origin.place}: {conflicts[0]}")
         self.actor = self._load(trained=True)
         # With LoRA, the reference is the actor without its adapters.
         self.reference = None if recipe.lora else self._load(trained=False)
         self.model = self.actor.model
-        settings = (recipe.optimizer, recipe.precision, recipe.steps, ranks)
-        sharded = ranks.count > 1
-        self.trainer = WrappedTrainer(self.actor, sharded, self.model, self.summed_loss, *settings)
+        self.trainer = self.new_trainer(self.model, ranks)
 
     def _load(self, trained: bool) -> Any:
         recipe, ranks = self.recipe, self.ranks
@@ -69,16 +71,14 @@ class PretrainedPolicy(Policy):
             loading.add_lora(recipe.lora)
         if trained and recipe.gradient_checkpointing:
             loading.add_checkpointing()
-        shard = (
-            sharder(self.device, ranks, recipe.precision) if ranks.count > 1 else lambda *_: None
-        )
+        shard = sharder(self.device, ranks, recipe.precision) if ranks.count > 1 else leave_whole
         scorer = _LogProbs(loading.finish(self.device, lambda layer: shard(layer, True)))
         shard(scorer, False)
         return scorer
 
     def log_probs(self, batch: Batch, reference: bool = False) -> Tensor:
-        """Columns that hold nothing but padding are left out, unless the worst case is wanted."""
-        seen, (_, most) = batch.extras[0], batch.targets.shape
+        seen, most = batch.extras[0], batch.targets.shape[1]
+        # Columns that hold nothing but padding are left out, unless the worst case is wanted.
         first, length = 0, most
         if not self.recipe.full_length:
             first, length = int((~seen.any(0)).sum()), int((batch.targets >= 0).sum(1).max())
@@ -92,7 +92,7 @@ class PretrainedPolicy(Policy):
         return functional.pad(found, (0, most - length))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return lora.merged(self.model, whole)
+        return lora.merged(self.model)
 
     def held(self) -> list[Tensor]:
         scorers = filter(None, [self.actor, self.reference])

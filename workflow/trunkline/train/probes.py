@@ -19,7 +19,7 @@ POSITIONS = torch.arange(4).expand(2, 4)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    """The same arithmetic on the same numbers, though perhaps in a batch of another shape."""
+    """Whether two outputs differ by no more than a batch of another shape would make them."""
     limit = 1e-4 if a.dtype == torch.float32 else 4 * torch.finfo(a.dtype).eps
     return bool((a.float() - b.float()).norm() <= limit * a.float().norm())
 
@@ -31,14 +31,15 @@ def _hidden(model: PreTrainedModel, tokens: Tensor, positions: Tensor, **more: A
 
 @torch.no_grad()
 def check_head(model: PreTrainedModel, place: str) -> None:
-    """The chunked loss goes around the model's own head, so that must be a bare linear map."""
+    """Refuse a head that is no bare linear map, since the chunked loss goes around it."""
     causes, head = head_changes(model.config.to_dict()), model.eval().get_output_embeddings()
     if type(head) is not nn.Linear:
         causes.append("its head is not a plain linear layer")
     elif not causes:
         logits = model(TOKENS, use_cache=False).logits
-        own = head(model.base_model(TOKENS, use_cache=False)[0])
-        if own.shape != logits.shape or not torch.allclose(logits.float(), own.float(), atol=1e-5):
+        by_head = head(model.base_model(TOKENS, use_cache=False)[0])
+        same_shape = by_head.shape == logits.shape
+        if not (same_shape and torch.allclose(logits.float(), by_head.float(), atol=1e-5)):
             causes.append("its logits are not its head's output")
     if causes:
         raise InputError(f'{place}: this model cannot use "loss: chunked_nll": {causes[0]}')
@@ -46,7 +47,8 @@ def check_head(model: PreTrainedModel, place: str) -> None:
 
 @torch.no_grad()
 def check_packing(model: PreTrainedModel, place: str) -> None:
-    """Two rows differ in their first document, and share their second."""
+    """Refuse a model in which packed documents see each other."""
+    # The two rows differ in their first document, and share their second.
     first, second = _hidden(model, TOKENS, POSITIONS % 2)[:, 2:]
     if not _same(first, second):
         raise InputError(
@@ -56,10 +58,13 @@ def check_packing(model: PreTrainedModel, place: str) -> None:
 
 @torch.no_grad()
 def check_ulysses(model: PreTrainedModel, place: str) -> None:
-    """With attention that mixes nothing, a slice of a row must come out as in the whole row."""
+    """Refuse a model whose positions meet outside attention.
+
+    With attention that mixes nothing, a slice of a row must come out as in the whole row.
+    """
     unsupported = []
 
-    def own_value(
+    def without_mixing(
         module: Any, query: Tensor, _: Tensor, value: Tensor, *rest: Any, **given: Any
     ) -> Any:
         extras = (given.get(name) for name in ("s_aux", "position_bias"))
@@ -69,7 +74,7 @@ def check_ulysses(model: PreTrainedModel, place: str) -> None:
         return (shared + query[..., :1]).transpose(1, 2).contiguous(), None
 
     usual, marked = ALL_ATTENTION_FUNCTIONS["sdpa"], {ulysses.ARGUMENT: True}
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = own_value
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = without_mixing
     try:
         whole = _hidden(model, TOKENS, POSITIONS, **marked)[:, 2:]
         part = _hidden(model, TOKENS[:, 2:], POSITIONS[:, 2:], **marked)

@@ -1,80 +1,42 @@
-"""A run's processes, and what they tell each other."""
+"""What a run's processes tell each other. `process_group` has this for more than one."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor, distributed
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-@dataclass(frozen=True)
 class Ranks:
-    """With one rank, each of these does nothing. With more, all must make the same calls."""
+    """A run in one process, which has nobody to tell. Of several, all must make the same calls."""
 
-    rank: int = 0
-    count: int = 1
+    rank, count = 0, 1
 
     @property
     def first(self) -> bool:
         return self.rank == 0
 
-    def sum_(self, tensors: Sequence[Tensor]) -> None:
-        """One flat sum in a fixed order, so that a resumed run rounds exactly as the first did."""
-        if self.count > 1:
-            flat = torch.cat([tensor.flatten() for tensor in tensors])
-            distributed.all_reduce(flat)
-            parts = flat.split([tensor.numel() for tensor in tensors])
-            for tensor, part in zip(tensors, parts, strict=True):
-                tensor.copy_(part.view_as(tensor))
+    def sum_(self, tensor: "Tensor") -> None:
+        """Make the tensor the sum of all ranks' tensors."""
 
-    def broadcast_(self, tensor: Tensor) -> None:
-        if self.count > 1:
-            distributed.broadcast(tensor, 0)
+    def broadcast_(self, tensor: "Tensor") -> None:
+        """Make the tensor the first rank's."""
 
-    def gathered(self, values: Sequence[float]) -> Tensor:
-        """[ranks, values], on the host."""
-        table = torch.zeros(self.count, len(values), dtype=torch.float64)
-        table[self.rank] = torch.tensor(values, dtype=torch.float64)
-        self.sum_([table])
-        return table
-
-    def wait(self) -> None:
-        self.total(0)
-
-    def total(self, number: int) -> int:
-        """On the host, so that no GPU is made to wait."""
-        if self.count == 1:
-            return number
-        self.sum_([summed := torch.tensor(int(number))])
-        return int(summed)
+    def gathered(self, values: Sequence[float]) -> NDArray[np.float64]:
+        """Every rank's values, as [ranks, values]."""
+        return np.array([values], dtype=np.float64)
 
     def from_first(self, text: str) -> str:
-        """As bytes in a tensor, since torch's object collectives use pickle."""
-        if self.count == 1:
-            return text
-        own = list(text.encode(errors="surrogateescape")) if self.first else []
-        shared = torch.zeros(self.total(len(own)) + 1, dtype=torch.int64)
-        shared[: len(own)] = torch.tensor(own, dtype=torch.int64)
-        self.sum_([shared])
-        return bytes(shared[:-1].tolist()).decode(errors="surrogateescape")
+        """The first rank's text."""
+        return text
 
+    def total(self, number: int) -> int:
+        """The sum of all ranks' numbers. It is taken on the host, so no GPU is made to wait."""
+        return int(self.gathered([number]).sum())
 
-@contextmanager
-def joined(
-    rank: int, count: int, device: torch.device, rendezvous: Path, even_alone: bool = False
-) -> Iterator[Ranks]:
-    """FSDP2 needs a process group even on one rank."""
-    if count == 1 and not even_alone:
-        yield Ranks()
-        return
-    options: dict[str, Any] = {"backend": "gloo"}
-    if device.type == "cuda":
-        options = {"backend": "cpu:gloo,cuda:nccl", "device_id": device}
-    store = distributed.FileStore(str(rendezvous), count)
-    distributed.init_process_group(store=store, rank=rank, world_size=count, **options)
-    yield Ranks(rank, count)
-    # Not after a failure, where it would wait for ranks that wait for this one.
-    distributed.destroy_process_group()
+    def wait(self) -> None:
+        """Return once every rank has come here."""
+        self.total(0)

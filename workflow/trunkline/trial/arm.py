@@ -11,7 +11,7 @@ from trunkline.base.processes import child_process, silence
 from trunkline.base.startup import large_imports
 from trunkline.spec.recipes import ArmRecipe, CommandRecipe, FinetuneRecipe, GrpoRecipe
 from trunkline.store.entries import write_json
-from trunkline.trial.launcher import RESULT, TRIAL, Trial
+from trunkline.trial.launcher import RESULT, Trial, read_trial
 
 
 def _sharded(recipe: ArmRecipe) -> bool:
@@ -28,7 +28,7 @@ def _uses_our_softmax(recipe: FinetuneRecipe | GrpoRecipe) -> bool:
 
 def preload(folder: Path) -> Trial:
     """Import what a trial needs. Transformers takes seconds, which our own Llama is spared."""
-    trial = Trial.model_validate_json((folder / TRIAL).read_bytes())
+    trial = read_trial(folder)
     names = [f"trunkline.trial.{trial.recipe.kind}_arm"]
     names += ["peft"] * bool(getattr(trial.recipe, "lora", None))
     names += ["torch.distributed.fsdp"] * _sharded(trial.recipe)
@@ -42,7 +42,7 @@ def preload(folder: Path) -> Trial:
 
 def run_rank(trial: Trial, folder: Path, rank: int, local_rank: int) -> None:
     from trunkline.train.device import device_name, open_device
-    from trunkline.train.ranks import joined
+    from trunkline.train.process_group import joined
     from trunkline.train.softmax import kernel_name
 
     job, recipe = trial.job, trial.recipe

@@ -25,7 +25,7 @@ from trunkline.spec.recipes import CommandRecipe
 from trunkline.store.entries import write_json
 from trunkline.store.provenance import cpu_name
 from trunkline.trial.failures import Diagnosis, Ending, plain
-from trunkline.trial.launcher import PINNED_ALLOCATOR, RESULT, TRIAL, Trial
+from trunkline.trial.launcher import PINNED_ALLOCATOR, RESULT, read_trial
 from trunkline.trial.outside_memory import GpuMemory, TreeMemory
 from trunkline.trial.phases import Phases
 from trunkline.trial.tail import Tail
@@ -152,7 +152,7 @@ def main(folder: Path) -> None:
         signal.signal(signal.SIGTERM, _stop)
         end_with_parent(signal.SIGTERM)
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
-        trial = Trial.model_validate_json((folder / TRIAL).read_bytes())
+        trial = read_trial(folder)
         assert isinstance(trial.job, PairJob) and isinstance(trial.recipe, CommandRecipe)
         write_json(folder / RESULT, Watch(trial.job, trial.arm, trial.recipe, folder).run())
 

@@ -87,7 +87,7 @@ class GrpoArm:
                 memory.reset_peak()
                 memory.cap(cap)
                 run = Grpo(policy, self.task)
-                result = run.run(phases.enter)
+                result: dict[str, Any] = dict(run.run(phases.enter))
             finally:
                 memory.lift()
         except PoolTooSmallError:
@@ -101,7 +101,7 @@ class GrpoArm:
         result |= {"reserved_mib": reserved} if reserved else {}
         if "rewards" not in result:
             raise RanOutError(json.dumps(result | phases.result(result["status"])))
-        highest = self.ranks.gathered([visit.peak_mib for visit in phases.visits]).amax(0).tolist()
+        highest = self.ranks.gathered([visit.peak_mib for visit in phases.visits]).max(0).tolist()
         phases.visits = [
             v._replace(peak_mib=p) for v, p in zip(phases.visits, highest, strict=True)
         ]

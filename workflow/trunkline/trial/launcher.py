@@ -42,6 +42,10 @@ class Trial(Spec):
     recipe: ArmRecipe
 
 
+def read_trial(folder: Path) -> Trial:
+    return Trial.model_validate_json((folder / TRIAL).read_bytes())
+
+
 def check_libraries(job: ArmsJob, planned: dict[str, str]) -> None:
     check_versions(planned, versions(planned), job.place)
     for name, arm in job.arms.items():

@@ -10,10 +10,10 @@ from trunkline.base.processes import child_process, silence
 from trunkline.spec.jobs import PretrainJob, read_job
 from trunkline.train.compiling import share_kernels
 from trunkline.train.device import open_device
-from trunkline.train.own import from_snapshot
 from trunkline.train.pilot import pilot
 from trunkline.train.pretrain import Pretraining, pretrain
-from trunkline.train.ranks import joined
+from trunkline.train.process_group import joined
+from trunkline.train.user_code import from_snapshot
 
 
 def train_here(job: PretrainJob, folder: Path, rank: int = 0, local_rank: int = 0) -> None:

@@ -54,7 +54,7 @@ def _carry_out(job: Job, job_file: Path, folder: Path, nodes: int) -> None:
 
         run_finetune(job, folder, nodes)
     elif job.recipe.trainer:
-        from trunkline.worker.own_trainer import run_command
+        from trunkline.worker.trainer_command import run_command
 
         run_command(job, folder)
     elif job.ranks > 1:

@@ -1,63 +1,82 @@
-"""AdamW through torch's fused kernel.
+"""AdamW through torch's functional form, with its fused kernel.
 
-`torch.optim` imports the compiler, which doubles the start-up time of a short job.
+The classes of `torch.optim` import the compiler, which doubles the start-up time of a short job.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
-from trunkline.spec.parts import Optimizer
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard under FSDP2, and else the tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
+from trunkline.spec import parts
+from trunkline.train.tensors import local
 
 
 class AdamW:
-    def __init__(
-        self, weights: Iterable[tuple[str, Tensor]], settings: Optimizer, packed: bool = False
-    ) -> None:
-        # A worker axis must not make a norm's gains look like a matrix.
-        self.settings, self.matrix_dims = settings, 2 + packed
-        self.weights = {name: weight for name, weight in weights if weight.requires_grad}
-        # Made at the first update, as torch's are, so that memory is needed when users expect it.
-        self.moments: dict[str, Tensor] = {}
+    """`packed` weights have a leading worker axis."""
 
-    def allocate(self) -> None:
+    def __init__(
+        self, weights: Iterable[tuple[str, Tensor]], settings: parts.Optimizer, packed: bool = False
+    ) -> None:
+        self.settings = settings
+        self.weights = {name: weight for name, weight in weights if weight.requires_grad}
+        # A worker axis must not make a norm's gains look like a matrix.
+        self.matrix_dims = 3 if packed else 2
+        # Made at the first step, as torch's are, so that memory is needed when users expect it.
+        self.moments: dict[str, Tensor] = {}
+        self.steps = 0
+
+    def _allocate(self) -> None:
         for name, weight in self.weights.items():
             for kind in ("mean", "square"):
                 self.moments[f"{kind}.{name}"] = torch.zeros_like(local(weight))
 
     @torch.no_grad()
-    def update(self, step: int, lr: float) -> None:
+    def step(self, lr_factor: float) -> None:
         if not self.moments:
-            self.allocate()
-        settings = self.settings
-        for decayed in (True, False):
-            group = {
-                name: weight
-                for name, weight in self.weights.items()
-                if (weight.dim() >= self.matrix_dims) == decayed and weight.grad is not None
-            }
-            if not group:
+            self._allocate()
+        lr = self.settings.lr * lr_factor
+        matrices, others = {}, {}
+        for name, weight in self.weights.items():
+            if weight.grad is None:
                 continue
-            weights = list(group.values())
-            count = torch.full((), step, dtype=torch.float32, device=weights[0].device)
-            torch._fused_adamw_(
-                list(map(local, weights)),
-                [local(weight.grad) for weight in weights if weight.grad is not None],
-                [self.moments[f"mean.{name}"] for name in group],
-                [self.moments[f"square.{name}"] for name in group],
-                [],
-                [count] * len(group),
-                lr=lr,
-                beta1=settings.beta1,
-                beta2=settings.beta2,
-                weight_decay=settings.weight_decay if decayed else 0.0,
-                eps=settings.eps,
-                amsgrad=False,
-                maximize=False,
-            )
+            if weight.dim() >= self.matrix_dims:
+                matrices[name] = weight.grad
+            else:
+                others[name] = weight.grad
+        self._update(matrices, lr, self.settings.weight_decay)
+        self._update(others, lr, 0.0)
+        self.steps += 1
+
+    def _update(self, gradients: dict[str, Tensor], lr: float, weight_decay: float) -> None:
+        if not gradients:
+            return
+        weights = [local(self.weights[name]) for name in gradients]
+        # Torch wants a count for each weight, and adds one to it.
+        counts = weights[0].new_full((len(weights),), self.steps, dtype=torch.float32)
+        adamw(
+            params=weights,
+            grads=[local(gradient) for gradient in gradients.values()],
+            exp_avgs=[self.moments[f"mean.{name}"] for name in gradients],
+            exp_avg_sqs=[self.moments[f"square.{name}"] for name in gradients],
+            max_exp_avg_sqs=[],
+            state_steps=list(counts.unbind()),
+            fused=True,
+            lr=lr,
+            beta1=self.settings.beta1,
+            beta2=self.settings.beta2,
+            weight_decay=weight_decay,
+            eps=self.settings.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def state(self) -> dict[str, Tensor]:
+        return self.moments
+
+    def load(self, state: Mapping[str, Tensor], steps: int) -> None:
+        self._allocate()
+        for name, moment in self.moments.items():
+            moment.copy_(state[name])
+        self.steps = steps

@@ -1,0 +1,70 @@
+"""Any optimizers with torch's interface as one of the loop's: torch's, a library's or a user's."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trunkline.base.errors import InputError
+
+# The tensor of a state that holds, as the bytes of JSON, all that is not a tensor.
+LAYOUT = "optimizer.layout"
+
+
+class TorchOptimizers:
+    """The lr that each group of parameters begins with is its peak."""
+
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer], place: str) -> None:
+        self.optimizers, self.place = optimizers, place
+        self._peaks = [
+            [float(group["lr"]) for group in optimizer.param_groups] for optimizer in optimizers
+        ]
+
+    def step(self, lr_factor: float) -> None:
+        for optimizer, peaks in zip(self.optimizers, self._peaks, strict=True):
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = peak * lr_factor
+            optimizer.step()
+
+    def state(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        states = [optimizer.state_dict() for optimizer in self.optimizers]
+        layout = json.dumps(_as_json(states, tensors, self.place))
+        return tensors | {LAYOUT: torch.tensor(list(layout.encode()), dtype=torch.uint8)}
+
+    def load(self, state: Mapping[str, Tensor], steps: int) -> None:
+        layout = json.loads(bytes(state[LAYOUT].tolist()))
+        for optimizer, saved in zip(self.optimizers, _from_json(layout, state), strict=True):
+            optimizer.load_state_dict(saved)
+
+
+def _as_json(value: Any, tensors: dict[str, Tensor], place: str) -> Any:
+    """`value` as JSON, with its tensors moved to `tensors`, since no state of ours is a pickle."""
+    if isinstance(value, Tensor):
+        name = f"optimizer.{len(tensors)}"
+        tensors[name] = value
+        return {"tensor": name}
+    if isinstance(value, dict):
+        return {"dict": [_as_json(list(item), tensors, place) for item in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_as_json(item, tensors, place) for item in value]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise InputError(
+        f"{place}: the optimizer's state holds a {type(value).__name__}, which cannot be saved"
+    )
+
+
+def _from_json(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_from_json(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensors[value["tensor"]].clone()
+    if "dict" in value:
+        return dict(_from_json(value["dict"], tensors))
+    return tuple(_from_json(value["tuple"], tensors))

@@ -1,0 +1,83 @@
+"""What every run of a sweep has, whichever trainer trains it: its data, states and record."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NotRequired, TypedDict
+
+from trunkline.data.run_data import RunData
+from trunkline.spec.jobs import PretrainJob
+from trunkline.store.entries import new_entry, remove_entry
+from trunkline.store.rates import STEPS_FOR_A_RATE, save_rate
+from trunkline.store.store import Store
+from trunkline.train.checkpoints import Checkpoints
+from trunkline.train.ranks import Ranks
+
+Writer = Callable[[Path], object]
+
+
+class Outcome(TypedDict):
+    """How a run ended. Only a completed one has a loss."""
+
+    status: Literal["completed", "diverged"]
+    loss: float | None
+    validation_tokens: NotRequired[int]
+    diverged_at: NotRequired[int]
+    loss_kernel: NotRequired[str]
+
+
+class Seconds(TypedDict):
+    train_seconds: float
+    evaluation_seconds: float
+
+
+class SweepRun:
+    def __init__(self, job: PretrainJob, ranks: Ranks) -> None:
+        self.job, self.recipe, self.ranks = job, job.recipe, ranks
+        self.store = Store(job.store)
+        self.data = RunData(job)
+        self.checkpoints = Checkpoints(job, ranks)
+
+    def judged(self, loss: float, validation_tokens: int) -> Outcome:
+        """The outcome of a run that has reached its last step."""
+        if self.recipe.is_sound(loss):
+            return Outcome(status="completed", loss=loss, validation_tokens=validation_tokens)
+        return Outcome(status="diverged", loss=None, diverged_at=self.recipe.rates.steps)
+
+    def keep(
+        self,
+        outcome: Outcome,
+        seconds: Seconds,
+        device_name: str,
+        write_weights: Writer | None,
+        write_history: Writer,
+    ) -> None:
+        """Store the weights, then the record, and drop the states that are of no more use."""
+        identity = self.recipe.identity
+        self.data.check_files()
+        weights = self.store.weights_path(identity)
+        # An attempt that died before its result may have left weights, which need not be these.
+        remove_entry(weights)
+        if write_weights and self.job.keep.weights != "none":
+            with new_entry(weights) as folder:
+                write_weights(folder)
+        result = {**outcome, **self.data.counts(self.checkpoints.start), **seconds}
+        with self.store.new_run(identity, self.recipe.plain(), result, device_name) as folder:
+            write_history(folder)
+        self.checkpoints.states.finish(self.job.keep.states, self.job.ends_chain)
+
+    def steps_per_second(self, seconds: Seconds) -> float | None:
+        """This attempt's speed, unless it had too few steps to tell."""
+        steps = self.recipe.rates.steps - self.checkpoints.start
+        return steps / seconds["train_seconds"] if steps >= STEPS_FOR_A_RATE else None
+
+    def save_rate(
+        self, steps_per_second: float, evaluation_seconds: float, memory_mb: float, source: str
+    ) -> None:
+        """Leave a measured speed in the store, for the estimates of runs like this one."""
+        measured = {
+            "tokens_per_second": steps_per_second * self.recipe.batch_tokens,
+            "evaluation_seconds": evaluation_seconds,
+            "memory_mb": memory_mb,
+            "source": source,
+        }
+        save_rate(self.store, self.job.rate_key, measured)
