@@ -11,7 +11,16 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscop
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 TORCH_FOLDER := import os, torch; print(os.path.dirname(torch.__path__[0]))
 
-.PHONY: run setup test test-all lint docs bench bench-gpu bench-all
+# The Python of the node that `make gpu-kit` gathers wheels for.
+NODE_PYTHON_VERSION ?= 3.12
+NODE_MACHINE ?= x86_64
+KIT := .gpu-kit
+GPU_RESULTS ?= results/gpu-check
+ON_NODE := env PYTHONPATH="$(CURDIR)/workflow:$(CURDIR)/$(KIT)/site" HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 \
+	timeout 8m $(PYTHON)
+GPU_TESTS := OMP_NUM_THREADS=1 $(ON_NODE) -m pytest --confcutdir tests/gpu tests/gpu
+
+.PHONY: run setup test test-all lint docs bench bench-gpu bench-all gpu-kit gpu-check gpu-tests gpu-benchmarks
 
 # Extra flags go to Snakemake: make ARGS="--configfile config/tiny.yaml"
 run: setup
@@ -40,6 +49,30 @@ bench: setup
 
 bench-gpu: setup
 	$(BIN)/python benchmarks/speed/run.py gpu
+
+# Wheels for a node without network, which has its own torch, Triton and pytest.
+gpu-kit:
+	rm -rf $(KIT)
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest $(KIT) \
+		--python-version $(NODE_PYTHON_VERSION) \
+		--platform manylinux_2_28_$(NODE_MACHINE) --platform manylinux2014_$(NODE_MACHINE) \
+		--constraint envs/constraints.txt --requirement envs/gpu-kit.txt
+
+# On that node. The benchmarks run even if a test has failed.
+gpu-check:
+	$(MAKE) --keep-going --jobs 1 gpu-tests gpu-benchmarks
+
+gpu-tests: $(KIT)/site
+	$(GPU_TESTS) -m "not whole_card" --numprocesses auto --maxprocesses 8 --junitxml "$(GPU_RESULTS)/tests.xml"
+	$(GPU_TESTS) -m whole_card --junitxml "$(GPU_RESULTS)/whole-card.xml"
+
+gpu-benchmarks: $(KIT)/site
+	BENCHMARKS="$(GPU_RESULTS)/benchmarks.json" $(ON_NODE) benchmarks/speed/run.py gpu
+
+$(KIT)/site:
+	@ls $(KIT)/*.whl >/dev/null 2>&1 || { echo "There is no $(KIT). Run make gpu-kit where there is a network, and bring it here."; exit 2; }
+	for wheel in $(KIT)/*.whl; do $(PYTHON) -m zipfile --extract "$$wheel" $@.new || exit; done
+	mv $@.new $@
 
 bench-all: bench
 	$(BIN)/python benchmarks/budget_regret.py

@@ -1,11 +1,11 @@
 """Steps of a full fine-tune of SmolLM2-135M on the same rows: `finetuning.py ours|trl`."""
 
 import sys
-from typing import Any
 
 import datasets
 import torch
 import trl
+from hf_trainer import QUIET, TakingTurns
 from measuring import THREADS, Turns
 from studies import prepared
 
@@ -14,7 +14,7 @@ from trunkline.train.device import open_device
 from trunkline.train.ranks import Ranks
 from trunkline.trial.finetune_arm import open_run
 
-MODEL, STEPS, BATCH, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 20, 2, 256
+MODEL, STEPS, BATCH, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 200, 2, 256
 
 
 def main(side: str) -> None:
@@ -32,12 +32,6 @@ def main(side: str) -> None:
             turns.wait()
         return
 
-    from transformers import TrainerCallback
-
-    class TakingTurns(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            turns.wait()
-
     spans = (run.rows._row_at(at)[0] for at in range(STEPS * BATCH))
     rows = [
         {"input_ids": run.rows.tokens[s].tolist(), "completion_mask": run.rows.mask[s].tolist()}
@@ -53,13 +47,10 @@ def main(side: str) -> None:
         train_sampling_strategy="sequential",
         use_cpu=True,
         bf16=False,
-        save_strategy="no",
-        logging_strategy="no",
-        disable_tqdm=True,
-        report_to="none",
+        **QUIET,
     )
     dataset = datasets.Dataset.from_list(rows)
-    trl.SFTTrainer(MODEL, config, train_dataset=dataset, callbacks=[TakingTurns()]).train()
+    trl.SFTTrainer(MODEL, config, train_dataset=dataset, callbacks=[TakingTurns(turns)]).train()
 
 
 if __name__ == "__main__":

@@ -5,53 +5,16 @@ import gc
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-WARM_UP_STEPS, STEPS, RUNS, THREADS = 2, 10, 5, 2
+WARM_UP_TURNS, THREADS = 2, 2
 MARK = "turn over "
-
-
-@dataclass
-class Figure:
-    """A median, with the least and the most that went into it."""
-
-    median: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Figure":
-        return cls(statistics.median(values), min(values), max(values))
-
-
-@dataclass
-class Result:
-    name: str
-    ratio: float
-    target: float
-    met: bool
-    # Of the ratios within each round.
-    spread: tuple[float, float]
-    figures: dict[str, Figure] = field(default_factory=dict)
-
-
-def compare(
-    name: str, sides: dict[str, list[float]], target: float, at_least: bool, scale: float = 1.0
-) -> Result:
-    """The first side over the second."""
-    first, second = sides.values()
-    ratios = [scale * a / b for a, b in zip(first, second, strict=True)]
-    ratio = scale * statistics.median(first) / statistics.median(second)
-    met = ratio >= target if at_least else ratio <= target
-    figures = {key: Figure.of(values) for key, values in sides.items()}
-    return Result(name, ratio, target, met, (min(ratios), max(ratios)), figures)
 
 
 def _status_mib(name: str) -> float:
@@ -71,52 +34,78 @@ class Turns:
     def wait(self) -> None:
         import torch
 
-        if on_gpu := torch.cuda.is_initialized():
+        on_gpu = torch.cuda.is_initialized()
+        if on_gpu:
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self.began
-        peak = _status_mib("VmHWM") - _status_mib("RssFile") - self.baseline
-        peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else peak
+        if on_gpu:
+            peak = torch.cuda.max_memory_allocated() / 2**20
+        else:
+            peak = _status_mib("VmHWM") - _status_mib("RssFile") - self.baseline
         print(f"\n{MARK}{json.dumps([seconds, peak])}", flush=True)
         if not sys.stdin.readline():
             os._exit(0)
-        Path("/proc/self/clear_refs").write_text("5")
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
         self.began = time.perf_counter()
 
 
-def take_turns(
-    script: str, names: Sequence[str], steps: int = STEPS, **variables: str
-) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
-    """Each step's seconds and peak MiB. Only one contender ever works at a time."""
-    children: dict[str, Any] = {}
-    environment = os.environ | {"OMP_NUM_THREADS": str(THREADS)} | variables
+class Contenders:
+    """Runs of a script, each with its own arguments. Once warm, only one ever works at a time."""
 
-    def answer(name: str) -> list[float]:
-        for line in children[name].stdout:
+    def __init__(self, script: str, arguments: Mapping[str, str], **variables: str) -> None:
+        environment = os.environ | {"OMP_NUM_THREADS": str(THREADS)} | variables
+        path = Path(__file__).absolute().with_name(script)
+        self.children: dict[str, subprocess.Popen[str]] = {}
+        for name, words in arguments.items():
+            self.children[name] = subprocess.Popen(
+                [sys.executable, path, *words.split()],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                env=environment,
+                cwd=tempfile.mkdtemp(dir="."),
+            )
+        self.order = list(arguments)
+
+    def __enter__(self) -> Self:
+        """Warm up, all at once, since that is when they compile."""
+        for name in self.order:
+            self._answer(name)
+        for _ in range(WARM_UP_TURNS):
+            for name in self.order:
+                self._give_turn(name)
+            for name in self.order:
+                self._answer(name)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for child in self.children.values():
+            child.kill()
+            child.communicate()
+
+    def _give_turn(self, name: str) -> None:
+        print(file=self.children[name].stdin, flush=True)
+
+    def _answer(self, name: str) -> list[float]:
+        for line in self.children[name].stdout or ():
             if line.startswith(MARK):
                 return list(json.loads(line.removeprefix(MARK)))
         sys.exit(f"{name} has ended")
 
-    found: dict[str, list[list[float]]] = {name: [] for name in names}
-    for name in names:
-        command, pipe = [sys.executable, script, *name.split()], subprocess.PIPE
-        children[name] = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, text=True, env=environment
-        )
-        answer(name)
-    for number in range(WARM_UP_STEPS + steps):
-        for name in names[:: 1 if number % 2 else -1]:
+    def round(self) -> dict[str, float]:
+        """A turn of each. Its seconds, turns a second and peak are "NAME s", "/s" and "MiB"."""
+        figures = {}
+        self.order.reverse()
+        for name in self.order:
             # Threads go on spinning for a moment after their work.
             time.sleep(0.05)
-            print(file=children[name].stdin, flush=True)
-            found[name].append(answer(name))
-    for child in children.values():
-        child.communicate()
-    seconds, peaks = (
-        {k: [own[at] for own in v[WARM_UP_STEPS:]] for k, v in found.items()} for at in (0, 1)
-    )
-    return seconds, peaks
+            self._give_turn(name)
+            seconds, peak = self._answer(name)
+            figures |= {f"{name} s": seconds, f"{name} /s": 1 / seconds, f"{name} MiB": peak}
+        return figures
 
 
 def run_once(command: Sequence[object], folder: Path) -> tuple[float, float]:

@@ -1,12 +1,13 @@
 """What the workflow costs beside training: planning, starting a job, and reporting."""
 
+import contextlib
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
-from measuring import RUNS, Result, compare, run_once
+from measuring import run_once
+from ratios import Ratio, Result, measure
 from studies import default_sweep, prepared, published_sweep
 
 from trunkline.base import assets
@@ -19,6 +20,7 @@ TRUNKLINE = (sys.executable, "-m", "trunkline")
 # Ten times the work may take this many times as long, for each unit, and still count as linear.
 LINEAR = 1.2
 BARE = """
+import contextlib
 import json
 PARENTS = json.load(open("parents.json"))
 
@@ -42,25 +44,36 @@ rule train:
 """
 
 
-def dry_runs() -> Iterator[Result]:
-    found = {}
-    for seeds in (3, 30):
-        study = published_sweep(seeds=list(range(seeds)), threads=1)
-        runs = prepared(study).runs
-        parents = {run.identity: [f"receipts/{run.parent}"] * bool(run.parent) for run in runs}
-        Path("parents.json").write_text(json.dumps(parents))
-        Path("bare.smk").write_text(BARE)
-        target = ("results/tables/horizon_runs.csv", "--configfile", "study.yaml")
-        commands = {"ours": ("-s", assets.SNAKEFILE, *target), "bare": ("-s", "bare.smk")}
-        times: dict[str, list[float]] = {name: [] for name in commands}
-        for name in list(commands) * RUNS:
-            times[name].append(run_once([*SNAKEMAKE, *commands[name]], Path())[0])
-        yield compare(
-            f"snakemake -n at {len(runs):,} runs, over a bare Snakefile", times, 1.3, False
-        )
-        found[f"{len(runs):,}"] = times["ours"]
+def _plan_both_ways(seeds: int) -> None:
+    """Write the published sweep as a study, and as a bare Snakefile with the same jobs."""
+    runs = prepared(published_sweep(seeds=list(range(seeds)), threads=1)).runs
+    parents = {run.identity: [f"receipts/{run.parent}"] if run.parent else [] for run in runs}
+    Path("parents.json").write_text(json.dumps(parents))
+    Path("bare.smk").write_text(BARE)
+
+
+def dry_runs() -> list[Result]:
+    sizes = {"990": 3, "9,900": 30}
+    for size, seeds in sizes.items():
+        Path(size).mkdir()
+        with contextlib.chdir(size):
+            _plan_both_ways(seeds)
+    target = ("results/tables/horizon_runs.csv", "--configfile", "study.yaml")
+    commands = {"ours": ("-s", assets.SNAKEFILE, *target), "bare": ("-s", "bare.smk")}
+
+    def one_round() -> dict[str, float]:
+        return {
+            f"{name} {size} s": run_once([*SNAKEMAKE, *words], Path(size))[0]
+            for size in sizes
+            for name, words in commands.items()
+        }
+
     name = "snakemake -n for each run, at 9,900 over 990"
-    yield compare(name, dict(reversed(found.items())), LINEAR, False, scale=0.1)
+    ratios = [Ratio(name, "ours 9,900 s", "ours 990 s", at_most=LINEAR, scale=0.1)]
+    for size in sizes:
+        name = f"snakemake -n at {size} runs, over a bare Snakefile"
+        ratios.append(Ratio(name, f"ours {size} s", f"bare {size} s", at_most=1.3))
+    return measure(one_round, ratios)
 
 
 # The job's own program, which stops where its first step would begin.
@@ -75,22 +88,27 @@ runpy.run_module("trunkline", run_name="__main__")
 """
 
 
-def job_start() -> Iterator[Result]:
+def job_start() -> list[Result]:
     write_job(Path("job.json"), prepared(default_sweep()).runs[0].job)
     commands = {
-        "job": ("-c", UNTIL_THE_FIRST_STEP, "run", "job.json"),
+        "job s": ("-c", UNTIL_THE_FIRST_STEP, "run", "job.json"),
         # As the job does, it leaves without tidying up.
-        "import torch": ("-c", "import os, torch; os._exit(0)"),
+        "import torch s": ("-c", "import os, torch; os._exit(0)"),
     }
-    times: dict[str, list[float]] = {name: [] for name in commands}
-    for name in list(commands) * 2 * RUNS:
-        times[name].append(run_once([sys.executable, *commands[name]], Path())[0])
+
+    def one_round() -> dict[str, float]:
+        return {
+            name: run_once([sys.executable, *words], Path())[0] for name, words in commands.items()
+        }
+
+    name = "a job's start to its first step, over import torch"
+    results = measure(one_round, [Ratio(name, "job s", "import torch s", at_most=1.5)])
     assert not list(Path("results/store").glob("runs/*")), "the job must not have trained"
-    yield compare("a job's start to its first step, over import torch", times, 1.5, False)
+    return results
 
 
 def _fill_store(seeds: int) -> None:
-    """With made-up losses and histories, as long as those of the default study."""
+    """Store runs with made-up losses, and histories as long as those of the default study."""
     import numpy as np
     from safetensors.numpy import save_file
 
@@ -118,7 +136,7 @@ def _fill_store(seeds: int) -> None:
         Path(f"{part}.json").write_text(json.dumps(manifest))
 
 
-def reporting() -> Iterator[Result]:
+def reporting() -> list[Result]:
     steps = [("tabulate", "horizon.json", "results"), ("analyse", "results")]
     steps += [("draw", name, "results") for name in ("horizon", "horizon_lr", "horizon_curves")]
     steps += [("summarize", "summary.json", "results")]
@@ -128,20 +146,21 @@ def reporting() -> Iterator[Result]:
         subprocess.run(
             [sys.executable, __file__, str(seeds)], cwd=folder, check=True, capture_output=True
         )
-    times: dict[str, list[float]] = {name: [] for name in folders}
-    peaks = []
-    for name in list(folders) * RUNS:
-        seconds, mib = zip(
-            *(run_once([*TRUNKLINE, *s], folders[name][0]) for s in steps), strict=True
-        )
-        times[name].append(sum(seconds))
-        peaks += [max(mib)] * (name == "10,000")
-    yield compare(
-        "tables and figures for each run, at 10,000 over 1,000", times, LINEAR, False, 0.1
-    )
-    yield compare(
-        "their peak at 10,000, in GiB", {"MiB": peaks, "a GiB": [1024.0] * RUNS}, 1, False
-    )
+
+    def one_round() -> dict[str, float]:
+        figures = {}
+        for size, (folder, _) in folders.items():
+            taken = [run_once([*TRUNKLINE, *step], folder) for step in steps]
+            figures[f"{size} s"] = sum(seconds for seconds, _ in taken)
+            figures[f"{size} MiB"] = max(peak for _, peak in taken)
+        return figures
+
+    name = "tables and figures for each run, at 10,000 over 1,000"
+    ratios = [
+        Ratio(name, "10,000 s", "1,000 s", at_most=LINEAR, scale=0.1),
+        Ratio("their peak at 10,000, in GiB", "10,000 MiB", None, at_most=1, scale=1 / 1024),
+    ]
+    return measure(one_round, ratios)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Steps of a sweep's run: `pretraining.py STUDY METHOD`, where a method can be `transformers`."""
+"""Steps of a sweep's run: `pretraining.py STUDY METHOD`.
+
+The method can also be `transformers`, or `transformers-malloc` with our malloc settings.
+"""
 
 import sys
 from typing import Any
@@ -15,18 +18,18 @@ from trunkline.train.pretrain import Pretraining
 from trunkline.train.ranks import Ranks
 
 # A turn of the default model is this many steps, since one takes milliseconds.
-STEPS_IN_A_TURN = {"default": 100, "published": 1, "gpu": 10}
+STEPS_IN_A_TURN = {"default": 100, "published": 1, "cuda": 10, "rehearsal": 1}
 # The whole batch would take a CPU minutes.
 ON_A_CPU = {"batch_size": 2, "micro_batch": 2, "precision": "fp32", "compile": False}
 
 
 def planned(study: str, method: str) -> PretrainJob:
-    own: dict[str, Any] = {"methods": [method], "seeds": 42}
-    sweep = default_sweep(**own) if study == "default" else published_sweep(**own)
+    line: dict[str, Any] = {"methods": [method], "seeds": 42}
+    sweep = published_sweep(**line) if study in ("published", "cuda") else default_sweep(**line)
     if study == "published":
         sweep["horizon"] |= ON_A_CPU | {"horizons": 1, "threads": THREADS}
         del sweep["horizon"]["loss_chunk"]
-    job = prepared(sweep | {"device": "cuda" if study == "gpu" else "cpu"}).runs[0].job
+    job = prepared(sweep | {"device": "cuda" if study == "cuda" else "cpu"}).runs[0].job
     assert isinstance(job, PretrainJob)
     return job
 
@@ -34,7 +37,7 @@ def planned(study: str, method: str) -> PretrainJob:
 def ours(study: str, method: str) -> None:
     turns, job = Turns(), planned(study, method)
     run = Pretraining(job, open_device(job.device, job.threads, ""), Ranks())
-    trainer = run.new_trainer(10**4)
+    trainer = run.new_trainer(10**5)
     turns.wait()
     for step in trainer.run(run.batches, lambda _: 0.1):
         run.checkpoint()
@@ -42,23 +45,19 @@ def ours(study: str, method: str) -> None:
             turns.wait()
 
 
-def transformers_trainer(with_our_malloc: bool) -> None:
-    """Its defaults: SDPA and fused AdamW, with our clip. It neither logs nor saves."""
-    from transformers import (
-        LlamaConfig,
-        LlamaForCausalLM,
-        Trainer,
-        TrainerCallback,
-        TrainingArguments,
-    )
+def transformers_trainer(study: str, with_our_malloc: bool) -> None:
+    """The same model, batches, precision and compiling."""
+    import hf_trainer
+    from transformers import LlamaConfig, LlamaForCausalLM
 
-    job = planned("published", "sync")
+    job = planned(study, "sync")
+    recipe, shape = job.recipe, job.recipe.model
+    assert isinstance(shape, PretrainModel)
     if with_our_malloc:
         keep_freed_memory()
-    turns, shape = Turns(), job.recipe.model
-    assert isinstance(shape, PretrainModel)
+    turns = Turns()
     config = LlamaConfig(
-        vocab_size=job.recipe.vocab_size,
+        vocab_size=recipe.vocab_size,
         num_hidden_layers=shape.layers,
         hidden_size=shape.width,
         num_attention_heads=shape.heads,
@@ -67,30 +66,25 @@ def transformers_trainer(with_our_malloc: bool) -> None:
         use_cache=False,
     )
     model = LlamaForCausalLM(config)
-    assert model.num_parameters() == job.recipe.parameters
-
-    class TakingTurns(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            turns.wait()
-
-    tokens = torch.from_numpy(RunData(job).samples.take(0, 200)[:, :-1])
-    arguments = TrainingArguments(
-        "unused",
-        per_device_train_batch_size=job.recipe.batch_size,
+    assert model.num_parameters() == recipe.parameters
+    tokens = torch.from_numpy(RunData(job).samples.take(0, 100 * recipe.batch_size)[:, :-1])
+    hf_trainer.train(
+        model,
+        [{"input_ids": row, "labels": row} for row in tokens],
+        hf_trainer.TakingTurns(turns, STEPS_IN_A_TURN[study]),
+        per_device_train_batch_size=recipe.micro_batch,
+        gradient_accumulation_steps=recipe.batch_size // recipe.micro_batch,
         learning_rate=2e-4,
         weight_decay=0.1,
-        use_cpu=True,
-        save_strategy="no",
-        logging_strategy="no",
-        disable_tqdm=True,
-        report_to="none",
+        use_cpu=job.device == "cpu",
+        bf16=recipe.precision == "bf16",
+        torch_compile=recipe.compile,
     )
-    rows = [{"input_ids": row, "labels": row} for row in tokens]
-    Trainer(model, arguments, train_dataset=rows, callbacks=[TakingTurns()]).train()
 
 
 if __name__ == "__main__":
-    if sys.argv[2] == "transformers":
-        transformers_trainer("malloc" in sys.argv)
+    study, method = sys.argv[1:]
+    if method.startswith("transformers"):
+        transformers_trainer(study, with_our_malloc=method.endswith("malloc"))
     else:
-        ours(*sys.argv[1:])
+        ours(study, method)

@@ -26,11 +26,13 @@ def default_sweep(**changes: Any) -> dict[str, Any]:
 
 
 def published_sweep(**changes: Any) -> dict[str, Any]:
-    """On random tokens, which are as fast to train on as C4's."""
+    """The published sweep on random tokens, whose frequencies follow Zipf's law as C4's do."""
     if not Path("tokens.npy").exists():
         import numpy as np
 
-        np.save("tokens.npy", np.random.default_rng(0).integers(32_000, size=2**22, dtype="uint16"))
+        shares = 1 / np.arange(1, 32_001)
+        tokens = np.random.default_rng(0).choice(32_000, size=2**22, p=shares / shares.sum())
+        np.save("tokens.npy", tokens.astype("uint16"))
     sweep = read_yaml(assets.ROOT / "config/full.yaml")["horizon"]
     del sweep["tokenizer"]
     data = {"tokens": "tokens.npy", "vocab_size": 32_000, "allow_repeats": True}
