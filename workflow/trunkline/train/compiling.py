@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trunkline.plan.context import WORK
+from trunkline.base.folders import WORK
 
 # In the project's folder, since a lab's store must hold no code.
 CACHE = WORK / "compiled"
