@@ -28,10 +28,10 @@ run: setup
 
 setup: $(VENV)/.installed
 
-test: setup
+test: setup $(VENV)/.triton
 	$(PYTEST) -m "not long"
 
-test-all: setup
+test-all: setup $(VENV)/.triton
 	$(PYTEST)
 
 lint: $(VENV)/.linters
@@ -99,6 +99,11 @@ endif
 
 $(VENV)/.installed: pyproject.toml envs/constraints.txt | $(VENV)/.torch
 	$(PIP) --constraint envs/constraints.txt --editable '.[test]'
+	touch $@
+
+# A CUDA build of torch brings its own. Beside any other, it tests the kernel without a GPU.
+$(VENV)/.triton: $(VENV)/.installed
+	[ "$$(uname)" != Linux ] || $(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.6.0
 	touch $@
 
 $(VENV)/.linters: $(VENV)/.installed

@@ -63,10 +63,10 @@ def thinned_grids(whole: pd.DataFrame, trunk_tokens: float, budget: int) -> list
     sizes = whole.groupby("method")[[*TUNED, "seed"]].nunique().min()
     for counts in itertools.product(*(range(1, size + 1) for size in sizes)):
         parts = []
-        for _, own in whole.groupby("method"):
+        for _, rows in whole.groupby("method"):
             for name, count in zip(TUNED, counts, strict=False):
-                own = own[own[name].isin(spaced(sorted(set(own[name])), count))]
-            parts.append(own[own["seed"].isin(sorted(set(own["seed"]))[: counts[-1]])])
+                rows = rows[rows[name].isin(spaced(sorted(set(rows[name])), count))]
+            parts.append(rows[rows["seed"].isin(sorted(set(rows["seed"]))[: counts[-1]])])
         trunks = 2 * math.prod(counts)
         # Seeds only once the grid is whole, since a thinned grid is for finding the settings.
         if trunks * trunk_tokens <= budget and (
@@ -90,7 +90,8 @@ def main() -> None:
     trunk_tokens = section.cost()["tokens_to_train"] * whole["horizon"].nunique() / len(whole)
     for share in SHARES:
         began = time.perf_counter()
-        section = planned(budget={"tokens": (budget := int(share * SPENT))})
+        budget = int(share * SPENT)
+        section = planned(budget={"tokens": budget})
         seconds, chosen = time.perf_counter() - began, as_table(section)
         print(f"{share:.0%} = {budget:,} tokens: {len(chosen)} runs, planned in {seconds:.1f} s")
         print(f"  planner: {words(regrets(chosen))}")

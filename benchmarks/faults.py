@@ -60,7 +60,8 @@ def attempt(job: Job, kill_after: float | None) -> tuple[bool, dict[int, tuple[f
     write_job(Path("job.json"), job)
     journal = Path("steps")
     descriptor = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    if not (child := os.fork()):
+    child = os.fork()
+    if not child:
         update = Trainer.update
 
         def noted(trainer: Trainer, *arguments: Any) -> None:

@@ -15,12 +15,12 @@ JOINT_SWEEPS = 100
 
 
 def noise(kind: str, seeds: int, generator: np.random.Generator) -> Array:
-    own = generator.normal(0, OWN_SD, (len(TOKENS), seeds))
+    alone = generator.normal(0, OWN_SD, (len(TOKENS), seeds))
     shared = generator.normal(0, SHARED_SD, seeds)
     slope = np.linspace(1, -1, len(TOKENS))[:, None]
-    return dict(zip(NOISES, (own, own + shared, own + slope * shared, own.cumsum(0)), strict=True))[
-        kind
-    ]
+    return dict(
+        zip(NOISES, (alone, alone + shared, alone + slope * shared, alone.cumsum(0)), strict=True)
+    )[kind]
 
 
 def coverage(kind: str, seeds: int) -> Array:

@@ -18,12 +18,12 @@ Row = dict[str, float]
 
 def rows(count: int) -> Iterator[Row]:
     for step in range(1, count + 1):
-        own = {
+        logged = {
             "loss": 2 + 8 / step**0.3,
             "learning_rate": 1e-3 / step**0.5,
             "grad_norm": 1 + 1 / step,
         }
-        yield {"step": step, **own}
+        yield {"step": step, **logged}
 
 
 def text(head: str, line: Callable[[Row], str]) -> Callable[[Path, int], object]:

@@ -26,7 +26,8 @@ SWEEP = {
 
 
 def carry_out(job: Job) -> None:
-    write_job(path := Path(f"{job.identity}.json"), job)
+    path = Path(f"{job.identity}.json")
+    write_job(path, job)
     with contextlib.redirect_stdout(io.StringIO()):
         run_job(path)
 
@@ -44,7 +45,8 @@ def train(table: Path) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        train(table := Path("runs.csv"))
+        table = Path("runs.csv")
+        train(table)
         recorded = recorded_runs(read_foreign(table), Choice())
     spread = recorded.runs.groupby(["tokens", *recorded.tuned])["loss"].std().median()
     print(f"{len(recorded.runs)} runs, with a median sd between seeds of {spread:.4f}")

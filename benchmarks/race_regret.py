@@ -54,8 +54,8 @@ def simulate(world: World, generator: random.Random) -> Search:
             moved = world.drift * math.log2(horizon / middle)
             best = (centre[0] - moved, centre[1], centre[2] + moved)
             bowl = world.depth * math.dist(config, best) ** 2
-            own = generator.gauss(0, world.noise / math.sqrt(2))
-            losses[Candidate(config, seed, horizon)] = 3 + horizon**-0.4 + bowl + trunk + own
+            of_run = generator.gauss(0, world.noise / math.sqrt(2))
+            losses[Candidate(config, seed, horizon)] = 3 + horizon**-0.4 + bowl + trunk + of_run
     return Search(("lr", "beta1", "beta2"), configs, seeds, world.horizons, losses.get)
 
 

@@ -57,6 +57,8 @@ class TestValues:
         loss.backward()
         expected.backward()
         loss_limit, gradient_limit = TOLERANCES[dtype]
+        # The product after the kernel adds up the whole vocabulary, and rounds at every term.
+        gradient_limit += vocab_size * 2**-31
         assert relative_gap(loss, expected) < loss_limit
         for found, wanted in zip(ours, exact, strict=True):
             assert relative_gap(found.grad, wanted.grad) < gradient_limit

@@ -25,7 +25,7 @@ class Decoder(ABC):
     def __init__(
         self, model: nn.Module, dtype: torch.dtype, device: torch.device, cached: tuple[int, ...]
     ) -> None:
-        """`cached` is the layers, the key heads and their width."""
+        """Take the model without its weights. `cached` is its layers, key heads and their width."""
         self.model, self.cached = model.eval(), cached
         self.shapes = {name: weight.shape for name, weight in model.named_parameters()}
         self.bytes = dtype.itemsize * sum(shape.numel() for shape in self.shapes.values())

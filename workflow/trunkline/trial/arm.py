@@ -30,8 +30,10 @@ def preload(folder: Path) -> Trial:
     """Import what a trial needs. Transformers takes seconds, which our own Llama is spared."""
     trial = read_trial(folder)
     names = [f"trunkline.trial.{trial.recipe.kind}_arm"]
-    names += ["peft"] * bool(getattr(trial.recipe, "lora", None))
-    names += ["torch.distributed.fsdp"] * _sharded(trial.recipe)
+    if getattr(trial.recipe, "lora", None):
+        names.append("peft")
+    if _sharded(trial.recipe):
+        names.append("torch.distributed.fsdp")
     if isinstance(trial.recipe, GrpoRecipe) and not trial.recipe.own_llama:
         names.append("trunkline.train.pretrained_policy")
     with large_imports():
@@ -80,4 +82,4 @@ def main(folder: Path, rank: int, local_rank: int, mailbox: Path | None = None) 
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *map(int, sys.argv[2:4]))  # type: ignore[arg-type]
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

@@ -36,8 +36,11 @@ POLL_SECONDS, TREE_SECONDS = 0.01, 0.25
 
 
 def end_descendants() -> None:
-    """Again and again, since one may fork while the others are ended."""
-    while found := psutil.Process().children(recursive=True):
+    """Kill all that this process started, in rounds, since one may fork while others are ended."""
+    while True:
+        found = psutil.Process().children(recursive=True)
+        if not found:
+            return
         for process in found:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -110,20 +113,22 @@ class Watch:
     def _follow(self, process: subprocess.Popen[bytes]) -> Ending:
         began = heard = listed = time.monotonic()
         pids, outside = [process.pid], self.outside
-        while (code := process.poll()) is None:
-            if (now := time.monotonic()) - listed > TREE_SECONDS:
+        while process.poll() is None:
+            now = time.monotonic()
+            if now - listed > TREE_SECONDS:
                 listed, pids = now, [p.pid for p in psutil.Process().children(recursive=True)]
             if self.memory.sample(pids):
                 self.diagnosis.declare(self.phases.current, "its processes together passed the cap")
                 break
-            heard = now if self._read(pids) else heard
+            if self._read(pids):
+                heard = now
             if self.diagnosis.fatal and now - heard > outside.hang_seconds:
                 break
             if now - began > outside.timeout_seconds:
                 return Ending(None, f"it ran past timeout_seconds {outside.timeout_seconds:g}")
             time.sleep(POLL_SECONDS)
         self._read(pids, last=True)
-        return self.diagnosis.ending(code)
+        return self.diagnosis.ending(process.returncode)
 
     def run(self) -> dict[str, object]:
         check_unchanged(self.outside.sources)

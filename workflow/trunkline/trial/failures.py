@@ -58,7 +58,7 @@ class Diagnosis:
         self.ran_out, self.fault, self.last_error, self.fatal = None, "", "", False
 
     def declare(self, phase: str, evidence: str) -> None:
-        """A structured record, which holds whatever the program's exit code."""
+        """Take it as known that the program ran out, whatever its exit code will be."""
         self.ran_out, self.fatal, self.declared = Ending(f"{phase}_oom", evidence), True, True
 
     def read(self, line: str, phase: str) -> None:
@@ -82,7 +82,7 @@ class Diagnosis:
         self.fatal |= raised
 
     def ending(self, code: int | None) -> Ending:
-        """For an exit code, or for none where the program hung after it had run out."""
+        """What an exit code comes to. There is none if the program hung after it had run out."""
         if code == 0 and not self.declared:
             return Ending("completed", "")
         if self.fault:

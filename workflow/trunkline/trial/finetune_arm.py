@@ -34,8 +34,8 @@ def open_run(
     job: ArmsJob, recipe: FinetuneRecipe, device: torch.device, ranks: Ranks
 ) -> Finetuning:
     data, _ = require_prepared(Store(job.store), recipe.data.identity)
-    own = job.folders.get(getattr(recipe.model, "identity", ""))
-    return Finetuning(recipe, shard_path(data, 0), device, job.place, ranks, own)
+    folder = job.folders.get(getattr(recipe.model, "identity", ""))
+    return Finetuning(recipe, shard_path(data, 0), device, job.place, ranks, folder)
 
 
 def run_finetune(
@@ -64,7 +64,10 @@ class Arm:
 
     @contextmanager
     def _metered(self, steps: int, cap: int | None = None) -> Iterator[Trainer]:
-        """A new model. Loading it can take more than training does, and is left out of the peak."""
+        """A trainer for a new model, under the cap.
+
+        Loading the model can take more memory than training does, and is left out of the peak.
+        """
         trainer = None
         try:
             try:
@@ -73,7 +76,8 @@ class Arm:
                 if cap:
                     self.memory.cap(cap)
                 self.memory.reset_peak()
-                yield (trainer := loaded)
+                trainer = loaded
+                yield trainer
             finally:
                 self.memory.lift()
         except (RuntimeError, MemoryError, OSError) as error:
@@ -84,12 +88,18 @@ class Arm:
             raise RanOutError(json.dumps(self.facts | outcome)) from None
 
     def _full_rows(self, size: int, length: int) -> list[Batch]:
-        """The second micro-batch meets the gradient of the first, and later ones add nothing."""
+        """A step of rows that are as long as they can be, with at most two micro-batches.
+
+        The second meets the gradient of the first, and later ones add nothing to the peak.
+        """
         batch = self.run.batch(FullRows(length, self.run.vocab_size), 0, size)
         return [batch] * min(2, self.run.recipe.accumulation)
 
     def _warm_up(self) -> None:
-        """Under a cap a new thread kills the process, and a late import can hang it."""
+        """Take one small step before any cap.
+
+        Under a cap a new thread kills the process, and a late import can hang it.
+        """
         recipe = self.run.recipe
         length = min(recipe.max_length, WARM_UP_TOKENS * recipe.ulysses)
         with self._metered(1) as trainer:
@@ -114,18 +124,18 @@ class Arm:
         """Whether rows of the full length fit."""
         recipe = self.run.recipe
         if self.run.origin.pretrained:
-            self.facts["positions"] = model_sizes(self.run.origin.config().to_dict()).get(
-                "positions"
-            )
+            sizes = model_sizes(self.run.origin.config().to_dict())
+            self.facts["positions"] = sizes.get("positions")
         self._warm_up()
         peak = self._peak(self._full_rows(recipe.batch_size, recipe.max_length), self.cap)
         return self.facts | {"status": "completed", "peak_mib": peak}
 
     def measure(self) -> dict[str, Any]:
-        """On a CPU, memory and time come from different steps, each on a model of its own.
+        """Train the arm, and measure its first gradient, its peak and its steps' times.
 
-        Metering there needs an allocator that returns every block at once, and that slows some
-        arms far more than others.
+        On a CPU, memory and time come from different steps, each on a model of its own. Metering
+        there needs an allocator that returns every block at once, which slows some arms far more
+        than others.
         """
         run, steps = self.run, []
         self.facts["rows"] = run.rows.counts

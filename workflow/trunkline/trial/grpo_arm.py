@@ -56,7 +56,10 @@ class GrpoArm:
         return PretrainedPolicy(recipe, origin, self.device, self.ranks)
 
     def rehearse(self) -> None:
-        """Under a CPU's cap a new thread kills the process, and a late import can hang it."""
+        """Run a small trial before the cap.
+
+        Under a CPU's cap a new thread kills the process, and a late import can hang it.
+        """
         small: dict[str, Any] = {"prompts": self.ranks.count, "samples": 2, "response_length": 2}
         if self.recipe.own_llama:
             small = MINIATURE

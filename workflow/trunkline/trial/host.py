@@ -20,16 +20,16 @@ from trunkline.base.spawn import Spawn
 
 class Host:
     def __init__(self, spawn: Spawn) -> None:
-        replies, own = os.pipe()
+        replies, their_end = os.pipe()
         self.replies = os.fdopen(replies)
         self.process = subprocess.Popen(
-            [spawn.command[0], "-m", "trunkline.trial.host", str(own)],
+            [spawn.command[0], "-m", "trunkline.trial.host", str(their_end)],
             env={**os.environ, PARENT_VARIABLE: str(os.getpid()), **spawn.environment},
             stdin=subprocess.PIPE,
-            pass_fds=[own],
+            pass_fds=[their_end],
             bufsize=0,
         )
-        os.close(own)
+        os.close(their_end)
 
     def __enter__(self) -> Self:
         return self

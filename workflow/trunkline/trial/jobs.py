@@ -3,7 +3,7 @@
 import platform
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from trunkline.base.progress import say
 from trunkline.spec.jobs import FinetuneJob, PairJob
@@ -23,7 +23,16 @@ def _run_arm(launcher: Launcher, arm: str) -> dict[str, Any]:
     return result
 
 
-def _longest(launcher: Launcher, search: Longest, arm: str) -> dict[str, Any]:
+class LongestFound(TypedDict):
+    """An arm's longest rows, what stopped the search there, and each trial's result."""
+
+    longest: int
+    limited_by: str
+    trials: list[dict[str, Any]]
+    device_name: str
+
+
+def _longest(launcher: Launcher, search: Longest, arm: str) -> LongestFound:
     trials: list[dict[str, Any]] = []
 
     def fits(steps: int) -> bool:
@@ -34,14 +43,15 @@ def _longest(launcher: Launcher, search: Longest, arm: str) -> dict[str, Any]:
         return bool(trials[-1]["status"] == "completed")
 
     def limit() -> int:
-        """The first trial tells how many positions the model has."""
+        """The longest row to try. The first trial tells how many positions the model has."""
         return min(search.up_to, (trials[0].get("positions") if trials else 0) or search.up_to)
 
     longest = search.step * last_true(fits, lambda: limit() // search.step)
     failed = any(trial["status"] != "completed" for trial in trials)
+    limited_by = "up_to" if limit() == search.up_to else "model"
     return {
         "longest": longest,
-        "limited_by": "memory" if failed else "up_to" if limit() == search.up_to else "model",
+        "limited_by": "memory" if failed else limited_by,
         "trials": trials,
         "device_name": trials[0]["device_name"],
     }
@@ -52,7 +62,7 @@ def _source(what: str, device_name: str) -> str:
 
 
 def run_pair(job: PairJob, folder: Path, nodes: int) -> None:
-    """Both arms in turn. The caller holds the job's lock."""
+    """Run both arms in turn, and store the result. The caller holds the job's lock."""
     recipe, store, began = job.recipe, Store(job.store), time.monotonic()
     check_libraries(job, recipe.libraries)
     result: dict[str, Any]
@@ -77,7 +87,8 @@ def run_finetune(job: FinetuneJob, folder: Path, nodes: int) -> None:
     check_libraries(job, {})
     with launching(job, folder, nodes) as launcher:
         result: dict[str, Any] = launcher.run(job.ARM) | {"base": job.base}
-    with store.new_run(job.identity, recipe.plain(), result, name := result["device_name"]):
+    name = result["device_name"]
+    with store.new_run(job.identity, recipe.plain(), result, name):
         say(f"{result['status']} at step {len(result['losses']):,}")
     RunStates(store, recipe).finish("none", ends_chain=True)
     # For each token of the planner's bound, which counts every row as full.

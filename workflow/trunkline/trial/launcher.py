@@ -36,6 +36,8 @@ PINNED_ALLOCATOR = {
 
 
 class Trial(Spec):
+    """What a trial's processes are told to do."""
+
     job: PairJob | FinetuneJob
     arm: str
     # The arm's own, or a search's change of it.
@@ -49,9 +51,10 @@ def read_trial(folder: Path) -> Trial:
 def check_libraries(job: ArmsJob, planned: dict[str, str]) -> None:
     check_versions(planned, versions(planned), job.place)
     for name, arm in job.arms.items():
-        if own := arm.environment:
-            now = versions_in(job.pythons.get(name), own.variables, own.libraries, job.place)
-            check_versions(own.libraries, now, job.place)
+        if arm.environment:
+            variables, libraries = arm.environment.variables, arm.environment.libraries
+            now = versions_in(job.pythons.get(name), variables, libraries, job.place)
+            check_versions(libraries, now, job.place)
 
 
 class Launcher:
@@ -85,20 +88,24 @@ class Launcher:
         self._hosts[key].run(spawn, folder)
 
     def _watch(self, arm: str, folder: Path) -> None:
-        """In a session of its own, so that what kills this job leaves it time to tidy up."""
+        """Run an outside command's trial.
+
+        Its watcher has a session of its own, so that what kills this job leaves it time to tidy up.
+        """
         if sys.platform != "linux":
             raise InputError(f"{self.job.place}: commands can be capped and metered only on Linux")
         command = module_command("trunkline.trial.command", folder)
         variables = os.environ | {PARENT_VARIABLE: str(os.getpid())}
         with subprocess.Popen(command, env=variables, start_new_session=True) as watcher:
             try:
-                if code := watcher.wait():
+                code = watcher.wait()
+                if code:
                     raise failure({f"arm {arm}": code}, folder, self.job.place)
             finally:
                 watcher.terminate()
 
     def run(self, arm: str, recipe: ArmRecipe | None = None) -> dict[str, Any]:
-        """Running out of memory is a result. Any other failure is raised."""
+        """Run one trial for its result. Running out of memory is one; other failures are raised."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         trial = Trial(job=self.job, arm=arm, recipe=recipe or self.job.arms[arm])
         (folder / TRIAL).write_text(trial.model_dump_json(), encoding="utf-8")
@@ -116,11 +123,12 @@ class Launcher:
 
 @contextmanager
 def launching(job: PairJob | FinetuneJob, shared: Path, nodes: int) -> Iterator[Launcher]:
-    """`shared` is a folder that all the job's nodes see."""
+    """A launcher for the job's trials. `shared` is a folder that all the job's nodes see."""
     for model in job.hub_models:
         fetch(FetchJob.of(job, model, weights=True))
     with ExitStack() as stack:
-        (lent := shared.absolute() / "trials" / "lent").mkdir(parents=True)
+        lent = shared.absolute() / "trials" / "lent"
+        lent.mkdir(parents=True)
         stack.callback(shutil.rmtree, lent.parent, ignore_errors=True)
         (lent / "trunkline").symlink_to(assets.PACKAGE)
         yield Launcher(job, lent.parent, nodes, stack)

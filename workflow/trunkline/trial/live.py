@@ -19,9 +19,10 @@ def _follow(job: PairJob | FinetuneJob, arm: str, folder: Path, ended: threading
     import trackio
 
     pair = job.kind == "pair"
+    label = f"{job.label} arm {arm}" if pair else job.label
     run = trackio.init(
         job.trackio,
-        name=f"{job.label}{f' arm {arm}' * pair} {job.identity[:8]}",
+        name=f"{label} {job.identity[:8]}",
         config=job.arms[arm].plain(),
         # A pair starts again from its first step, and a single run goes on.
         resume="never" if pair else "allow",
@@ -53,7 +54,8 @@ def following(job: PairJob | FinetuneJob, arm: str, folder: Path) -> Iterator[No
             warn(f"Trackio failed, and training goes on without it: {first_line(error)}")
 
     ended = threading.Event()
-    (thread := threading.Thread(target=guarded, daemon=True)).start()
+    thread = threading.Thread(target=guarded, daemon=True)
+    thread.start()
     try:
         yield
     finally:

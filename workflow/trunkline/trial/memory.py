@@ -44,7 +44,7 @@ class _Meter:
 
 
 class CpuMemory(_Meter):
-    """Repeatable only in a process that was started with `launcher.PINNED_ALLOCATOR`."""
+    """This process's own memory. It repeats only under `launcher.PINNED_ALLOCATOR`."""
 
     def __init__(self, place: str) -> None:
         self.place = place
@@ -75,7 +75,7 @@ class CpuMemory(_Meter):
         return (_status_bytes("VmHWM") - mapped - self.baseline) / MIB
 
     def cap(self, mib: int) -> None:
-        """What has been taken since the baseline counts."""
+        """Allow this much beyond the baseline, with what has been taken since."""
         self._tidy()
         limit, hard = self.reserved + mib * MIB, self.limits[1]
         total = resource.getpagesize() * self.libc.get_phys_pages()
@@ -124,7 +124,7 @@ class CudaMemory(_Meter):
         return (torch.cuda.max_memory_allocated(self.device) - self.baseline) / MIB
 
     def reserved_peak_mib(self) -> float:
-        """With the allocator's cache, which is what the cap limits."""
+        """The peak with the allocator's cache, which is what the cap limits."""
         return (torch.cuda.max_memory_reserved(self.device) - self.reserved) / MIB
 
     def _room(self) -> tuple[int, int]:
@@ -157,7 +157,7 @@ class CudaMemory(_Meter):
         """CUDA's allocator is metered as it is, so there is nothing to undo."""
 
     def ran_out(self, error: BaseException, cap: int | None) -> bool:
-        """The host running out, or another tenant, is a fault of the machine and no result."""
+        """Whether the card ran out. The host running out, or another tenant, is no result."""
         if not CUDA_EXHAUSTED.search(str(error)):
             return False
         within_reach, total = self._room()

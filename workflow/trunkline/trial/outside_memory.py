@@ -26,7 +26,7 @@ def _mib(path: str) -> dict[str, float]:
 
 
 class TreeMemory:
-    """On a CPU. The kernel keeps each process's peak, and the sum over processes is sampled."""
+    """A program's memory on a CPU. The kernel keeps each process's peak; their sum is sampled."""
 
     def __init__(self, recipe: CommandRecipe, place: str) -> None:
         assert recipe.cap_mib
@@ -39,13 +39,14 @@ class TreeMemory:
             raise InputError(f"{place}: cap_mib {self.cap} is more than this machine allows")
 
     def limit(self) -> None:
-        """In the new process, whose children inherit it."""
+        """Set the cap. This runs in the new process, whose children inherit it."""
         resource.setrlimit(resource.RLIMIT_DATA, (self.cap * MIB, self.hard))
 
     def sample(self, pids: list[int]) -> bool:
         """Whether the processes together are over the cap, which the kernel holds each one to."""
         self._pids = pids
-        alive = [found for pid in pids if "VmHWM" in (found := _mib(f"/proc/{pid}/status"))]
+        statuses = (_mib(f"/proc/{pid}/status") for pid in pids)
+        alive = [status for status in statuses if "VmHWM" in status]
         if not alive:
             return False
         peaks = [found["VmHWM"] - found["RssFile"] - found["RssShmem"] for found in alive]
@@ -55,7 +56,8 @@ class TreeMemory:
         if sum(found["RssAnon"] for found in alive) / self.ranks > self.peak:
             # Slower to read, but a page that forked processes share counts once.
             shares = (_mib(f"/proc/{pid}/smaps_rollup").get("Pss_Anon", 0) for pid in pids)
-            self.peak = max(self.peak, shared := sum(shares) / self.ranks)
+            shared = sum(shares) / self.ranks
+            self.peak = max(self.peak, shared)
         return shared > self.cap
 
     def take_peak(self) -> float:
@@ -66,7 +68,7 @@ class TreeMemory:
         return peak
 
     def facts(self) -> dict[str, Any]:
-        """The cap also counts what is reserved and never touched, such as threads' stacks."""
+        """The cap, and how much of it went to memory never touched, such as threads' stacks."""
         later = self._untouched[len(self._untouched) // 2 :] or [0.0]
         return {"cap_mib": self.cap, "untouched_mib": statistics.median(later)}
 
@@ -92,9 +94,10 @@ class GpuMemory:
         self.cap = recipe.cap_mib or min(room)
         if self.cap > min(room):
             raise InputError(f"{place}: cap_mib {self.cap} is more than this GPU can give")
-        for card, free in enumerate(room) if recipe.cap_mib else ():
-            size = (free - self.cap) * MIB
-            self.ballast.append(torch.empty(size, dtype=torch.uint8, device=f"cuda:{card}"))
+        if recipe.cap_mib:
+            for card, free in enumerate(room):
+                size = (free - self.cap) * MIB
+                self.ballast.append(torch.empty(size, dtype=torch.uint8, device=f"cuda:{card}"))
         self.idle = self._used()
 
     def _used(self) -> list[float]:
@@ -121,7 +124,7 @@ class GpuMemory:
         return {"cap_mib": self.cap, "device_name": self.cuda.get_device_name(0)}
 
     def check_alone(self) -> None:
-        """Once the program's processes are gone, all that they held comes back."""
+        """Refuse the trial if the card is still in use once the program's processes are gone."""
         give_up = time.monotonic() + FREEING_SECONDS
         while max(self._used()) > TENANT_MIB / 8:
             if time.monotonic() > give_up:

@@ -30,7 +30,7 @@ class Phases:
             self.current = name
 
     def _steps(self) -> list[list[Visit]]:
-        """A step opens with a rollout, or else with the first phase that comes back."""
+        """The visits of each step, which opens with a rollout or the first phase that recurs."""
         names = [visit.phase for visit in self.visits[1:]]
         recurring = (name for name in dict.fromkeys(names) if names.count(name) > 1)
         opener = STEP_OPENER if STEP_OPENER in names else next(recurring, "".join(names[:1]))
@@ -43,7 +43,7 @@ class Phases:
         return steps
 
     def result(self, status: str) -> dict[str, Any]:
-        """Once the last visit is closed."""
+        """The trial's figures, once the last visit is closed."""
         peaks: dict[str, float] = {}
         for phase, peak, _ in self.visits:
             peaks[phase] = max(peaks.get(phase, 0.0), peak)

@@ -11,7 +11,10 @@ def last_true(holds: Callable[[int], bool], most: Callable[[], int]) -> int:
     good, bad = 0, None
     while good < most() and bad != good + 1:
         tried = min(max(1, 2 * good), most()) if bad is None else (good + bad) // 2
-        good, bad = (tried, bad) if holds(tried) else (good, tried)
+        if holds(tried):
+            good = tried
+        else:
+            bad = tried
     return good
 
 
@@ -20,10 +23,18 @@ def first_true(holds: Callable[[int], bool], guess: int, most: int) -> int | Non
 
     It strides away from a guess and then halves the gap, so it never tries far below the answer.
     """
-    bad, good, tried, stride = 0, most + 1, max(1, min(guess, most)), max(1, guess // 16)
+    bad, good = 0, most + 1
+    tried, stride = max(1, min(guess, most)), max(1, guess // 16)
     while good - bad > 1:
-        bad, good = (bad, tried) if holds(tried) else (tried, good)
-        onward = tried + stride if good > most else tried - stride if not bad else 0
-        tried = min(onward, most) if onward > bad else (bad + good) // 2
+        if holds(tried):
+            good = tried
+        else:
+            bad = tried
+        if good > most:
+            tried = min(tried + stride, most)
+        elif not bad and tried > stride:
+            tried -= stride
+        else:
+            tried = (bad + good) // 2
         stride *= 2
     return good if good <= most else None

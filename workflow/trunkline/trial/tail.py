@@ -16,7 +16,10 @@ class Tail:
     def lines(self, last: bool = False) -> list[str]:
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            self.offset += len(new := file.read())
-        *lines, rest = re.split(rb"[\r\n]", self.rest + new + b"\n" * last)
+            new = file.read()
+        self.offset += len(new)
+        if last:
+            new += b"\n"
+        *lines, rest = re.split(rb"[\r\n]", self.rest + new)
         self.rest = rest[:LONGEST_LINE]
         return [line[:LONGEST_LINE].decode(errors="replace") for line in lines if line]

@@ -33,12 +33,13 @@ def _shortened(job: PretrainJob, steps: int, store: Path) -> PretrainJob:
         "schedule": SCHEDULE,
     }
     short["evaluation_tokens"] = EVALUATION_BATCHES * recipe.batch_tokens
-    own = {"store": store, "keep": Keep(weights="none"), "label": f"{steps} steps"}
-    return job.model_copy(update=own | {"recipe": recipe.model_copy(update=short)})
+    changes = {"store": store, "keep": Keep(weights="none"), "label": f"{steps} steps"}
+    return job.model_copy(update=changes | {"recipe": recipe.model_copy(update=short)})
 
 
 def _run(job: Job, folder: Path) -> Any:
-    write_job(path := folder / "job.json", job)
+    path = folder / "job.json"
+    write_job(path, job)
     run_job(path)
     return Store(job.store).read(job.identity).result if isinstance(job, PretrainJob) else None
 
@@ -48,11 +49,14 @@ def _checks(job: PretrainJob, folder: Path) -> Iterator[Check]:
     for store in stores:
         store.mkdir()
         (store / "data").symlink_to(job.store / "data")
-    _run(short := _shortened(job, SHORT, stores[0]), folder)
+    short = _shortened(job, SHORT, stores[0])
+    _run(short, folder)
     fork = short.recipe.rates.fork
     saved = fork in [state.step for state in saved_states(Store(stores[0]), short.recipe.trunk)]
     yield Check("fork", saved, f"it saves {'a' if saved else 'no'} state at the fork, step {fork}")
-    chained, scratch, again = (_run(_shortened(job, LONG, own), folder)["loss"] for own in stores)
+    chained, scratch, again = (
+        _run(_shortened(job, LONG, store), folder)["loss"] for store in stores
+    )
     if None in (chained, scratch, again):
         yield Check("chain", False, "a run diverged, so nothing can be compared. Lower the lr")
     elif saved:
@@ -69,7 +73,7 @@ def _checks(job: PretrainJob, folder: Path) -> Iterator[Check]:
 
 
 def chain_checks(job: PretrainJob, data: DataJob) -> Iterator[Check]:
-    """Only the data, as far as these runs need it, goes into the study's store."""
+    """Check the job's trainer. Only the data that these runs need goes into the study's store."""
     WORK.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK, prefix="check-") as name:
         folder, recipe = Path(name).absolute(), job.recipe

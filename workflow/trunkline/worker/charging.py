@@ -33,12 +33,8 @@ class Charge:
         )
 
     def spent(self) -> float:
-        return float(
-            sum(
-                own[self.allowance.budget.unit]
-                for own in entries(self.store, self.allowance.ledger)
-            )
-        )
+        unit = self.allowance.budget.unit
+        return float(sum(entry[unit] for entry in entries(self.store, self.allowance.ledger)))
 
     def write(self, failed: bool | None = None, finished: bool = False) -> None:
         with suppress(OSError, ValueError):
@@ -58,13 +54,11 @@ def charging(job: Job, attempt: Path) -> Iterator[None]:
     if not (isinstance(job, PretrainJob) and job.allowance):
         yield
         return
-    charge, ended, budget = (
-        Charge(job, attempt / "progress.json"),
-        threading.Event(),
-        job.allowance.budget,
-    )
+    charge = Charge(job, attempt / "progress.json")
+    budget, ended = job.allowance.budget, threading.Event()
     needed = (charge.steps - charge.start) * job.recipe.batch_tokens if budget.tokens else 0
-    if (spent := charge.spent()) + needed > budget.amount:
+    spent = charge.spent()
+    if spent + needed > budget.amount:
         raise job.allowance.used_up(job.place, spent)
 
     def beat() -> None:
@@ -76,14 +70,16 @@ def charging(job: Job, attempt: Path) -> Iterator[None]:
                 deadline.set_deadline(0)
 
     charge.write()
-    (heart := threading.Thread(target=beat, daemon=True)).start()
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
     failed, finished = True, False
     try:
         yield
         failed, finished = False, True
     except OutOfTimeError:
         failed = False
-        if (spent := charge.spent()) > budget.amount:
+        spent = charge.spent()
+        if spent > budget.amount:
             raise job.allowance.used_up(job.place, spent) from None
         raise
     finally:

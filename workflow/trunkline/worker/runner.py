@@ -17,7 +17,7 @@ from trunkline.worker.charging import charging
 
 
 def run_job(job_file: Path, log: Path | None = None, nodes: int = 1) -> bool:
-    """Whether there was anything to do."""
+    """Do the job in a file, and say whether there was anything to do."""
     job = read_job(job_file)
     store, identity = Store(job.store), job.identity
     store.create()
