@@ -18,7 +18,7 @@ KIT := .gpu-kit
 GPU_RESULTS ?= results/gpu-check
 ON_NODE := env PYTHONPATH="$(CURDIR)/workflow:$(CURDIR)/$(KIT)/site" HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 \
 	timeout 8m $(PYTHON)
-GPU_TESTS := OMP_NUM_THREADS=1 $(ON_NODE) -m pytest --confcutdir tests/gpu tests/gpu
+GPU_TESTS := OMP_NUM_THREADS=1 $(ON_NODE) -m pytest --confcutdir tests/gpu tests/gpu tests/train/test_loss.py
 
 .PHONY: run setup test test-all lint docs bench bench-gpu bench-all gpu-kit gpu-check gpu-tests gpu-benchmarks
 
@@ -64,7 +64,7 @@ gpu-check:
 
 gpu-tests: $(KIT)/site
 	$(GPU_TESTS) -m "not whole_card" --numprocesses auto --maxprocesses 8 --junitxml "$(GPU_RESULTS)/tests.xml"
-	$(GPU_TESTS) -m whole_card --junitxml "$(GPU_RESULTS)/whole-card.xml"
+	$(GPU_TESTS) tests/train/test_parallel.py -m whole_card --junitxml "$(GPU_RESULTS)/whole-card.xml"
 
 gpu-benchmarks: $(KIT)/site
 	BENCHMARKS="$(GPU_RESULTS)/benchmarks.json" $(ON_NODE) benchmarks/speed/run.py gpu

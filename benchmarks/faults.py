@@ -118,13 +118,16 @@ def after_a_kill(planned: Plan, job: PretrainJob, steps: dict[int, Any], tally: 
 def run_chain(store: Path, moments: random.Random, tally: Tally, kills: int) -> list[Any]:
     for data in plan(store).to_prepare.values():
         attempt(data, None)
-    while missing := (planned := plan(store)).sections["horizon"].missing:
+    while True:
+        planned = plan(store)
+        missing = planned.sections["horizon"].missing
+        if not missing:
+            return outcomes(planned)
         job = missing[0].job
         moment = moments.uniform(0, LATEST_KILL) if tally.kills < kills else None
         killed, steps = attempt(job, moment)
         if killed:
             after_a_kill(planned, job, steps, tally)
-    return outcomes(planned)
 
 
 def main() -> None:

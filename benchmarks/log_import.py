@@ -83,9 +83,10 @@ FORMATS: dict[str, Callable[[Path, int], object]] = {
 
 def measure(name: str, count: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "log")
         # In a process of its own, since a child's peak starts at its parent's size.
         writer = multiprocessing.get_context("fork").Process(
-            target=FORMATS[name], args=(path := Path(folder, "log"), count)
+            target=FORMATS[name], args=(path, count)
         )
         writer.start()
         writer.join()

@@ -65,7 +65,8 @@ GPUS = torch.cuda.device_count()
 SET_UPS = [
     ("cpu", 4),
     pytest.param(
-        ("cuda", 4 if GPUS > 3 else 2), marks=pytest.mark.skipif(GPUS < 2, reason="no GPUs")
+        ("cuda", 4 if GPUS > 3 else 2),
+        marks=[pytest.mark.skipif(GPUS < 2, reason="needs two GPUs"), pytest.mark.whole_card],
     ),
 ]
 
