@@ -6,8 +6,9 @@ import random
 import statistics
 from dataclasses import dataclass, replace
 
+from trunkline.studies.horizon.lines import Candidate
 from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.state import Candidate, Search
+from trunkline.studies.horizon.search.state import Search
 
 SWEEPS = 300
 FORK = 0.9

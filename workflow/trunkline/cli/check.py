@@ -38,7 +38,7 @@ def check(
         raise InputError(f'{plan.origin}: there is no "horizon" section to check')
     # One run for each combination of code.
     jobs: dict[tuple[str, ...], PretrainJob] = {}
-    for job in (run.job for run, _ in [(run, 1) for run in sweep.runs] + sweep.ahead):
+    for job in (run.job for run, _ in [(run, 1) for run in sweep.runs] + sweep.pending):
         assert isinstance(job, PretrainJob)
         names = [own.name for own in job.recipe.functions.values()]
         names += [" ".join(job.recipe.trainer.command)] if job.recipe.trainer else []

@@ -50,7 +50,7 @@ class ClusterLaunch(HeadLaunch):
         super().__init__(plan)
         self.site, self.tasks = site, Tasks(plan, site)
         self._take_jobs()
-        for run, _ in plan.sections["horizon"].ahead if not plan.decided else ():
+        for run, _ in plan.sections["horizon"].pending if not plan.decided else ():
             resources.layout(Task("train", [run.job]), site)
         self.begun = False
         self._asked: dict[tuple[str, int], dict[str, Any]] = {}
@@ -95,9 +95,9 @@ class ClusterLaunch(HeadLaunch):
             if self.begun and not all(path.exists() for path in self.tasks_before(identity)):
                 return asked.get(name)
             self._asked[identity, attempt] = asked
-            budgeting = self.plan.sections[task.section].budgeting if task.section else None
-            if self.begun and budgeting and budgeting.spent > budgeting.budget.amount:
-                raise budgeting.allowance.used_up(budgeting.place, budgeting.spent)
+            budget = self.plan.sections[task.section].budget if task.section else None
+            if self.begun and budget:
+                budget.check_spent()
             if self.begun:
                 self._write_task(task, asked)
         return self._asked[identity, attempt].get(name)

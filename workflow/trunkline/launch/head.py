@@ -148,8 +148,8 @@ class HeadLaunch:
                 'pinned. Run `trunkline plan` where the Hub can be reached, or give a "revision".'
             )
         sweep = self.plan.sections.get("horizon")
-        if sweep and sweep.budgeting and "horizon" in self.asked:
-            sweep.budgeting.check(sweep)
+        if sweep and sweep.budget and "horizon" in self.asked:
+            sweep.budget.check(sweep)
         self.plan.store.create()
         self._propose(manifests(self.plan))  # A new store has an id only now.
         for identity in self.jobs.keys() - self._written:

@@ -1,12 +1,10 @@
 """The plan of one section of a study."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 from trunkline.spec.jobs import DataJob, TrainingJob
-
-if TYPE_CHECKING:
-    from trunkline.studies.horizon.budget.budgeting import Budgeting
 
 
 @dataclass(frozen=True)
@@ -23,32 +21,58 @@ class Run:
     tokens_to_train: int = 0
 
 
+class Unpaid(NamedTuple):
+    """A run that has yet to be trained, or one that stands in for `times` that may be."""
+
+    run: Run
+    times: int
+
+
+class SectionBudget(Protocol):
+    """What the workflow and `trunkline plan` ask of a section's budget."""
+
+    def check(self, section: "Section") -> None:
+        """Raise, before anything is submitted, if what remains cannot pay for the missing runs."""
+
+    def check_spent(self) -> None:
+        """Raise if more than the budget has been spent."""
+
+    def report(self, section: "Section", cost: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What is spent, planned and left out, given the section's cost."""
+
+    def sentences(self, report: Any) -> Iterator[str]:
+        """What `report` returned, in words."""
+
+
 @dataclass(frozen=True)
 class Section:
     runs: list[Run]
     data: dict[str, DataJob]
     # Each row of its table: an identity, and the study's names for it, which the recipe leaves out.
     rows: list[tuple[str, dict[str, Any]]]
+    # The rows of its table of decisions.
     decisions: list[dict[str, Any]] = field(default_factory=list)
-    # The most that pruning can still ask for: stand-ins, each with a number of runs.
-    ahead: list[tuple[Run, int]] = field(default_factory=list)
+    # A bound on what its search can still ask for.
+    pending: list[Unpaid] = field(default_factory=list)
     # Whether `runs` is all that it will ever ask for.
     decided: bool = True
-    budgeting: "Budgeting | None" = None
+    budget: SectionBudget | None = None
 
     @property
     def missing(self) -> list[Run]:
         return [run for run in self.runs if not run.cached]
 
     @property
-    def to_pay(self) -> list[tuple[Run, int]]:
-        return [(run, 1) for run in self.missing] + self.ahead
+    def to_pay(self) -> list[Unpaid]:
+        return [Unpaid(run, 1) for run in self.missing] + self.pending
 
-    def cost(self) -> dict[str, Any]:
-        ahead = sum(run.tokens_from_scratch * count for run, count in self.ahead)
+    def cost(self) -> dict[str, int]:
+        """Its counts of runs and tokens. Until it is decided they are upper bounds."""
+        planned = sum(run.tokens_from_scratch for run in self.runs)
+        pending = sum(run.tokens_from_scratch * times for run, times in self.pending)
         return {
-            "runs": len(self.runs) + sum(count for _, count in self.ahead),
+            "runs": len(self.runs) + sum(times for _, times in self.pending),
             "cached": len(self.runs) - len(self.missing),
-            "tokens_to_train": sum(run.tokens_to_train * count for run, count in self.to_pay),
-            "tokens_from_scratch": sum(run.tokens_from_scratch for run in self.runs) + ahead,
+            "tokens_to_train": sum(run.tokens_to_train * times for run, times in self.to_pay),
+            "tokens_from_scratch": planned + pending,
         }

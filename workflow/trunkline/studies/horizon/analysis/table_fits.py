@@ -12,7 +12,7 @@ from trunkline.studies.horizon.analysis.comparison import tokens_to_match
 from trunkline.studies.horizon.analysis.rates import lr_optimum, lr_trend
 from trunkline.studies.horizon.analysis.scaling import Scaling
 from trunkline.studies.horizon.analysis.sizes import Sizes
-from trunkline.studies.horizon.analysis.winners import mean_losses, tuning_runs
+from trunkline.studies.horizon.analysis.winners import tuning_runs, winning_config
 from trunkline.studies.horizon.tables import matching
 from trunkline.tables.recorded import Recorded
 
@@ -26,8 +26,8 @@ def _winning(runs: pd.DataFrame, tuned: list[str]) -> pd.DataFrame:
     has_rates = "lr" in tuned and runs["lr"].dtype == float and (runs["lr"] > 0).all()
     won, keys = [runs.iloc[:0]], ["group", *tuned]
     for _, stage in runs.groupby(["params", "horizon"]):
-        if len(scores := mean_losses(stage, keys)):
-            config = {name: scores[name].iloc[0] for name in keys}
+        config = winning_config(stage, keys)
+        if config is not None:
             optimum = lr_optimum(tuning_runs(stage), config) if has_rates else math.nan
             won.append(matching(stage, config).assign(lr_optimum=optimum))
     return pd.concat(won).dropna(subset="loss")

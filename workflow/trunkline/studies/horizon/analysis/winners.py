@@ -1,6 +1,7 @@
 """The best configuration of each line at each horizon."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -12,6 +13,7 @@ from trunkline.studies.horizon.tables import (
     matching,
     tuned_columns,
 )
+from trunkline.studies.horizon.winner import ranking
 
 COLUMNS = [
     *("method", "horizon", "tokens", "lr", "beta1", "beta2"),
@@ -20,32 +22,39 @@ COLUMNS = [
 
 
 def tuning_runs(runs: pd.DataFrame) -> pd.DataFrame:
-    """Without the extra seeds that only winners get, and that have no say in who wins."""
+    """The runs that choose winners. The extra seeds that only winners get have no say."""
     return runs[~runs["winner_seed"]] if "winner_seed" in runs else runs
 
 
 def mean_losses(stage: pd.DataFrame, tuned: Sequence[str]) -> pd.DataFrame:
-    """Of the configurations that have a loss with every seed, lowest first.
-
-    A mean over the surviving seeds alone would favour a rate at which some seeds diverge.
-    """
+    """The configurations of one horizon that can win, each with its mean loss, winner first."""
     stage = tuning_runs(stage)
-    scores = stage.groupby(list(tuned), dropna=False)["loss"].agg(seeds="count", loss="mean")
-    whole = scores[scores["seeds"] == stage["seed"].nunique()].reset_index()
-    return whole.sort_values("loss", kind="stable").drop(columns="seeds")
+    by_config = stage.groupby(list(tuned), dropna=False)["loss"].agg(list)
+    means = ranking(dict(enumerate(by_config)), stage["seed"].nunique())
+    configs = by_config.index.to_frame(index=False)
+    return configs.iloc[list(means)].assign(loss=pd.Series(means, dtype=float))
+
+
+def winning_config(stage: pd.DataFrame, tuned: Sequence[str]) -> dict[str, Any] | None:
+    """The settings that win one horizon, or None if nothing can."""
+    scores = mean_losses(stage, tuned)
+    if scores.empty:
+        return None
+    return {name: scores[name].iloc[0] for name in tuned}
 
 
 def winners(runs: pd.DataFrame) -> pd.DataFrame:
+    """The table `horizon_best`: a row for each line and horizon that has a winner."""
     rows, tuned = [], tuned_columns(runs)
     for names, line in by_line(runs):
         for horizon, stage in line.groupby("horizon"):
-            if (scores := mean_losses(stage, tuned)).empty:
+            config = winning_config(stage, tuned)
+            if config is None:
                 continue
-            config = {name: scores[name].iloc[0] for name in tuned}
-            own = matching(stage, config)
+            won = matching(stage, config)
             row = {"horizon": horizon, **names, **config}
-            row |= {name: own[name].iloc[0] for name in ("tokens", "params") if name in own}
-            losses = own["loss"].dropna()
+            row |= {name: won[name].iloc[0] for name in ("tokens", "params") if name in won}
+            losses = won["loss"].dropna()
             row |= {"seeds": len(losses), "loss_mean": losses.mean(), "loss_sd": losses.std()}
             row["at_grid_edge"] = config["lr"] in (stage["lr"].min(), stage["lr"].max())
             row["configs"] = stage.groupby(tuned).ngroups
@@ -56,5 +65,6 @@ def winners(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def winning_runs(runs: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
+    """The runs of the winners in `best`, with all their seeds."""
     keys = [*compared_columns(runs), "horizon", *tuned_columns(runs)]
     return runs.merge(best[keys], on=keys) if len(best) else runs.iloc[:0]

@@ -4,36 +4,41 @@ import functools
 import json
 import math
 import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypedDict, cast
 
 from trunkline.base.errors import InputError
+from trunkline.plan.context import Context
 from trunkline.plan.section import Section
-from trunkline.spec.base import digest
 from trunkline.spec.jobs import Allowance
+from trunkline.spec.options import Budget
 from trunkline.store.entries import write_json
 from trunkline.store.ledger import entries
-from trunkline.studies.horizon.budget.knapsack import Item, Program
-from trunkline.studies.horizon.budget.offers import Offers
-from trunkline.studies.horizon.search.state import Candidate
-
-if TYPE_CHECKING:
-    from trunkline.studies.horizon.plan import Sweep
+from trunkline.studies.horizon.budget.knapsack import Program, program_for
+from trunkline.studies.horizon.budget.offers import Question
+from trunkline.studies.horizon.budget.report import BudgetReport, LeftOut, More, budget_sentences
+from trunkline.studies.horizon.lines import Candidate
 
 FILE = Path("trunkline.budget.json")
-MOST_RUNS = 20_000
 # Hours are estimates, and pilots take some, so only this share of them is planned.
 PLANNED_HOURS = 0.9
+# The report says what this share of the budget more would buy, to within this share of the best.
 MORE, ROUGH_GAP = 0.5, 0.02
-Choice = list[tuple[Candidate, ...]]
 
 
-def _read() -> dict[str, Any]:
+class Allocation(TypedDict):
+    """What `FILE` holds for one study."""
+
+    ledger: str
+    # By fingerprint, a text for each line that has "1" for a chosen candidate and "0" for another.
+    choices: dict[str, list[str]]
+
+
+def _read_allocations() -> dict[str, Allocation]:
     try:
         saved = dict(json.loads(FILE.read_text(encoding="utf-8-sig")))
-        if all(
-            own["ledger"].isalnum() and dict(own["choices"]) is not None for own in saved.values()
-        ):
+        if all(map(_is_allocation, saved.values())):
             return saved
     except FileNotFoundError:
         return {}
@@ -42,45 +47,44 @@ def _read() -> dict[str, Any]:
     raise InputError(f"{FILE} is damaged. Restore it, or delete it to start the budget anew.")
 
 
-class Budgeting:
-    def __init__(self, sweep: "Sweep", replan: bool) -> None:
-        assert sweep.study.budget
-        self.sweep, self.budget, self.store = sweep, sweep.study.budget, sweep.context.store
-        self.place = sweep.context.place("horizon.budget")
-        self.share = 1.0 if self.budget.tokens else PLANNED_HOURS
-        self.grid = [line.candidates(sweep.study.seeds) for line in sweep.lines]
-        if (count := sum(map(len, self.grid))) > MOST_RUNS:
-            raise InputError(f"{self.place}: it can choose among {MOST_RUNS:,} runs, not {count:,}")
-        # An allocation belongs to a study's file, whatever that is changed to.
-        saved, name = _read(), sweep.context.origin.removesuffix(" with --config")
-        own = saved.setdefault(name, {"ledger": uuid.uuid4().hex, "choices": {}})
-        self.allowance = Allowance(ledger=own["ledger"], budget=self.budget)
-        if replan or (key := self._fingerprint) not in own["choices"]:
-            key, chosen = self._fingerprint, self._choose()
-            own["choices"][key] = [
-                "".join("01"[t in picked] for t in all_)
-                for all_, picked in zip(self.grid, chosen, strict=True)
-            ]
-            write_json(FILE, saved)
-        self.choice: Choice = [
-            tuple(candidate for candidate, bit in zip(candidates, bits, strict=True) if bit == "1")
-            for candidates, bits in zip(self.grid, own["choices"][key], strict=True)
-        ]
+def _is_allocation(entry: Any) -> bool:
+    return entry["ledger"].isalnum() and isinstance(entry["choices"], dict)
 
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        """Another grid or budget is another question."""
-        sweep, study = self.sweep, self.sweep.study
-        trunks = [
-            [line.horizons, [sweep.recipe(line, Candidate(c, 0, 0.0)).trunk for c in line.configs]]
-            for line in sweep.lines
+
+def _left_out(names: dict[str, str], grid: list[Candidate], chosen: list[Candidate]) -> LeftOut:
+    lost = {
+        "runs": len(grid) - len(chosen),
+        "configurations": len({run.config for run in grid} - {run.config for run in chosen}),
+        "seeds": sorted({run.seed for run in grid} - {run.seed for run in chosen}),
+        "horizons": sorted({run.horizon for run in grid} - {run.horizon for run in chosen}),
+    }
+    return cast(LeftOut, names | lost)
+
+
+class Budgeting:
+    """A budget with its answer to one question. `choice` has each line's chosen candidates."""
+
+    def __init__(self, context: Context, budget: Budget, question: Question) -> None:
+        self.budget, self.question, self.store = budget, question, context.store
+        self.place = context.place("horizon.budget")
+        self.share = 1.0 if budget.tokens else PLANNED_HOURS
+        saved = _read_allocations()
+        # An allocation belongs to a study's file, whatever that is changed to.
+        study = context.origin.removesuffix(" with --config")
+        allocation = saved.setdefault(study, Allocation(ledger=uuid.uuid4().hex, choices={}))
+        self.allowance = Allowance(ledger=allocation["ledger"], budget=budget)
+        choices = allocation["choices"]
+        if context.replan or question.fingerprint not in choices:
+            choices[question.fingerprint] = self._choose()
+            write_json(FILE, saved)
+        self.choice = [
+            [candidate for candidate, bit in zip(grid, bits, strict=True) if bit == "1"]
+            for grid, bits in zip(question.grids, choices[question.fingerprint], strict=True)
         ]
-        seeds = [sorted(study.seeds), sorted(study.winner_seeds or ())]
-        return digest([trunks, seeds, study.prune, self.budget.plain()])[:16]
 
     @functools.cached_property
     def _program(self) -> Program:
-        return Offers(self.sweep, in_hours=not self.budget.tokens).program()
+        return program_for(self.question.price())
 
     @property
     def spent(self) -> float:
@@ -90,67 +94,78 @@ class Budgeting:
     def remaining(self) -> float:
         return max(0, self.budget.amount - self.spent)
 
-    def _by_line(self, items: list[Item]) -> list[set[Candidate]]:
-        found: list[set[Candidate]] = [set() for _ in self.grid]
-        for item in items:
-            found[item.line].update(item.candidates)
-        return found
+    def _choose(self) -> list[str]:
+        """The best choice that what remains can pay for, in the form that is saved."""
+        offers = self._program.best(self.remaining * self.share)
+        if offers is None:
+            raise self._too_small()
+        chosen = {(offer.line, candidate) for offer in offers for candidate in offer.candidates}
+        return [
+            "".join("1" if (line, candidate) in chosen else "0" for candidate in grid)
+            for line, grid in enumerate(self.question.grids)
+        ]
 
-    def _choose(self) -> list[set[Candidate]]:
-        if (items := self._program.best(self.remaining * self.share)) is not None:
-            return self._by_line(items)
+    def _too_small(self) -> InputError:
+        words = self.budget.words
         least = self.spent + self._program.least_cost() / self.share
-        # Rounded up, so that the figure as it is printed does.
+        # Rounded up, so that the figure as it is printed is enough.
         least = math.ceil(least) if self.budget.tokens else least * 1.001
-        spent = f", of which {self.budget.words(self.spent)} are spent" * bool(self.spent)
-        raise InputError(
-            f"{self.place}: {self.budget.words(self.budget.amount)} cannot give each line a fit. "
-            f"The least that would do is {self.budget.words(least)}{spent}."
+        spent = f", of which {words(self.spent)} are spent" if self.spent else ""
+        return InputError(
+            f"{self.place}: {words(self.budget.amount)} cannot give each line a fit. "
+            f"The least that would do is {words(least)}{spent}."
         )
 
     def check(self, section: Section) -> None:
-        """Before anything is submitted. Hours are known only as they pass."""
+        # Hours are known only as they pass, so only tokens can be asked for in advance.
         asked = sum(run.tokens_to_train for run in section.missing) if self.budget.tokens else 0
         if section.missing and (asked > self.remaining or not self.remaining):
             raise self.allowance.used_up(self.place, self.spent)
 
-    def report(self, section: Section, planned: float) -> dict[str, Any]:
-        """`planned` is what the chosen runs have yet to cost."""
-        unit, identities = self.budget.unit, {run.identity for run in section.runs}
-        parts = dict.fromkeys(("kept", "failed", "superseded"), 0.0)
+    def check_spent(self) -> None:
+        spent = self.spent
+        if spent > self.budget.amount:
+            raise self.allowance.used_up(self.place, spent)
+
+    def _spent_by_fate(self, section: Section) -> dict[str, float]:
+        planned = {run.identity for run in section.runs}
+        spent = {"kept": 0.0, "failed": 0.0, "superseded": 0.0}
         for entry in entries(self.store, self.allowance.ledger):
-            stale = entry["identity"] not in identities and not entry["pilot"]
-            parts["failed" if entry["failed"] else "superseded" if stale else "kept"] += entry[unit]
-        chosen, extra = sum(map(len, self.choice)), MORE * self.budget.amount
-        left_out = [
-            line.names | {"runs": len(candidates) - len(own)} | _lacking(candidates, own)
-            for line, candidates, own in zip(self.sweep.lines, self.grid, self.choice, strict=True)
-        ]
-        more = None
-        if chosen < sum(map(len, self.grid)):
-            items = self._program.best((self.remaining + extra) * self.share, ROUGH_GAP) or []
-            candidates = [candidate for item in items for candidate in item.candidates]
-            more = {"amount": extra, "runs": max(0, len(candidates) - chosen)}
-            more["longest_horizon"] = max(
-                (candidate.horizon for candidate in candidates), default=0
-            )
-        return {
-            "unit": unit,
-            "amount": self.budget.amount,
-            "spent": sum(parts.values()),
-            **{f"spent_{name}": value for name, value in parts.items()},
-            "remaining": self.remaining,
-            "planned": planned,
-            "chosen_runs": chosen,
-            "left_out": left_out,
-            "more": more,
-        }
+            if entry["failed"]:
+                fate = "failed"
+            elif entry["pilot"] or entry["identity"] in planned:
+                fate = "kept"
+            else:
+                fate = "superseded"
+            spent[fate] += entry[self.budget.unit]
+        return spent
 
+    def _more(self, chosen: int) -> More | None:
+        """What a larger budget would buy, unless this one has bought everything."""
+        if chosen == sum(map(len, self.question.grids)):
+            return None
+        extra = MORE * self.budget.amount
+        offers = self._program.best((self.remaining + extra) * self.share, ROUGH_GAP) or []
+        runs = [candidate for offer in offers for candidate in offer.candidates]
+        longest = max((run.horizon for run in runs), default=0)
+        return More(amount=extra, runs=max(0, len(runs) - chosen), longest_horizon=longest)
 
-def _lacking(candidates: list[Candidate], chosen: tuple[Candidate, ...]) -> dict[str, Any]:
-    """What no chosen run has at all."""
-    configs, seeds, horizons = (
-        set(whole) - set(own)
-        for whole, own in zip(zip(*candidates, strict=True), zip(*chosen, strict=True), strict=True)
-    )
-    return {"configurations": len(configs), "seeds": sorted(seeds), "horizons": sorted(horizons)}
+    def report(self, section: Section, cost: Mapping[str, Any]) -> BudgetReport:
+        spent, chosen = self._spent_by_fate(section), sum(map(len, self.choice))
+        hours = cost["gpu_hours"] + cost["cpu_hours"]
+        return BudgetReport(
+            unit=self.budget.unit,
+            amount=self.budget.amount,
+            spent=sum(spent.values()),
+            spent_kept=spent["kept"],
+            spent_failed=spent["failed"],
+            spent_superseded=spent["superseded"],
+            remaining=self.remaining,
+            planned=cost["tokens_to_train"] if self.budget.tokens else hours,
+            chosen_runs=chosen,
+            left_out=list(map(_left_out, self.question.names, self.question.grids, self.choice)),
+            more=self._more(chosen),
+        )
+
+    def sentences(self, report: BudgetReport) -> Iterator[str]:
+        return budget_sentences(self.budget, report)

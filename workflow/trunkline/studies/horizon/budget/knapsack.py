@@ -4,59 +4,47 @@ import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from trunkline.base.errors import InfrastructureError
+from trunkline.studies.horizon.budget.offers import Offer, QuotaOffers, RunOffers
 from trunkline.studies.horizon.budget.worth import FEWEST_HORIZONS
-from trunkline.studies.horizon.search.state import Candidate
 
 # Up to so many choices the answer is exact, and beyond it within this share of the best.
-EXACT_UP_TO, GAP, SECONDS = 100, 0.002, 60
+EXACT_UP_TO, GAP = 100, 0.002
+SECONDS = 60
 # Costs are scaled so that the budget is this, far above the solver's tolerances.
 SCALE = 1e6
 
 
-@dataclass(frozen=True)
-class Item:
-    """Something to choose: one run, or under pruning a line's whole quota of runs."""
-
-    line: int
-    # Lines of one group are compared, and get the same seeds and horizons.
-    group: str
-    candidates: tuple[Candidate, ...]
-    worth: float
-    # What it needs, each paid for once however many need it, with its price.
-    needs: dict[Hashable, float] = field(hash=False)
-
-
-@dataclass(frozen=True)
-class Horizon:
-    """What keeping a horizon is worth to a group, and costs it, whichever runs it has."""
-
-    worth: float
-    cost: float = 0.0
-
-
 class Program:
-    def __init__(self, items: Sequence[Item]) -> None:
+    """A choice among offers that has the most worth. `program_for` adds the rules of a sweep."""
+
+    def __init__(self, offers: Sequence[Offer]) -> None:
         import pulp
 
-        self.pulp, self.items = pulp, items
+        self.pulp, self.offers = pulp, offers
         self._numbers = itertools.count()
         self.problem = pulp.LpProblem("budget")
-        self.chosen = [self.binary() for _ in items]
-        self.worths = [(x, item.worth) for x, item in zip(self.chosen, items, strict=True)]
+        self.chosen = [self.binary() for _ in offers]
+        self.worths = [(x, offer.worth) for x, offer in zip(self.chosen, offers, strict=True)]
         self.costs: list[tuple[Any, float]] = []
         users: dict[Hashable, list[tuple[Any, float]]] = defaultdict(list)
-        for x, item in zip(self.chosen, items, strict=True):
-            for need, price in item.needs.items():
+        for x, offer in zip(self.chosen, offers, strict=True):
+            for need, price in offer.needs.items():
                 users[need].append((x, price))
-        for own in users.values():
-            paid = own[0][0] if len(own) == 1 else self.binary()
-            self.costs.append((paid, own[0][1]))
-            for x, _ in own if len(own) > 1 else ():
-                self.problem += paid >= x
+        for priced in users.values():
+            self._pay_once(priced)
+
+    def _pay_once(self, users: list[tuple[Any, float]]) -> None:
+        """Add the cost of one need, given each offer's variable that has it, and its price."""
+        if len(users) == 1:
+            self.costs += users
+            return
+        paid = self.binary()
+        self.costs.append((paid, users[0][1]))
+        for chosen, _ in users:
+            self.problem += paid >= chosen
 
     def binary(self) -> Any:
         return self.problem.add_variable(f"x{next(self._numbers)}", cat="Binary")
@@ -80,78 +68,85 @@ class Program:
 
     @property
     def cost(self) -> float:
-        """Of the latest solution, without the solver's rounding."""
+        """The cost of the latest solution, without the solver's rounding."""
         return sum(price for variable, price in self.costs if (variable.value() or 0) > 0.5)
 
     def least_cost(self) -> float:
+        """The cost of the cheapest choice that keeps the rules."""
         problem = self.problem.copy()
         largest = max((price for _, price in self.costs), default=0) or 1
         problem.setObjective(self._sum(self.costs, SCALE / largest) + 0 * self.chosen[0])
-        assert self._solve(problem, 0)
+        solved = self._solve(problem, 0)
+        assert solved, "with no limit on the cost, some choice keeps the rules"
         return self.cost
 
-    def best(self, budget: float, gap: float = GAP) -> list[Item] | None:
-        """None, if nothing within the budget will do."""
+    def best(self, budget: float, gap: float = GAP) -> list[Offer] | None:
+        """The choice with the most worth, or None if none within the budget keeps the rules."""
         scale = SCALE / max(budget, 1e-9)
+        # If the solver's rounding takes the first answer over the budget, ask for a little less.
         for slack in (1e-4, -1.0):
             problem = self.problem.copy()
             problem.setObjective(self._sum(self.worths, -1000))
             # What is far over the budget on its own would only strain the solver's precision.
             terms = [(variable, min(price, 2 * SCALE / scale)) for variable, price in self.costs]
             problem += self._sum(terms, scale) <= max(0, budget * scale + slack)
-            if not self._solve(problem, gap * (len(self.items) > EXACT_UP_TO)):
+            if not self._solve(problem, gap if len(self.offers) > EXACT_UP_TO else 0.0):
                 return None
             if self.cost <= budget * (1 + 1e-12):
-                return [i for x, i in zip(self.chosen, self.items, strict=True) if x.value() > 0.5]
+                return [i for x, i in zip(self.chosen, self.offers, strict=True) if x.value() > 0.5]
         return None
 
 
-def run_program(
-    items: Sequence[Item], seeds: Sequence[int], horizons: dict[tuple[str, float], Horizon]
-) -> Program:
-    """Each item is one run. A configuration gets its seeds in order."""
-    program = Program(items)
+def _run_program(runs: RunOffers) -> Program:
+    """A configuration gets its seeds in order, and a group's lines the same seeds and horizons."""
+    program, seeds = Program(runs.offers), runs.seeds
     problem, total = program.problem, program.pulp.lpSum
-    chosen = {
-        (item.line, item.candidates[0]): x for x, item in zip(program.chosen, items, strict=True)
-    }
+    variables = list(zip(program.chosen, runs.offers, strict=True))
+    chosen = {(offer.line, offer.candidates[0]): x for x, offer in variables}
+    # For each group, horizon and seed, the variables of each line's runs.
     cells: dict[tuple[str, float, int], dict[int, list[Any]]] = defaultdict(
         lambda: defaultdict(list)
     )
-    for x, item in zip(program.chosen, items, strict=True):
-        (candidate,) = item.candidates
-        cells[item.group, candidate.horizon, candidate.seed][item.line].append(x)
-        if rank := seeds.index(candidate.seed):
-            problem += x <= chosen[item.line, candidate._replace(seed=seeds[rank - 1])]
+    for x, offer in variables:
+        (run,) = offer.candidates
+        cells[offer.group, run.horizon, run.seed][offer.line].append(x)
+        rank = seeds.index(run.seed)
+        if rank > 0:
+            problem += x <= chosen[offer.line, run._replace(seed=seeds[rank - 1])]
     kept: dict[str, list[Any]] = defaultdict(list)
     for (group, horizon, seed), lines in cells.items():
         used = program.binary()
-        for runs in lines.values():
-            problem += total(runs) >= used
-            problem += total(runs) <= len(runs) * used
+        for of_line in lines.values():
+            problem += total(of_line) >= used
+            problem += total(of_line) <= len(of_line) * used
         if seed == seeds[0]:
             kept[group].append(used)
-            program.worths.append((used, horizons[group, horizon].worth))
-            program.costs.append((used, horizons[group, horizon].cost))
-    for own in kept.values():
-        problem += total(own) >= min(FEWEST_HORIZONS, len(own))
+            program.worths.append((used, runs.horizons[group, horizon].worth))
+            program.costs.append((used, runs.horizons[group, horizon].cost))
+    for horizons in kept.values():
+        problem += total(horizons) >= min(FEWEST_HORIZONS, len(horizons))
     return program
 
 
-def quota_program(items: Sequence[Item]) -> Program:
-    """Each line takes one item, and those of a group take the same seeds and horizons."""
-    program = Program(items)
+def _quota_program(quotas: QuotaOffers) -> Program:
+    """Each line takes one quota, and those of a group take the same seeds and horizons."""
+    program = Program(quotas.offers)
     problem, total = program.problem, program.pulp.lpSum
+    # For each group and set of seeds and horizons, the variables of each line's quotas.
     frames: dict[Hashable, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
     by_line: dict[int, list[Any]] = defaultdict(list)
-    for x, item in zip(program.chosen, items, strict=True):
-        frames[item.group, frozenset(candidate[1:] for candidate in item.candidates)][
-            item.line
-        ].append(x)
-        by_line[item.line].append(x)
-    for own in by_line.values():
-        problem += total(own) == 1
-    for first, *others in (lines.values() for lines in frames.values()):
-        for own in others:
-            problem += total(own) == total(first)
+    for x, offer in zip(program.chosen, quotas.offers, strict=True):
+        frame = frozenset((run.seed, run.horizon) for run in offer.candidates)
+        frames[offer.group, frame][offer.line].append(x)
+        by_line[offer.line].append(x)
+    for of_line in by_line.values():
+        problem += total(of_line) == 1
+    for lines in frames.values():
+        first, *others = lines.values()
+        for other in others:
+            problem += total(other) == total(first)
     return program
+
+
+def program_for(offers: RunOffers | QuotaOffers) -> Program:
+    return _run_program(offers) if isinstance(offers, RunOffers) else _quota_program(offers)

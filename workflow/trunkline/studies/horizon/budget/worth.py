@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from trunkline.studies.horizon.search.state import Config
+from trunkline.studies.horizon.lines import Config
 
 # A line's share for keeping a horizon at all, in first-seed runs at the centre.
 KEPT_HORIZON = 2.0
@@ -16,14 +16,15 @@ def of_horizon(horizon: float, longest: float) -> float:
 
 
 def of_seed(rank: int) -> float:
-    """1, then 1/4, 1/9, and so on."""
+    """The worth of a configuration's seed by its rank: 1, then 1/4, 1/9, and so on."""
     return 1 / (rank + 1) ** 2
 
 
 def of_configs(configs: Sequence[Config], best: Config | None) -> list[float]:
-    """It halves with each step of the grid from its centre, or from the best if that is nearer.
+    """The worth of each configuration: 1 at the grid's centre and at the best one so far.
 
-    Words have no order: all are central, and any two are a step apart.
+    It halves with each step of the grid from the nearer of those. Words have no order: all are
+    central, and any two are a step apart.
     """
     axes = [
         sorted(set(values), key=lambda v: (isinstance(v, str), v))
@@ -31,7 +32,7 @@ def of_configs(configs: Sequence[Config], best: Config | None) -> list[float]:
     ]
 
     def steps(values: list[Any], value: Any, target: Any) -> float:
-        if any(isinstance(own, str) for own in values):
+        if any(isinstance(other, str) for other in values):
             return float(target not in (None, value))
         middle = (len(values) - 1) / 2 if target is None else values.index(target)
         return abs(values.index(value) - middle)

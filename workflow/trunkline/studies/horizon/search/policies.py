@@ -1,16 +1,19 @@
 """The pruning policies. `docs/pruning.md` describes them."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 
+from trunkline.studies.horizon.lines import Candidate, Config
 from trunkline.studies.horizon.search.race import race
-from trunkline.studies.horizon.search.state import Ahead, Candidate, Config, Search, UndecidedError
+from trunkline.studies.horizon.search.state import PendingRuns, Search, UndecidedError
 
 
 def unpruned(search: Search, need_winners: bool) -> None:
+    """Ask for the whole grid at once. Only the winners wait for results."""
     for horizon in search.horizons:
         search.ask(search.configs, search.seeds, horizon)
-    for horizon in search.horizons if need_winners else ():
+    if not need_winners:
+        return
+    for horizon in search.horizons:
         search.crown(search.losses(search.configs, search.seeds, horizon), horizon)
 
 
@@ -19,29 +22,32 @@ def tuning_seeds(candidates: Iterable[Candidate]) -> dict[float, list[int]]:
     found: dict[float, dict[Config, set[int]]] = {}
     for config, seed, horizon in candidates:
         found.setdefault(horizon, {}).setdefault(config, set()).add(seed)
-    return {horizon: sorted(set.intersection(*own.values())) for horizon, own in found.items()}
+    return {
+        horizon: sorted(set.intersection(*by_config.values()))
+        for horizon, by_config in found.items()
+    }
 
 
-def as_chosen(candidates: Sequence[Candidate], search: Search, need_winners: bool) -> None:
-    """The runs that a budget has bought."""
-    search.asked |= dict.fromkeys(candidates)
-    for horizon, seeds in sorted(tuning_seeds(candidates).items()) if need_winners else ():
-        configs = list(
-            dict.fromkeys(
-                candidate.config for candidate in candidates if candidate.horizon == horizon
-            )
-        )
+def as_chosen(chosen: Sequence[Candidate], search: Search, need_winners: bool) -> None:
+    """Ask for exactly the runs that a budget has bought."""
+    search.asked |= dict.fromkeys(chosen)
+    if not need_winners:
+        return
+    for horizon, seeds in sorted(tuning_seeds(chosen).items()):
+        configs = list(dict.fromkeys(run.config for run in chosen if run.horizon == horizon))
         search.crown(search.losses(configs, seeds, horizon), horizon)
 
 
 def lr_ceiling(search: Search, need_winners: bool) -> None:
-    """Every rate at or below a horizon's winner goes on to the next."""
+    """Pass every rate at or below a horizon's winner on to the next horizon."""
     alive, lr = list(search.configs), search.axes.index("lr")
     for horizon in search.horizons:
         runs = len(alive) * len(search.seeds)
-        search.ahead = [Ahead(longer, runs, before) for longer, before in search.after(horizon)]
+        search.pending = [
+            PendingRuns(longer, runs, before) for longer, before in search.after(horizon)
+        ]
         winner = search.crown(search.losses(alive, search.seeds, horizon), horizon)
-        if winner is None or not search.ahead:
+        if winner is None or not search.pending:
             continue
         for config in alive:
             above = config[lr] > winner[lr]
@@ -53,7 +59,7 @@ def lr_ceiling(search: Search, need_winners: bool) -> None:
 POLICIES: dict[str, Callable[[Search, bool], None]] = {
     "none": unpruned,
     "lr_ceiling": lr_ceiling,
-    "race": lambda search, _: race(search),
+    "race": race,
 }
 
 
@@ -64,17 +70,19 @@ def prune(
     need_winners: bool = False,
     chosen: Sequence[Candidate] | None = None,
 ) -> Search:
-    """Take the search as far as the results allow."""
+    """Take the search as far as the results allow. `chosen` is what a budget has bought."""
+    need_winners = need_winners or bool(winner_seeds)
     try:
-        bought = chosen is not None and policy == "none"
-        follow = functools.partial(as_chosen, chosen or ()) if bought else POLICIES[policy]
-        follow(search, need_winners or bool(winner_seeds))
-        search.ahead = []
+        if chosen is not None and policy == "none":
+            as_chosen(chosen, search, need_winners)
+        else:
+            POLICIES[policy](search, need_winners)
     except UndecidedError:
-        search.ahead += [Ahead(horizon, len(winner_seeds), None) for horizon in search.horizons]
-        search.ahead = [ahead for ahead in search.ahead if ahead.runs]
+        extra = [PendingRuns(horizon, len(winner_seeds), None) for horizon in search.horizons]
+        search.pending = [pending for pending in search.pending + extra if pending.runs]
         search.decided = False
         return search
+    search.pending = []
     for horizon, winner in search.winners.items():
         search.ask([winner], winner_seeds, horizon)
     return search

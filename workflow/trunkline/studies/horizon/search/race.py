@@ -4,7 +4,8 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from trunkline.studies.horizon.search.state import Ahead, Config, Search
+from trunkline.studies.horizon.lines import Config
+from trunkline.studies.horizon.search.state import PendingRuns, Search
 
 FINALISTS = 2
 # The share of the field that a horizon passes on, and the fewest places that it leaves.
@@ -16,6 +17,7 @@ DRIFT = {"lr": -1, "beta2": +1}
 
 
 def next_quota(places: int) -> int:
+    """How many places the next horizon has, after one with this many."""
     return min(places, max(FEWEST, math.ceil(places * SHARE)))
 
 
@@ -35,29 +37,35 @@ class Noise:
 
 
 def neighbours(search: Search, config: Config) -> Iterator[tuple[Config, str]]:
-    """One step along each axis, in the direction of its drift."""
+    """The configurations that are one step along an axis's drift, each with words for that step."""
     for name, direction in DRIFT.items():
-        if name in search.axes:
-            axis = search.axes.index(name)
-            beyond = [
-                other
-                for other in search.configs
-                if (other[axis] - config[axis]) * direction > 0
-                and other[:axis] + other[axis + 1 :] == config[:axis] + config[axis + 1 :]
-            ]
-            if beyond:
-                side = "higher" if direction > 0 else "lower"
-                yield min(beyond) if direction > 0 else max(beyond), f"next {side} {name}"
+        if name not in search.axes:
+            continue
+        axis = search.axes.index(name)
+        beyond = [
+            other
+            for other in search.configs
+            if (other[axis] - config[axis]) * direction > 0
+            and other[:axis] + other[axis + 1 :] == config[:axis] + config[axis + 1 :]
+        ]
+        if beyond and direction > 0:
+            yield min(beyond), f"next higher {name}"
+        elif beyond:
+            yield max(beyond), f"next lower {name}"
 
 
-def _ahead(search: Search, horizon: float, places: int) -> list[Ahead]:
+def _pending(search: Search, horizon: float, places: int) -> list[PendingRuns]:
+    """A bound on what the race can ask for after a horizon's first seed."""
     seeds = FINALISTS * (len(search.seeds) - 1)
-    found = [Ahead(horizon, seeds, None)]
+    found = [PendingRuns(horizon, seeds, None)]
     for longer, before in search.after(horizon):
         places = next_quota(places)
         # A neighbour may have dropped out earlier, and a finalist may be new to the other seeds.
         recalled = min(places - 1, len(DRIFT.keys() & set(search.axes)))
-        found += [Ahead(longer, places - recalled, before), Ahead(longer, recalled + seeds, None)]
+        found += [
+            PendingRuns(longer, places - recalled, before),
+            PendingRuns(longer, recalled + seeds, None),
+        ]
     return found
 
 
@@ -65,7 +73,8 @@ def _final(
     search: Search, horizon: float, gaps: dict[Config, float], noise: Noise, failed: set[Config]
 ) -> dict[Config, list[float]]:
     """Run the best on every seed. Others step in only if all of those fail."""
-    while waiting := [config for config in gaps if config not in failed]:
+    while gaps.keys() - failed:
+        waiting = [config for config in gaps if config not in failed]
         near = gaps[waiting[0]] + noise.margin(TO_CONTEND)
         finalists = [config for config in waiting[:FINALISTS] if gaps[config] <= near]
         losses = search.losses(finalists, search.seeds, horizon)
@@ -78,15 +87,16 @@ def _final(
     return {}
 
 
-def race(search: Search) -> None:
+def race(search: Search, need_winners: bool) -> None:
+    """Race a line's configurations. Each horizon finds its winner, needed or not."""
     alive, places = list(search.configs), len(search.configs)
     noise, failed = Noise(), set[Config]()
     for horizon in search.horizons:
-        search.ahead = _ahead(search, horizon, places)
+        search.pending = _pending(search, horizon, places)
         first = search.losses(alive, search.seeds[:1], horizon)
         failed |= set(alive) - set(first)
-        ranked = sorted(first, key=lambda config: (first[config], config))
-        gaps = {config: first[config][0] - first[ranked[0]][0] for config in ranked}
+        lowest = min((loss for (loss,) in first.values()), default=0.0)
+        gaps = {config: loss - lowest for config, (loss,) in first.items()}
         finals = _final(search, horizon, gaps, noise, failed)
         if len(finals) > 1:
             noise.add(*finals.values())
@@ -108,6 +118,7 @@ def _survivors(
     places: int,
     failed: set[Config],
 ) -> list[Config]:
+    """Decide which configurations go on to the next horizon, and return them."""
     winner = search.winners[horizon]
     kept = {winner: "it is the winner"}
     for config, side in neighbours(search, winner):

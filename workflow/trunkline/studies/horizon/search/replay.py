@@ -12,8 +12,9 @@ import pandas as pd
 
 from trunkline.base.errors import InputError
 from trunkline.studies.horizon.analysis.winners import mean_losses, tuning_runs
+from trunkline.studies.horizon.lines import Candidate
 from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.state import Candidate, Search
+from trunkline.studies.horizon.search.state import Search
 from trunkline.tables.recorded import Recorded
 
 # The budgets' common divisor is taken for a step if the shortest has at least this many.

@@ -3,13 +3,13 @@
 A policy sees a result only by asking for its run, so a fuller store cannot change its answer.
 """
 
-import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from trunkline.studies.horizon.lines import Candidate, Config
+from trunkline.studies.horizon.winner import ranking
 
 
 class Decision(NamedTuple):
@@ -19,8 +19,11 @@ class Decision(NamedTuple):
     reason: str
 
 
-class Ahead(NamedTuple):
-    """At most `runs` more at a horizon, continuing from an earlier one or else from scratch."""
+class PendingRuns(NamedTuple):
+    """A bound on the runs that a policy may still ask for at one horizon.
+
+    They continue the trunk of the horizon `continuing`, or with None they start from scratch.
+    """
 
     horizon: float
     runs: int
@@ -33,6 +36,8 @@ class UndecidedError(Exception):
 
 @dataclass
 class Search:
+    """What a policy may choose from, and all that it has asked for and decided so far."""
+
     axes: Sequence[str]
     configs: Sequence[Config]
     seeds: Sequence[int]
@@ -43,7 +48,7 @@ class Search:
     decisions: list[Decision] = field(default_factory=list)
     winners: dict[float, Config] = field(default_factory=dict)
     # What the policy may still ask for, if it has to stop where it is.
-    ahead: list[Ahead] = field(default_factory=list)
+    pending: list[PendingRuns] = field(default_factory=list)
     decided: bool = True
 
     def ask(self, configs: Iterable[Config], seeds: Sequence[int], horizon: float) -> None:
@@ -52,21 +57,25 @@ class Search:
     def losses(
         self, configs: Sequence[Config], seeds: Sequence[int], horizon: float
     ) -> dict[Config, list[float]]:
-        """By seed, for the configurations that complete with all of these seeds."""
+        """Ask for runs, and return the losses by seed of the configurations that can win.
+
+        The best comes first. If a run has yet to finish, the search stops here.
+        """
         self.ask(configs, seeds, horizon)
+        # Sorted, so that a tie goes to the same configuration as in the table of winners.
         found: dict[Config, Any] = {
             config: [self.outcome(Candidate(config, seed, horizon)) for seed in seeds]
-            for config in configs
+            for config in sorted(configs)
         }
         if any(None in losses for losses in found.values()):
             raise UndecidedError
-        return {c: losses for c, losses in found.items() if all(map(math.isfinite, losses))}
+        return {config: found[config] for config in ranking(found, len(seeds))}
 
     def crown(self, losses: dict[Config, list[float]], horizon: float) -> Config | None:
+        """Record the winner of a horizon, given what `losses` returned."""
         if not losses:
             return None
-        # Ties go to the first in sorted order, as they do in the table of winners.
-        winner = min(sorted(losses), key=lambda config: statistics.fmean(losses[config]))
+        winner = next(iter(losses))
         self.winners[horizon] = winner
         mean = statistics.fmean(losses[winner])
         reason = f"mean loss {mean:.6f}, the lowest of the {len(losses)} that have every seed"
