@@ -14,7 +14,7 @@ rule all:
 
 rule published:
     input:
-        outputs.outputs("published"),
+        outputs.outputs(PUBLISHED.name),
 
 
 include: "workflow/rules/train.smk"

@@ -10,7 +10,7 @@ from pathlib import Path
 from trunkline.base import assets
 from trunkline.spec.jobs import Job, write_job
 from trunkline.studies.horizon.search.replay import replays, report
-from trunkline.studies.horizon.tables import horizon_tables
+from trunkline.studies.horizon.tables import runs_table
 from trunkline.studies.planner import make_plan, read_study
 from trunkline.tables.csvfile import write_table
 from trunkline.tables.foreign import read_foreign
@@ -40,7 +40,7 @@ def train(table: Path) -> None:
         pool.map(carry_out, plan.to_prepare.values())
         pool.map(carry_out, [run.job for run in plan.runs], chunksize=len(SWEEP["horizons"]))
     runs = [(plan.store.read(key), names) for key, names in plan.sections["horizon"].rows]
-    write_table(horizon_tables(runs)["horizon_runs"], table)
+    write_table(runs_table(runs), table)
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from tests.support.project import RUNS, Project
 from tests.support.studies import OUTSIDE, ROOT, horizon, report, trunkline
 from tests.tables.test_logs import NAMES, outside, written
 from trunkline.report.audit import audit, overview
-from trunkline.studies.audit import winner_findings
 from trunkline.studies.horizon.analysis.winners import winners
-from trunkline.studies.imported.words import imported_tables
+from trunkline.studies.horizon.audit import winner_findings
+from trunkline.studies.imported.tables import listed_tables
 from trunkline.tables.imported import imported_runs
 from trunkline.tables.logs.runs import assemble, counted
 
@@ -172,7 +172,7 @@ def test_a_studys_own_audit_is_in_its_summary():
 def test_a_row_of_an_imported_sweep_has_a_validation_loss_and_no_curve(tmp_path):
     (path := tmp_path / "old.csv").write_text("seed,tokens,loss\n1,1000,3.5\n2,1000,3.25\n")
     listed = imported_runs([{"name": "old", "paths": [path], "tokens_per_step": None}])
-    rows = imported_tables(listed)["imported_runs"]
+    rows = listed_tables(listed)["imported_runs"]
     assert list(rows["val_loss"]) == [3.5, 3.25]
     assert rows[["last_step", "tail_loss"]].isna().all(axis=None)
 

@@ -5,11 +5,15 @@ import tarfile
 import pytest
 
 from tests.support.studies import FIXTURES, horizon, oom, outcome, plan, train, variants
-from trunkline.cli import steps
-from trunkline.launch.outputs import RESULTS
+from trunkline.base.folders import RESULTS
 from trunkline.plan import pairs
+from trunkline.plan.kind import Stored
 from trunkline.store.store import Store
 from trunkline.store.verify import check_store
+from trunkline.studies import results
+from trunkline.studies.kinds import FIGURES, KINDS
+from trunkline.studies.summary import summary
+from trunkline.tables.folder import TableFolder
 
 WRITTEN_WITH = {"torch": "2.13.0+cpu", "transformers": "5.27.1"}
 
@@ -28,12 +32,13 @@ def test_it_is_whole_and_its_runs_are_cached_and_drawn(store):
     assert [run.cached for run in planned.runs] == [True] * 4
     for name in ("variants", "oom"):
         runs = [(store.read(key), names) for key, names in planned.sections[name].rows]
-        steps.write(RESULTS, steps.stored_tables(name, store, runs, []))
-        steps.draw(name, RESULTS)
-    steps.write_summary(RESULTS, "", "", ["variants", "oom"])
-    assert list(steps.read(RESULTS, "variants")["verdict"]) == ["agrees"]
-    assert len(steps.read(RESULTS, "variants_steps")) == 8
-    assert list(steps.read(RESULTS, "oom_pairs")["both_success"]) == [1]
+        results.write(RESULTS, KINDS[name].tables.make(Stored(store, runs)))
+        results.draw(FIGURES[name], RESULTS)
+    tables = TableFolder(RESULTS)
+    summary("", "", ["variants", "oom"], tables)
+    assert list(tables("variants")["verdict"]) == ["agrees"]
+    assert len(tables("variants_steps")) == 8
+    assert list(tables("oom_pairs")["both_success"]) == [1]
 
 
 def test_a_longer_horizon_continues_its_trunk(store):

@@ -90,19 +90,22 @@ def with_problems(folder, **changes):
 
 def report(study, section):
     """Train, and make a section's tables, figures and text as the workflow does."""
-    from trunkline.cli import steps
-    from trunkline.launch.outputs import FIGURES, RESULTS
+    from trunkline.base.folders import RESULTS
+    from trunkline.plan.kind import Stored
+    from trunkline.studies import results
+    from trunkline.studies.kinds import KINDS
     from trunkline.studies.summary import summary
+    from trunkline.tables.folder import TableFolder
 
     train(study)
-    planned = plan(study)
+    planned, kind = plan(study), KINDS[section]
     runs = [(planned.store.read(key), names) for key, names in planned.sections[section].rows]
-    steps.write(RESULTS, made := steps.stored_tables(section, planned.store, runs, []))
-    if section == "horizon":
-        steps.analyse(RESULTS)
-    for figure in (name for name, own in FIGURES.items() if own == section):
-        steps.draw(figure, RESULTS)
-    return made | {"text": summary("", "", [section], lambda name: steps.read(RESULTS, name))}
+    made = kind.tables.make(Stored(planned.store, runs))
+    results.write(RESULTS, made)
+    results.analyse(kind, RESULTS)
+    for figure in kind.figures:
+        results.draw(figure, RESULTS)
+    return made | {"text": summary("", "", [section], TableFolder(RESULTS))}
 
 
 def write(study, path="study.yaml"):

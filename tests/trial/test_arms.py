@@ -17,8 +17,8 @@ from scipy import stats
 from tests.support.studies import identities, job_file, plan, prepared, report, variants
 from trunkline.base.errors import InputError
 from trunkline.inputs import interpreters
+from trunkline.studies.variants.over_seeds import by_variant
 from trunkline.studies.variants.tables import COLUMNS
-from trunkline.studies.variants.words import by_variant
 from trunkline.trial.launcher import launching
 from trunkline.trial.search import last_true
 from trunkline.worker.runner import run_job

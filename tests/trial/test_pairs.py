@@ -22,6 +22,7 @@ from tests.support.studies import (
     trunkline,
     with_problems,
 )
+from trunkline.plan.kind import Stored
 from trunkline.studies.oom.tables import PHASES, oom_tables
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory caps need Linux")
@@ -39,7 +40,7 @@ def pair(**base):
     return (
         record.result["a"],
         record.result["b"],
-        oom_tables([(record, plan(study).sections["oom"].rows[0][1])]),
+        oom_tables(Stored(runs=[(record, plan(study).sections["oom"].rows[0][1])])),
     )
 
 

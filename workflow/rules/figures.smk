@@ -7,28 +7,28 @@ localrules:
 
 rule figure:
     input:
-        section_tables,
+        figure_tables,
     output:
         pdf="{folder}/figures/{figure}.pdf",
         png=report(
             "{folder}/figures/{figure}.png",
             caption="../report/figure.rst",
-            category=category("Figures"),
+            category=lambda wildcards: category("Figures", wildcards.folder),
         ),
     log:
         "{folder}/logs/figure-{figure}.log",
     conda:
         ENVIRONMENT
     params:
-        caption=lambda wildcards: CAPTIONS[wildcards.figure],
+        caption=lambda wildcards: FIGURES[wildcards.figure].caption,
     shell:
         "trunkline draw {wildcards.figure} {wildcards.folder} &> {log:q}"
 
 
 rule summary:
     input:
-        lambda wildcards: summary_tables(outputs.RESULTS, launch.plan.parts),
-        manifest=current_path("summary"),
+        lambda wildcards: outputs.all_tables(launch.plan.summarized),
+        manifest=current_path(outputs.SUMMARY),
     output:
         "results/summary.md",
         report("results/tables/reproduction.csv", category="Tables"),
@@ -45,8 +45,8 @@ rule summary:
 
 use rule summary as published_summary with:
     input:
-        summary_tables(outputs.PUBLISHED, outputs.PUBLISHED_SECTIONS),
-        manifest=current_path("published"),
+        outputs.all_tables([PUBLISHED]),
+        manifest=current_path(PUBLISHED.name),
     output:
         "results/published/summary.md",
         "results/published/tables/reproduction.csv",

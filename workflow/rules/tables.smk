@@ -1,12 +1,5 @@
 localrules:
     adopt_manifest,
-    horizon_runs,
-    variants_tables,
-    finetune_tables,
-    oom_tables,
-    imported_tables,
-    published_tables,
-    horizon_fit,
 
 
 # Every file of a part descends from its manifest, so a new manifest remakes them all.
@@ -24,93 +17,44 @@ rule adopt_manifest:
         "cp {input.proposed:q} {output:q} &> {log:q}"
 
 
-rule horizon_runs:
-    input:
-        receipts("horizon"),
-        manifest=current_path("horizon"),
-    output:
-        [
-            report(f"results/tables/horizon_{name}.csv", category="Tables")
-            for name in ("runs", "decisions", "curves", "audit")
-        ],
-    log:
-        "results/logs/tables-horizon.log",
-    conda:
-        ENVIRONMENT
-    shell:
-        "trunkline tabulate {input.manifest:q} results &> {log:q}"
+for kind in KINDS.values():
 
+    rule:
+        name:
+            kind.tables.rule
+        input:
+            receipts(kind),
+            manifest=current_path(kind.name),
+        output:
+            reported(kind, kind.tables),
+        log:
+            kind.folder / f"logs/tables-{kind.name}.log",
+        # So that a log that cannot be read stops a study before anything is trained.
+        priority: 0 if kind.trains else 2
+        localrule: True
+        conda:
+            ENVIRONMENT
+        params:
+            folder=lambda wildcards, output: str(Path(output[0]).parents[1]),
+        shell:
+            "trunkline tabulate {input.manifest:q} {params.folder} &> {log:q}"
 
-use rule horizon_runs as variants_tables with:
-    input:
-        receipts("variants"),
-        manifest=current_path("variants"),
-    output:
-        reported("variants"),
-    log:
-        "results/logs/tables-variants.log",
+    if kind.analysis:
 
-
-use rule horizon_runs as finetune_tables with:
-    input:
-        receipts("finetune"),
-        manifest=current_path("finetune"),
-    output:
-        reported("finetune"),
-        outputs.RESULTS / outputs.TRAIN_STATS,
-    log:
-        "results/logs/tables-finetune.log",
-
-
-use rule horizon_runs as oom_tables with:
-    input:
-        receipts("oom"),
-        manifest=current_path("oom"),
-    output:
-        reported("oom"),
-    log:
-        "results/logs/tables-oom.log",
-
-
-use rule horizon_runs as imported_tables with:
-    input:
-        manifest=current_path("imported"),
-    output:
-        reported("imported"),
-    log:
-        "results/logs/tables-imported.log",
-    # First, so that a log that cannot be read stops a study before anything is trained.
-    priority: 2
-
-
-rule published_tables:
-    input:
-        current_path("published"),
-    output:
-        expand(
-            "results/published/tables/{name}.csv",
-            name=["horizon_runs", "horizon_audit", "variants", "variants_summary", "oom_pairs"],
-        ),
-    log:
-        "results/published/logs/tables.log",
-    conda:
-        ENVIRONMENT
-    shell:
-        "trunkline tabulate {input:q} results/published &> {log:q}"
-
-
-rule horizon_fit:
-    input:
-        "{folder}/tables/horizon_runs.csv",
-    output:
-        best=report("{folder}/tables/horizon_best.csv", category=category("Tables")),
-        fit=report("{folder}/tables/horizon_fit.csv", category=category("Tables")),
-        joint_fit=report("{folder}/tables/horizon_joint_fit.csv", category=category("Tables")),
-        comparison=report("{folder}/tables/horizon_comparison.csv", category=category("Tables")),
-        latex=report("{folder}/tables/horizon_best.tex", category=category("Tables")),
-    log:
-        "{folder}/logs/fit-horizon.log",
-    conda:
-        ENVIRONMENT
-    shell:
-        "trunkline analyse {wildcards.folder} &> {log:q}"
+        rule:
+            name:
+                kind.analysis.rule
+            input:
+                outputs.tables(kind, kind.analysis.reads),
+            output:
+                reported(kind, kind.analysis),
+            log:
+                kind.folder / f"logs/fit-{kind.name}.log",
+            localrule: True
+            conda:
+                ENVIRONMENT
+            params:
+                folder=lambda wildcards, output: str(Path(output[0]).parents[1]),
+                kind=kind.name,
+            shell:
+                "trunkline analyse {params.folder} {params.kind} &> {log:q}"

@@ -6,17 +6,17 @@ import pandas as pd
 import pytest
 
 from tests.support.studies import horizon, identities, plan, train, trunkline
-from trunkline.cli import steps
 from trunkline.cli.partial import partial
-from trunkline.launch.outputs import PARTIAL
-from trunkline.studies.horizon.tables import settings_label, varied_columns
+from trunkline.studies.horizon.columns import settings_label, varied_columns
+from trunkline.studies.partial import PARTIAL
+from trunkline.tables.folder import TableFolder
 
 ODD_NAME = "_$x_{1$, =big"
 
 
 def tables():
     partial([Path("study.yaml")])
-    return lambda name: steps.read(PARTIAL, f"horizon_{name}")
+    return lambda name: TableFolder(PARTIAL)(f"horizon_{name}")
 
 
 def test_any_setting_can_be_tuned_and_is_a_column():

@@ -10,6 +10,7 @@ from scipy import stats
 
 from tests.support.studies import OUTSIDE, ROOT, as_json, trunkline
 from trunkline.base.errors import InputError
+from trunkline.plan.kind import Stored
 from trunkline.store.store import Record
 from trunkline.studies.oom.statistics import pair_statistics
 from trunkline.studies.oom.tables import oom_tables
@@ -109,7 +110,7 @@ def test_the_full_study_has_the_published_pairs_and_each_gets_its_row():
         (Record(key, run.job.recipe.plain(), {"a": arm, "b": arm}, {}), names)
         for run, (key, names) in zip(section.runs, section.rows, strict=True)
     ]
-    tables = oom_tables(runs)
+    tables = oom_tables(Stored(runs=runs))
     assert list(tables["oom_pairs"]) == list(pd.read_csv(CLEAN))
     rows = reproduction_table(["oom"], tables.get).query("comparable == 'outcome'")
     assert rows.groupby(["verdict", "published"]).size().to_dict() == {

@@ -9,13 +9,13 @@ import typer
 
 from trunkline.base.errors import InputError
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
-from trunkline.spec.jobs import PretrainJob
-from trunkline.studies.planner import make_plan
+from trunkline.spec.jobs import DataJob, PretrainJob
+from trunkline.studies.planner import Plan, make_plan
 
 
 @contextmanager
 def _logging_to_stderr() -> Iterator[None]:
-    """With whatever a trainer's own processes print."""
+    """Send what is printed to stderr, also by a trainer's own processes."""
     sys.stdout.flush()
     usual = os.dup(1)
     os.dup2(2, 1)
@@ -27,6 +27,23 @@ def _logging_to_stderr() -> Iterator[None]:
         os.close(usual)
 
 
+def _code_of(job: PretrainJob) -> str:
+    """The code that trains a run, in words."""
+    names = [function.name for function in job.recipe.functions.values()]
+    if job.recipe.trainer:
+        names.append(" ".join(job.recipe.trainer.command))
+    return ", ".join(names) or f"the built-in trainer, {job.recipe.method}"
+
+
+def _one_run_for_each_code(plan: Plan) -> dict[str, tuple[PretrainJob, DataJob]]:
+    found: dict[str, tuple[PretrainJob, DataJob]] = {}
+    for section in plan.sections.values():
+        for run in [*section.runs, *(pending.run for pending in section.pending)]:
+            if isinstance(run.job, PretrainJob):
+                found.setdefault(_code_of(run.job), (run.job, section.data[run.data[0]]))
+    return found
+
+
 def check(
     configfile: ConfigFiles = None, config: Overrides = None, as_json: AsJson = False
 ) -> None:
@@ -34,26 +51,21 @@ def check(
     from trunkline.worker.chain_check import chain_checks
 
     plan = make_plan(*chosen_study(configfile, config))
-    if not (sweep := plan.sections.get("horizon")):
+    runs = _one_run_for_each_code(plan)
+    if not runs:
         raise InputError(f'{plan.origin}: there is no "horizon" section to check')
-    # One run for each combination of code.
-    jobs: dict[tuple[str, ...], PretrainJob] = {}
-    for job in (run.job for run, _ in [(run, 1) for run in sweep.runs] + sweep.pending):
-        assert isinstance(job, PretrainJob)
-        names = [own.name for own in job.recipe.functions.values()]
-        names += [" ".join(job.recipe.trainer.command)] if job.recipe.trainer else []
-        jobs.setdefault(tuple(names) or (f"the built-in trainer, {job.recipe.method}",), job)
-    (data,) = sweep.data.values()
     with _logging_to_stderr():
         found = [
-            {"code": ", ".join(names)} | result._asdict()
-            for names, job in jobs.items()
+            (code, result)
+            for code, (job, data) in runs.items()
             for result in chain_checks(job, data)
         ]
-    chains = all(result["passed"] for result in found)
+    chains = all(result.passed for _, result in found)
     if as_json:
-        print_json({"chains": chains, "checks": found})
-    for result in () if as_json else found:
-        print(f"{'ok' if result['passed'] else 'FAILED':8}{result['code']}: {result['message']}")
+        checks = [{"code": code} | result._asdict() for code, result in found]
+        print_json({"chains": chains, "checks": checks})
+    else:
+        for code, result in found:
+            print(f"{'ok' if result.passed else 'FAILED':8}{code}: {result.message}")
     if not chains:
         raise typer.Exit(1)

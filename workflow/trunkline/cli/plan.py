@@ -7,6 +7,7 @@ import typer
 from trunkline.base.errors import InputError
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json, size
 from trunkline.plan.cost import section_cost
+from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan, make_plan
 
 
@@ -62,5 +63,6 @@ def _print_costs(planned: Plan, costs: dict[str, dict[str, Any]]) -> None:
             print("", *section.budget.sentences(costs[name]["budget"]), sep="\n")
     if not planned.decided:
         print("Results will choose the sweep's later runs, so its figures are an upper bound.")
-    if {"variants", "finetune"} & set(costs):
-        print("Fine-tunes count every row at max_length, so their tokens are an upper bound.")
+    notes = filter(None, (KINDS[name].cost_note for name in costs))
+    for note in dict.fromkeys(notes):
+        print(note)

@@ -21,8 +21,8 @@ from trunkline.store.entries import DamagedEntryError, remove_entry
 from trunkline.store.query import select
 from trunkline.store.store import Store
 from trunkline.store.verify import check_store
-from trunkline.studies.garbage import find_garbage
-from trunkline.studies.planner import Plan, make_plan
+from trunkline.studies.garbage import contenders, find_garbage
+from trunkline.studies.planner import make_plan
 from trunkline.studies.study import Study
 
 
@@ -48,21 +48,6 @@ def verify(
         raise typer.Exit(1)
 
 
-def _contenders(plan: Plan) -> set[str]:
-    """The runs that won their horizon. Until the sweep is complete, any of them could."""
-    sweep = plan.sections.get("horizon")
-    if sweep is None or plan.study.keep.weights != "winners":
-        return set()
-    if sweep.missing or not sweep.decided:
-        return {run.identity for run in sweep.runs}
-    from trunkline.studies.horizon.analysis.winners import winners, winning_runs
-    from trunkline.studies.horizon.tables import horizon_tables
-
-    named = ((plan.store.read(identity), names) for identity, names in sweep.rows)
-    runs = horizon_tables(named)["horizon_runs"]
-    return set(winning_runs(runs, winners(runs))["identity"])
-
-
 def gc(
     configfile: ConfigFiles = None,
     config: Overrides = None,
@@ -80,7 +65,7 @@ def gc(
     plans += [make_plan(s.model_copy(update={"store": study.store}), name) for s, name in others]
     if unpinned := {name for plan in plans for name in plan.unpinned}:
         raise InputError(f"{origin}: what is in use is not known until {min(unpinned)} is pinned")
-    found = list(find_garbage(plans, {run for plan in plans for run in _contenders(plan)}))
+    found = list(find_garbage(plans, {run for plan in plans for run in contenders(plan)}))
     items = [{"path": str(g.path), "bytes": g.bytes, "reason": g.reason} for g in found]
     total = sum(garbage.bytes for garbage in found)
     for garbage in found if delete else []:

@@ -50,8 +50,10 @@ class ClusterLaunch(HeadLaunch):
         super().__init__(plan)
         self.site, self.tasks = site, Tasks(plan, site)
         self._take_jobs()
-        for run, _ in plan.sections["horizon"].pending if not plan.decided else ():
-            resources.layout(Task("train", [run.job]), site)
+        # A later stage's job that cannot fit the nodes is refused now, before anything trains.
+        for section in plan.sections.values():
+            for run, _ in section.pending:
+                resources.layout(Task("train", [run.job]), site)
         self.begun = False
         self._asked: dict[tuple[str, int], dict[str, Any]] = {}
 
@@ -60,9 +62,9 @@ class ClusterLaunch(HeadLaunch):
             resources.layout(task, self.site)
             self.jobs |= {job.identity: job for job in task.jobs}
 
-    def _take_stage(self) -> None:
-        super()._take_stage()
-        self.tasks.add_training("horizon", self.plan.sections["horizon"])
+    def _take_stage(self, section: str) -> None:
+        super()._take_stage(section)
+        self.tasks.add_training(section, self.plan.parts[section])
         self._take_jobs()
 
     def begin(self) -> None:
@@ -74,9 +76,9 @@ class ClusterLaunch(HeadLaunch):
         end = "fetched" if task.stage == "fetch" else f"{task.stage}.confirmed"
         return self.folder / f"{task.identity}.{end}"
 
-    def receipts(self, section: str) -> list[Path]:
-        self._require(section)
-        return [self._receipt(task) for task in self.tasks.training[section]]
+    def receipts(self, part: str) -> list[Path]:
+        self._require(part)
+        return [self._receipt(task) for task in self.tasks.training.get(part, [])]
 
     def tasks_before(self, identity: str) -> list[Path]:
         return [self._receipt(task) for task in self.tasks.by_identity[identity].after]

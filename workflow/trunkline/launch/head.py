@@ -14,32 +14,37 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.base.folders import WORK
 from trunkline.launch import outputs
-from trunkline.launch.manifests import current_path, manifests, outdated_parts
+from trunkline.launch.manifests import Manifests, current_path, manifests, outdated_parts
+from trunkline.launch.outputs import SUMMARY
 from trunkline.spec.jobs import FinetuneJob, Job, PretrainJob, write_job
 from trunkline.store.entries import write_json
+from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
-from trunkline.trial import headroom
 
 LAUNCHES = WORK / "launches"
 
 
 class HeadLaunch:
+    """A launch that trains on this machine."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.folder = LAUNCHES / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         self.missing = {run.identity: run for run in plan.runs if not run.cached}
         self.jobs: dict[str, Job] = {key: run.job for key, run in self.missing.items()}
         self.jobs |= plan.to_prepare
+        # The parts of the results that Snakemake has asked for.
         self.asked: set[str] = set()
         # The receipts of each stage of pruning that has been reached.
         self._stages: list[list[Path]] = []
+        # The parts whose manifests list runs that a later stage will choose.
+        self._staged = {SUMMARY, *plan.undecided} if plan.undecided else set()
         self._written: set[str] = set()
-        self._passed = 0
+        self._stages_over = 0
         parts = manifests(plan)
         self.outdated = outdated_parts(plan, parts)
         atexit.register(shutil.rmtree, self.folder.absolute(), ignore_errors=True)
@@ -49,93 +54,104 @@ class HeadLaunch:
             with contextlib.suppress(FileNotFoundError):
                 os.utime(current_path(part), (1, 1))
 
-    def _propose(self, parts: dict[str, dict[str, Any]]) -> None:
+    def _propose(self, parts: Manifests) -> None:
         for part, manifest in parts.items():
             write_json(self.folder / f"{part}.json", manifest, indent=None)
 
     def threads(self, identity: str, cores: int) -> int:
-        """A job that takes all of this machine's cores has the machine to itself."""
+        """The cores that a job takes. One that takes all of them has the machine to itself."""
         job = self.jobs[identity]
         shares = isinstance(job, PretrainJob | FinetuneJob) and job.device == "cpu"
         return job.devices if shares else cores
 
     def targets(self) -> list[Path]:
-        parts = [*self.plan.parts, "summary"] if self.plan.parts else []
-        parts += ["published"] if self.plan.study.published else []
-        files = (file for part in parts for file in outputs.outputs(part))
-        return [file for file in files if outputs.has_figure(self.plan.study, file.stem)]
+        """Every file of the study's results."""
+        study, files = self.plan.study, []
+        for kind in study.kinds:
+            files += outputs.kind_outputs(kind, kind.figures_for(study.section(kind)))
+        if self.plan.summarized:
+            files += outputs.outputs(SUMMARY)
+        return files
 
     def prerequisites(self, identity: str) -> list[str]:
-        """A run that has a parent gets its data through that."""
-        if (run := self.missing[identity]).parent:
+        """The receipts that a run waits for: its parent's if it has one, or else its data's."""
+        run = self.missing[identity]
+        if run.parent:
             return [f"{self.folder}/{run.parent}.stored"]
         return [f"{self.folder}/{key}.prepared" for key in run.data if key in self.plan.to_prepare]
 
-    def receipts(self, section: str) -> list[Path]:
-        self._require(section)
-        return [
-            self.folder / f"{run.identity}.stored" for run in self.plan.sections[section].missing
-        ]
+    def receipts(self, part: str) -> list[Path]:
+        """The receipts of a part's missing runs."""
+        self._require(part)
+        return [self.folder / f"{run.identity}.stored" for run in self.plan.parts[part].missing]
+
+    def is_staged(self, part: str) -> bool:
+        """Whether a part has to wait for `settle`."""
+        return part in self._staged
 
     def settle(self, wait_for: Callable[[int], object]) -> None:
-        """Take the sweep through its stages. `wait_for` raises unless that stage is over."""
+        """Take the plan through its stages. `wait_for` raises unless that stage is over."""
         while not self.plan.decided:
-            if len(self._stages) == self._passed:
-                self._stages.append(self.receipts("horizon"))
-            wait_for(self._passed)
-            self._passed += 1
+            undecided = self.plan.undecided
+            if len(self._stages) == self._stages_over:
+                self._stages.append([path for name in undecided for path in self.receipts(name)])
+            wait_for(self._stages_over)
+            self._stages_over += 1
             self.plan = self.plan.advanced()
-            self._take_stage()
+            for name in undecided:
+                self._take_stage(name)
             self._write_jobs()
 
-    def _take_stage(self) -> None:
-        for run in self.plan.sections["horizon"].missing:
+    def _take_stage(self, section: str) -> None:
+        """Add the runs that a section asks for in its new stage."""
+        for run in self.plan.parts[section].missing:
             if run.identity in self.missing:
                 raise InfrastructureError(
                     f"{run.job.place}: {run.job.label} has run, and is not in the store. "
                     "Start the workflow again."
                 )
-            self.missing[run.identity], self.jobs[run.identity] = run, run.job
+            self.missing[run.identity] = run
+            self.jobs[run.identity] = run.job
 
     def stage_receipts(self, stage: int) -> list[Path]:
         return self._stages[stage]
 
-    def outlook(self) -> str:
-        """What a list of jobs leaves out."""
-        sweep = self.plan.sections["horizon"]
-        cost = sweep.cost()
-        return (
-            f"The sweep's next stage has {len(sweep.missing):,} runs, whose results choose the "
-            f"rest. In all, at most {cost['runs'] - cost['cached']:,} runs and "
-            f"{cost['tokens_to_train']:,} tokens are left to train."
-        )
+    def outlook(self) -> Iterator[str]:
+        """For each undecided section, a line on the runs that a list of jobs leaves out."""
+        for name in self.plan.undecided:
+            section = self.plan.parts[name]
+            cost = section.cost()
+            yield (
+                f"The sweep's next stage has {len(section.missing):,} runs, whose results choose "
+                f"the rest. In all, at most {cost['runs'] - cost['cached']:,} runs and "
+                f"{cost['tokens_to_train']:,} tokens are left to train."
+            )
 
     def advice(self) -> Iterator[str]:
-        """What the searches over settings have found."""
-        section = self.plan.sections.get("oom") if "oom" in self.asked else None
-        for identity, names in section.rows if section else ():
-            if "headroom_percent" in names and self.plan.store.has(identity):
-                record = self.plan.store.read(identity)
-                rows = headroom.judged(record.recipe, record.result, names["headroom_percent"])
-                yield f"{names['configuration']}: {headroom.advice(rows)}."
+        """What the parts that were asked for have to say when they are finished."""
+        for name, section in self.plan.parts.items():
+            advice = KINDS[name].advice
+            if advice and name in self.asked:
+                yield from advice(self.plan.store, section)
 
     def proposal(self, part: str) -> Path:
-        """The manifest that a part should have."""
+        """The file with the manifest that a part should have."""
         self._require(part)
         self.asked.add(part)
         return self.folder / f"{part}.json"
 
     def _require(self, part: str) -> None:
-        if part in outputs.SECTIONS and part not in self.plan.parts:
+        if part in KINDS and part not in self.plan.parts:
             raise InputError(f'{self.plan.origin}: this target needs the "{part}" section')
 
     def begin(self) -> None:
-        """Called once Snakemake holds its lock and is about to run jobs."""
-        cleared = self.outdated & {"published"} & self.asked
-        if self.asked - {"published"}:
+        """Write the job files and remove outdated results, once Snakemake holds its lock."""
+        alone = {name for name, kind in KINDS.items() if kind.stands_alone}
+        cleared = self.outdated & alone & self.asked
+        if self.asked - alone:
             self._write_jobs()
-            absent = set(outputs.SECTIONS) - set(self.plan.parts)
-            cleared |= absent | (self.outdated - {"published"})
+            absent = set(KINDS) - set(self.plan.parts)
+            cleared |= absent | (self.outdated - alone)
         # What another study left must not pass for this one's, even if this launch then fails.
         for part in cleared:
             for path in (current_path(part), *outputs.outputs(part)):
@@ -147,9 +163,9 @@ class HeadLaunch:
                 f"{self.plan.origin}: cannot run until {', '.join(sorted(self.plan.unpinned))} is "
                 'pinned. Run `trunkline plan` where the Hub can be reached, or give a "revision".'
             )
-        sweep = self.plan.sections.get("horizon")
-        if sweep and sweep.budget and "horizon" in self.asked:
-            sweep.budget.check(sweep)
+        for name, section in self.plan.parts.items():
+            if section.budget and name in self.asked:
+                section.budget.check(section)
         self.plan.store.create()
         self._propose(manifests(self.plan))  # A new store has an id only now.
         for identity in self.jobs.keys() - self._written:

@@ -6,62 +6,109 @@ rests on content, so it holds whatever has become of time stamps and of `.snakem
 
 import functools
 import json
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from trunkline.base import assets
 from trunkline.base.folders import WORK
+from trunkline.launch.outputs import SUMMARY
+from trunkline.plan.kind import Kind, Stored
 from trunkline.spec.base import digest
 from trunkline.store.entries import file_digest
+from trunkline.store.store import Store
+from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
 
 CURRENT = WORK / "current"
 
 
-def _content(files: Iterable[Path]) -> str:
-    return digest(sorted(map(file_digest, files)))
+class StoreStamp(TypedDict):
+    path: str
+    # With the store's id and generation. None until the store is created.
+    header: dict[str, Any] | None
+
+
+class KindManifest(TypedDict):
+    code: str
+    # None for a kind that trains nothing.
+    store: StoreStamp | None
+    # Each row's identity, with the study's names for it.
+    runs: list[dict[str, Any]]
+    decisions: list[dict[str, Any]]
+    inputs: dict[str, list[Any]]
+
+
+class SummaryManifest(TypedDict):
+    code: str
+    # The digest of each section's manifest.
+    sections: dict[str, str]
+    store: str
+    identities: dict[str, list[str]]
+    demonstration: bool
+
+
+Manifests = dict[str, KindManifest | SummaryManifest]
 
 
 @functools.cache
 def _code() -> str:
     """The digest of the whole package, since a list of the files that count would go stale."""
-    return _content(assets.PACKAGE.rglob("*.py"))
+    return digest(sorted(map(file_digest, assets.PACKAGE.rglob("*.py"))))
 
 
-def manifests(plan: Plan) -> dict[str, dict[str, Any]]:
-    store = {"path": str(plan.store.root), "header": plan.store.header()}
-    parts: dict[str, dict[str, Any]] = {
-        name: {
-            "code": _code(),
-            "store": store,
-            "runs": [{"identity": identity, **names} for identity, names in section.rows],
-            "decisions": section.decisions,
-        }
-        for name, section in plan.sections.items()
-    }
-    if plan.imports:
-        parts["imported"] = {"code": _code(), "imports": plan.imports}
-        parts.get("horizon", {})["imports"] = plan.imports
-    parts["summary"] = {
-        "code": _code(),
-        "sections": {name: digest(part) for name, part in parts.items()},
-        "store": store["path"],
-        "identities": {name: [r.identity for r in own.runs] for name, own in plan.sections.items()},
-        "demonstration": plan.study.demonstration,
-    }
-    parts["published"] = {"code": _code(), "tables": _content(assets.PUBLISHED.glob("*.csv"))}
+def _kind_manifest(plan: Plan, kind: Kind, store: StoreStamp) -> KindManifest:
+    section = plan.parts[kind.name]
+    read = (kind.name, *kind.also_reads)
+    return KindManifest(
+        code=_code(),
+        store=store if kind.trains else None,
+        runs=[{"identity": identity, **names} for identity, names in section.rows],
+        decisions=section.decisions,
+        inputs={name: plan.parts[name].inputs if name in plan.parts else [] for name in read},
+    )
+
+
+def manifests(plan: Plan) -> Manifests:
+    """The manifest that each part of a plan's results should have."""
+    store = StoreStamp(path=str(plan.store.root), header=plan.store.header())
+    parts: Manifests = {name: _kind_manifest(plan, KINDS[name], store) for name in plan.parts}
+    parts[SUMMARY] = SummaryManifest(
+        code=_code(),
+        sections={kind.name: digest(parts[kind.name]) for kind in plan.summarized},
+        store=store["path"],
+        identities={
+            name: [run.identity for run in section.runs] for name, section in plan.sections.items()
+        },
+        demonstration=plan.study.demonstration,
+    )
     return parts
 
 
+def read_stored(path: Path) -> Stored:
+    """Read what a kind's manifest lists from the store."""
+    manifest: KindManifest = json.loads(path.read_text())
+    if manifest["store"] is None:
+        return Stored(inputs=manifest["inputs"])
+    store = Store(Path(manifest["store"]["path"]))
+    runs = [(store.read(names["identity"]), names) for names in manifest["runs"]]
+    return Stored(store, runs, manifest["decisions"], manifest["inputs"])
+
+
+def read_summary(path: Path) -> SummaryManifest:
+    return json.loads(path.read_text())
+
+
 def current_path(part: str) -> Path:
+    """Where the manifest lies that a part's present files were made from."""
     return CURRENT / f"{part}.json"
 
 
-def outdated_parts(plan: Plan, parts: dict[str, dict[str, Any]]) -> set[str]:
-    incomplete = {name for name, section in plan.sections.items() if section.missing}
-    changed = {part for part, manifest in parts.items() if _current(part) != manifest}
-    return incomplete | changed | ({"summary"} if incomplete else set())
+def outdated_parts(plan: Plan, parts: Manifests) -> set[str]:
+    """The parts whose files have to be made again."""
+    outdated = {name for name, section in plan.sections.items() if section.missing}
+    if outdated:
+        outdated.add(SUMMARY)
+    return outdated | {part for part, manifest in parts.items() if _current(part) != manifest}
 
 
 def _current(part: str) -> Any:

@@ -1,72 +1,56 @@
-"""The files under `results/` that each part of a study ends in."""
+"""The files under `results/` that each part ends in. A part is a kind, or the study's summary."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
+from trunkline.base.errors import InputError
 from trunkline.base.folders import RESULTS
-from trunkline.studies.study import Study
+from trunkline.plan.kind import Figure, Kind, Step
+from trunkline.studies.kinds import KINDS
 
-PUBLISHED = RESULTS / "published"
+SUMMARY = "summary"
+SUMMARY_PAGE = "summary.html"
 PROVENANCE = RESULTS / "tables" / "provenance.csv"
-PARTIAL = RESULTS / "partial"
-HORIZON_TABLES = ("runs", "best", "fit", "joint_fit", "comparison", "decisions", "curves", "audit")
-OOM_TABLES = ("pairs", "phases", "arms", "boundary", "boundary_trials", "search", "audit")
-TABLES = {
-    "horizon": tuple(f"horizon_{name}" for name in HORIZON_TABLES),
-    "variants": (
-        "variants",
-        "variants_steps",
-        "variants_summary",
-        "variants_longest",
-        "variants_audit",
-    ),
-    "finetune": ("finetune", "finetune_steps", "finetune_audit"),
-    "oom": tuple(f"oom_{name}" for name in OOM_TABLES),
-    "imported": ("imported_runs", "imported_curves", "imported_audit"),
-}
-SECTIONS = tuple(TABLES)
-PUBLISHED_SECTIONS = ("horizon", "variants", "oom")
-WINNERS_TEX, SUMMARY_PAGE = Path("tables/horizon_best.tex"), Path("summary.html")
-TRAIN_STATS = Path("finetune/train_stats.json")
-# Each figure's section.
-FIGURES = {
-    name: name.partition("_")[0]
-    for name in (*SECTIONS, "horizon_lr", "horizon_curves", "horizon_sizes", "variants_curves")
-}
-# The published results have no data for these.
-UNPUBLISHED = {
-    *("horizon_decisions", "horizon_curves", "horizon_sizes", *TABLES["oom"][1:]),
-    *("variants_steps", "variants_curves", "variants_longest", "variants_audit"),
-}
 
 
-def _exists(folder: Path, name: str) -> bool:
-    return folder != PUBLISHED or name not in UNPUBLISHED
+def tables(kind: Kind, names: Iterable[str]) -> list[Path]:
+    return [kind.folder / "tables" / f"{name}.csv" for name in names]
 
 
-def tables(folder: Path, section: str) -> list[Path]:
-    return [folder / "tables" / f"{name}.csv" for name in TABLES[section] if _exists(folder, name)]
+def all_tables(kinds: Iterable[Kind]) -> list[Path]:
+    return [path for kind in kinds for path in tables(kind, kind.table_names)]
 
 
-def section_outputs(folder: Path, section: str) -> list[Path]:
-    names = [name for name, own in FIGURES.items() if own == section and _exists(folder, name)]
-    figures = [folder / "figures" / f"{name}.{kind}" for name in names for kind in ("pdf", "png")]
-    more = {"finetune": [folder / TRAIN_STATS], "horizon": [folder / WINNERS_TEX]}
-    return tables(folder, section) + figures + more.get(section, [])
+def step_outputs(kind: Kind, step: Step) -> list[Path]:
+    return tables(kind, step.tables) + [kind.folder / text for text in step.texts]
 
 
-def has_figure(study: Study, name: str) -> bool:
-    return name != "horizon_sizes" or bool(study.horizon and len(study.horizon.models or ()) > 1)
+def figure_inputs(folder: Path, name: str) -> list[Path]:
+    """The tables that the figure of this name in this folder is drawn from."""
+    for kind in KINDS.values():
+        for figure in kind.figures:
+            if (kind.folder, figure.name) == (folder, name):
+                optional = [table for table in figure.optional_tables if table in kind.table_names]
+                return tables(kind, [*figure.tables, *optional])
+    raise InputError(f'{folder}: its tables are not enough for the figure "{name}"')
 
 
-def _summary_outputs(folder: Path) -> list[Path]:
+def _summary_files(folder: Path) -> list[Path]:
     return [folder / "summary.md", folder / "tables" / "reproduction.csv"]
 
 
+def kind_outputs(kind: Kind, figures: Iterable[Figure]) -> list[Path]:
+    """All of a kind's files, with these of its figures."""
+    files = [path for step in kind.steps for path in step_outputs(kind, step)]
+    for figure in figures:
+        files += [kind.folder / "figures" / f"{figure.name}.{suffix}" for suffix in ("pdf", "png")]
+    if kind.stands_alone:
+        files += _summary_files(kind.folder)
+    return files
+
+
 def outputs(part: str) -> list[Path]:
-    """A part is a section, the summary, or the published results."""
-    if part == "summary":
-        return [*_summary_outputs(RESULTS), RESULTS / SUMMARY_PAGE, PROVENANCE]
-    if part == "published":
-        files = [file for name in PUBLISHED_SECTIONS for file in section_outputs(PUBLISHED, name)]
-        return files + _summary_outputs(PUBLISHED)
-    return section_outputs(RESULTS, part)
+    """All the files that a part can have, whatever the study."""
+    if part == SUMMARY:
+        return [*_summary_files(RESULTS), RESULTS / SUMMARY_PAGE, PROVENANCE]
+    return kind_outputs(KINDS[part], KINDS[part].figures)

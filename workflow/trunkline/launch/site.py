@@ -1,5 +1,6 @@
 """What a cluster offers and prefers: `site.yaml`, beside a Snakemake profile."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -36,3 +37,11 @@ def load_site(path: Path) -> Site:
     if isinstance(content, dict):
         content = {key: value for key, value in content.items() if value is not None}
     return validate(Site, content, short_path(path))
+
+
+def first_site(profiles: Iterable[Path]) -> Site | None:
+    """The site of the first of these profiles that is a cluster's: one with a site.yaml."""
+    for folder in profiles:
+        if (folder / "site.yaml").exists():
+            return load_site(folder / "site.yaml")
+    return None

@@ -57,6 +57,8 @@ class Section:
     # Whether `runs` is all that it will ever ask for.
     decided: bool = True
     budget: SectionBudget | None = None
+    # What its tables read from outside the store, as JSON that holds the files' digests.
+    inputs: list[Any] = field(default_factory=list)
 
     @property
     def missing(self) -> list[Run]:

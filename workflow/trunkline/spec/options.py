@@ -61,8 +61,6 @@ class StudyOptions(Spec):
     """• What stays on disk beside the results."""
     demonstration: bool = False
     """• The summary says that the study was sized for show."""
-    published: bool = False
-    """• The default target includes the published results."""
     trackio: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """• A Trackio project to log fine-tunes to. It needs the `trackio` extra."""
 

@@ -10,6 +10,7 @@ from trunkline.store.attempts import all_attempts
 from trunkline.store.entries import SCRATCH, scratch_target
 from trunkline.store.states import saved_states
 from trunkline.store.store import Store
+from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
 
 # A younger scratch folder may be a save that is still going on.
@@ -83,3 +84,19 @@ def find_garbage(plans: Sequence[Plan], contenders: Collection[str]) -> Iterator
         for path in sorted(store.root.glob(pattern)):
             if _abandoned(store, path):
                 yield Garbage(path, "left by a job that was killed while it wrote")
+
+
+def contenders(plan: Plan) -> set[str]:
+    """The runs whose weights stay because they won. Until a section is complete, any of it can."""
+    found: set[str] = set()
+    if plan.study.keep.weights != "winners":
+        return found
+    for name, section in plan.sections.items():
+        winners = KINDS[name].winners
+        if winners is None:
+            continue
+        if section.missing or not section.decided:
+            found |= {run.identity for run in section.runs}
+        else:
+            found |= winners(plan.store, section)
+    return found

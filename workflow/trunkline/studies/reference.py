@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic.fields import FieldInfo
 
 from trunkline.spec.base import Spec
+from trunkline.studies.kinds import KINDS
 from trunkline.studies.schema import descriptions, spec_models
 
 # A table stands between `<!-- keys: MODEL... -->` and the next empty line.
@@ -59,8 +60,23 @@ def table(names: list[str]) -> str:
     return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows.values())
 
 
+def _with_every_kind(page: str) -> str:
+    """The page with a heading and a table of keys for each kind that has no heading yet."""
+    for kind in KINDS.values():
+        is_model = isinstance(kind.spec, type) and issubclass(kind.spec, Spec)
+        heading = f"\n## `{kind.name}`\n"
+        if is_model and heading not in page:
+            page += f"{heading}\n<!-- keys: {kind.spec.__name__} -->\n"
+    return page
+
+
 def refreshed(page: str) -> str:
-    return BLOCK.sub(lambda found: f"<!-- keys: {found[1]} -->\n{table(found[1].split())}", page)
+    """The page with all its tables written anew."""
+
+    def block(found: re.Match[str]) -> str:
+        return f"<!-- keys: {found[1]} -->\n{table(found[1].split())}"
+
+    return BLOCK.sub(block, _with_every_kind(page))
 
 
 if __name__ == "__main__":

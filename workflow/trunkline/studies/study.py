@@ -1,51 +1,62 @@
-"""The study file. `config/README.md` describes each key."""
+"""The study file: its options, and a section for each kind. `config/README.md` has every key."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, create_model
+
 from trunkline.base.errors import InputError
+from trunkline.plan.kind import Kind
+from trunkline.spec.base import Spec
 from trunkline.spec.load import overlay, read_yaml, short_path, validate
 from trunkline.spec.options import StudyOptions
-from trunkline.studies.finetune.spec import FinetuneStudy
-from trunkline.studies.horizon.spec import HorizonStudy
-from trunkline.studies.imported.spec import ImportedStudy
-from trunkline.studies.oom.spec import OomStudy
-from trunkline.studies.variants.spec import VariantsStudy
+from trunkline.studies.kinds import KINDS
 
 
-class Study(StudyOptions):
-    horizon: HorizonStudy | None = None
-    """A sweep over growing token budgets."""
-    variants: VariantsStudy | None = None
-    """One change, compared pairwise under many set-ups."""
-    finetune: FinetuneStudy | None = None
-    """One fine-tune without a partner."""
-    oom: OomStudy | None = None
-    """Paired GRPO trials under a memory cap."""
-    imported: ImportedStudy | None = None
-    """• Runs from elsewhere, by name. Each takes its files alone, or the keys below."""
+def _section_field(kind: Kind) -> Any:
+    """A kind's key. Left out, it is None, or false if it is only a switch."""
+    if kind.spec is bool:
+        return bool, Field(False, description=kind.description)
+    return kind.spec | None, Field(None, description=kind.description)
+
+
+_Sections: Any = create_model(
+    "Sections", __base__=Spec, **{name: _section_field(kind) for name, kind in KINDS.items()}
+)
+
+
+class Study(_Sections, StudyOptions):
+    def section(self, kind: Kind) -> Any:
+        """What the study has under a kind's key."""
+        return getattr(self, kind.name)
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """The kinds that the study asks for."""
+        return [kind for kind in KINDS.values() if self.section(kind)]
 
 
 def _with_nulls(value: Any) -> Any:
-    """Snakemake hands over the null of `--config oom=null` as text, at any depth."""
+    """Turn the words for null into None. Snakemake hands over `--config oom=null` as text."""
     if isinstance(value, Mapping):
         return {key: _with_nulls(item) for key, item in value.items()}
     return None if value in ("null", "Null", "NULL", "~", "") else value
 
 
 def load_study(paths: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
-    """The study, and how to name it in a message."""
+    """The study that these files and overrides make, and how to name it in a message."""
     content: dict[str, Any] = {}
     for path in paths:
-        if not isinstance(layer := read_yaml(path), dict):
+        layer = read_yaml(path)
+        if not isinstance(layer, dict):
             raise InputError(f'{short_path(path)}: expected a study, with keys such as "horizon"')
         content = overlay(content, layer)
-    origin = ", ".join(map(short_path, paths)) + (" with --config" if overrides else "")
+    origin = ", ".join(map(short_path, paths))
+    if overrides:
+        origin += " with --config"
     study = validate(Study, overlay(content, _with_nulls(overrides)), origin)
-    sections = (study.horizon, study.variants, study.finetune, study.oom, study.imported)
-    if not (any(sections) or study.published):
-        raise InputError(
-            f'{origin}: nothing to do. Add "horizon", "variants", "finetune" or "oom".'
-        )
+    if not study.kinds:
+        *others, last = (f'"{kind.name}"' for kind in KINDS.values() if kind.trains)
+        raise InputError(f"{origin}: nothing to do. Add {', '.join(others)} or {last}.")
     return study, origin

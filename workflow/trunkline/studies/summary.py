@@ -1,16 +1,20 @@
-"""The findings in sentences, with their caveats."""
+"""The summaries: of a study, of its partial results, and of the published results."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import pandas as pd
 
 from trunkline.report.prose import Tables, escape, table
-from trunkline.studies.audit import audit_section
-from trunkline.studies.finetune.words import finetune_section
-from trunkline.studies.horizon.words import horizon_section
-from trunkline.studies.imported.words import imported_section
-from trunkline.studies.oom.words import oom_section
-from trunkline.studies.variants.words import variants_section
+from trunkline.report.provenance import provenance_table
+from trunkline.report.summary import markdown, summary_blocks
+from trunkline.store.store import Record
+from trunkline.studies.kinds import KINDS
+from trunkline.studies.published.kind import PUBLISHED
+from trunkline.studies.published.reproduction import reproduction_table
+from trunkline.studies.published.spec import PUBLISHED_KINDS
+from trunkline.studies.published.words import reproduction_section
+from trunkline.tables.folder import TableFolder
 
 DEMONSTRATION = (
     "**This study is a demonstration.** Its models, budgets and memory caps were sized to show "
@@ -20,46 +24,73 @@ PARTIAL_WARNING = (
     "**These results are partial** ({counts}). Winners, fits and counts can change as more runs "
     "finish, and those that finish first are no fair sample. Do not publish them."
 )
-CREDIT = (
-    "These are other people's results, put through Trunkline's analysis: the WSD horizon study of "
-    "WangZesen/tiny-llm, the benchmark runs of huggingface/trl pull requests 5575 and 5676, and "
-    "RLVRAMBench (kobzaond/RLVRAMBench-reproduce). Nothing was trained here."
-)
 
 
-SECTIONS = {
-    "horizon": horizon_section,
-    "variants": variants_section,
-    "finetune": finetune_section,
-    "oom": oom_section,
-    "imported": imported_section,
-}
+def _short_commit(commit: str) -> str:
+    return f"{commit[:12]}-dirty" if commit.endswith("-dirty") else commit[:12]
 
 
-def provenance_section(made: pd.DataFrame) -> Iterator[str]:
-    if len(made):
-        yield "## Provenance"
-        yield table(
-            ["section", "runs", "device", "commit", "libraries"],
-            (
-                [
-                    row["section"],
-                    f"{row['runs']:,}",
-                    escape(row["device_name"]),
-                    row["commit"][:12] + "-dirty" * row["commit"].endswith("-dirty"),
-                    escape(row["libraries"]),
-                ]
-                for row in made.to_dict("records")
-            ),
-        )
+def _provenance_section(provenance: pd.DataFrame) -> Iterator[str]:
+    if provenance.empty:
+        return
+    yield "## Provenance"
+    yield table(
+        ["section", "runs", "device", "commit", "libraries"],
+        (
+            [
+                row["section"],
+                f"{row['runs']:,}",
+                escape(row["device_name"]),
+                _short_commit(row["commit"]),
+                escape(row["libraries"]),
+            ]
+            for row in provenance.to_dict("records")
+        ),
+    )
 
 
 def summary(
     title: str, preface: str, sections: Iterable[str], tables: Tables, closing: Iterable[str] = ()
 ) -> str:
-    blocks, sections = [f"# {title}", preface], list(sections)
-    for section in sections:
-        heading, *rest = SECTIONS[section](tables)
-        blocks += [heading, *rest, f"![{heading.removeprefix('## ')}](figures/{section}.png)"]
-    blocks += audit_section(sections, tables)
-    return "\n\n".join(block for block in (*blocks, *closing) if block) + "\n"
+    """The findings of these sections in Markdown, followed by the blocks of `closing`."""
+    kinds = [KINDS[name] for name in sections]
+    return markdown([*summary_blocks(title, preface, kinds, tables), *closing])
+
+
+def _write(folder: Path, text: str) -> None:
+    (folder / "summary.md").write_text(text, encoding="utf-8")
+
+
+def write_study_summary(
+    folder: Path,
+    sections: Sequence[str],
+    records: Mapping[str, Iterable[Record]],
+    demonstration: bool,
+) -> None:
+    """Write a study's summary, with its tables of provenance and of published claims."""
+    tables = TableFolder(folder)
+    provenance = provenance_table(dict(records))
+    claims = reproduction_table(sections, tables)
+    tables.write("reproduction", claims)
+    tables.write("provenance", provenance)
+    closing = [*reproduction_section(claims), *_provenance_section(provenance)]
+    preface = DEMONSTRATION if demonstration else ""
+    _write(folder, summary("Results", preface, sections, tables, closing))
+
+
+def write_partial_summary(
+    folder: Path, sections: Sequence[str], counts: str, demonstration: bool
+) -> None:
+    """Write the summary of unfinished sections. `counts` says how many of their runs are in."""
+    preface = PARTIAL_WARNING.format(counts=counts)
+    if demonstration:
+        preface += f"\n\n{DEMONSTRATION}"
+    _write(folder, summary("Partial results", preface, sections, TableFolder(folder)))
+
+
+def write_published_summary(folder: Path) -> None:
+    """Write the summary of the published results, and the table of their claims."""
+    tables = TableFolder(folder)
+    sections = [kind.name for kind in PUBLISHED_KINDS]
+    tables.write("reproduction", reproduction_table(sections, tables))
+    _write(folder, markdown(PUBLISHED.words(tables)))

@@ -1,15 +1,17 @@
-"""What every fine-tune reports, with a partner or without."""
+"""A single fine-tune's tables, and its record in the published form."""
 
-from collections.abc import Iterable
+import json
 
 import pandas as pd
 
-from trunkline.store.store import Named
+from trunkline.plan.kind import Stored
+from trunkline.report.findings import findings_table, result_findings
+from trunkline.store.train_stats import train_stats
 from trunkline.studies.finetune.measures import final_loss, row_counts, step_rows, tokens_per_second
 
 
-def finetune_tables(runs: Iterable[Named]) -> dict[str, pd.DataFrame]:
-    ((record, names),) = runs
+def finetune_tables(stored: Stored) -> dict[str, pd.DataFrame | str]:
+    ((record, names),) = stored.runs
     recipe, result = record.recipe, record.result
     replicas = recipe["world_size"] // recipe.get("ulysses", 1)
     rows_read = len(result["losses"]) * recipe["batch_size"] * recipe["accumulation"] * replicas
@@ -27,4 +29,10 @@ def finetune_tables(runs: Iterable[Named]) -> dict[str, pd.DataFrame]:
         "peak_mib": max(result["step_memory_mib"]),
         **row_counts(result),
     }
-    return {"finetune": pd.DataFrame([row]), "finetune_steps": pd.DataFrame(step_rows(result))}
+    stats = json.dumps(train_stats(record, names["base"]), indent=1, allow_nan=False)
+    return {
+        "finetune": pd.DataFrame([row]),
+        "finetune_steps": pd.DataFrame(step_rows(result)),
+        "finetune_audit": findings_table(result_findings(names["base"], result)),
+        "finetune/train_stats.json": stats + "\n",
+    }

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from trunkline.report.prose import Tables, count, escape
-from trunkline.studies.variants.words import rows_lost
 
 
 def finetune_section(tables: Tables) -> Iterator[str]:
@@ -21,3 +20,10 @@ def finetune_section(tables: Tables) -> Iterator[str]:
     )
     counts = (run["rows"], run["rows_cut"], run["rows_without_targets"])
     yield f"- These are training losses: nothing was held out.\n- {rows_lost(*counts)}"
+
+
+def rows_lost(rows: float, cut: float, without_targets: float) -> str:
+    return (
+        f"{cut:,.0f} of {rows:,.0f} rows were cut at the length limit, and {without_targets:,.0f} "
+        "had no target and were left out."
+    )

@@ -18,8 +18,15 @@ from trunkline.stats.intervals import mean_with_interval
 from trunkline.studies.horizon.analysis.comparison import compared_pairs, paired_gaps
 from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
 from trunkline.studies.horizon.analysis.winners import winning_runs
-from trunkline.studies.horizon.tables import matching
+from trunkline.studies.horizon.columns import matching
 from trunkline.tables.csvfile import MARK
+from trunkline.tables.folder import TableFolder
+
+
+def horizon_figure(tables: TableFolder, stem: Path) -> None:
+    runs = tables("horizon_runs")
+    imported = tables.imported("horizon_runs") if "imported" in runs else None
+    draw_horizon(runs, tables("horizon_best"), stem, imported)
 
 
 def draw_horizon(

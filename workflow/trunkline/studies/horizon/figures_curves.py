@@ -10,18 +10,20 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from trunkline.report.axes import legend, short_count
 from trunkline.report.style import GREY, figure, looks, wrap
-from trunkline.studies.horizon.tables import (
+from trunkline.studies.horizon.columns import (
     by_line,
     line_label,
     matching,
     settings_label,
     varied_columns,
 )
+from trunkline.tables.folder import TableFolder
 
 PANELS_ACROSS = 2
 
 
-def draw_curves(runs: pd.DataFrame, curves: pd.DataFrame, stem: Path) -> None:
+def curves_figure(tables: TableFolder, stem: Path) -> None:
+    runs, curves = tables("horizon_runs"), tables("horizon_curves")
     lines = [names for names, _ in by_line(runs)]
     shown = ["lr", *varied_columns(runs), "seed"]
     across = min(PANELS_ACROSS, len(lines))

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from trunkline.report.axes import legend, legend_height, log_axis
 from trunkline.report.style import GREY, RED, Look, figure, looks, nth_look, wrap
 from trunkline.studies.horizon.analysis.winners import tuning_runs
-from trunkline.studies.horizon.tables import (
+from trunkline.studies.horizon.columns import (
     by_line,
     line_label,
     matching,
@@ -20,14 +20,15 @@ from trunkline.studies.horizon.tables import (
     tuned_columns,
     varied_columns,
 )
+from trunkline.tables.folder import TableFolder
 
 PANELS_ACROSS = 5
 # A run this many times further above the best than the third quartile is would flatten its panel.
 FAR_OFF = 4
 
 
-def draw_rates(runs: pd.DataFrame, best: pd.DataFrame, stem: Path) -> None:
-    runs = tuning_runs(runs)
+def rates_figure(tables: TableFolder, stem: Path) -> None:
+    runs, best = tuning_runs(tables("horizon_runs")), tables("horizon_best")
     others = varied_columns(runs)
     labels = [settings_label(run, others) or "no option" for run in runs.to_dict("records")]
     runs = runs.assign(curve=labels)

@@ -14,11 +14,16 @@ from matplotlib.ticker import NullLocator
 
 from trunkline.report.axes import legend, log_axis, short_count, token_axis
 from trunkline.report.style import GREY, figure, shorten
-from trunkline.studies.horizon.analysis.sizes import Sizes
+from trunkline.studies.horizon.analysis.sizes import Sizes, sizes
 from trunkline.studies.horizon.fit_words import interval
+from trunkline.tables.folder import TableFolder
 
 # Its yellow end is too pale on white.
 COLOURS = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 128)))
+
+
+def sizes_figure(tables: TableFolder, stem: Path) -> None:
+    draw_sizes(sizes(tables("horizon_best")), stem, tables("horizon_runs"))
 
 
 def draw_sizes(lines: Sequence[Sizes], stem: Path, table: pd.DataFrame | None = None) -> None:

@@ -1,70 +1,35 @@
-"""A row for each run of a sweep, and one for each decision of its pruning."""
+"""A sweep's tables: its runs, its pruning's decisions, its curves and its audit."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 
-from trunkline.spec.functions import OPTION
+from trunkline.plan.kind import Stored
+from trunkline.plan.section import Section
+from trunkline.report.findings import findings_table
 from trunkline.spec.recipes import PretrainRecipe
 from trunkline.spec.settings import SETTING_COLUMNS
 from trunkline.store.rates import STEPS_FOR_A_RATE
-from trunkline.store.store import Named, Record
+from trunkline.store.store import Named, Record, Store
+from trunkline.studies.horizon.analysis.curves import curve_table
+from trunkline.studies.horizon.analysis.winners import winners, winning_runs
+from trunkline.studies.horizon.audit import sweep_findings
+from trunkline.studies.horizon.columns import (
+    COLUMNS,
+    COMPARED,
+    by_line,
+    compared_columns,
+    leading,
+    tuned_columns,
+)
 from trunkline.studies.horizon.published_recipe import is_published
 from trunkline.tables.csvfile import whole_where_possible
-
-COLUMNS = [
-    *("identity", "method", "horizon", "lr", "beta1", "beta2", "seed"),
-    *("tokens", "start_tokens", "status", "loss"),
-]
-COMPARED = ("method", "model", "optimizer")
-
-Names = dict[str, str]
-
-
-def compared_columns(table: pd.DataFrame) -> list[str]:
-    return [name for name in COMPARED if name in table]
-
-
-def tuned_columns(table: pd.DataFrame) -> list[str]:
-    options = sorted(name for name in table.columns if name.startswith(OPTION))
-    return [name for name in SETTING_COLUMNS.values() if name in table] + options
-
-
-def varied_columns(runs: pd.DataFrame) -> list[str]:
-    """Beside the lr, the settings that tell the runs of one line apart."""
-    lines = runs.groupby(compared_columns(runs))
-    return [name for name in tuned_columns(runs)[1:] if (lines[name].nunique() > 1).any()]
-
-
-def settings_label(run: Mapping[Any, Any], names: Iterable[str]) -> str:
-    """Without the options that only other lines have."""
-    given = (name for name in names if pd.notna(run[name]) and run[name] != "")
-    return ", ".join(f"{name} {run[name]}" for name in given)
-
-
-def by_line(table: pd.DataFrame) -> Iterator[tuple[Names, pd.DataFrame]]:
-    """In the study's order."""
-    columns = compared_columns(table)
-    for values, rows in table.groupby(columns, sort=False):
-        yield dict(zip(columns, map(str, values), strict=True)), rows
-
-
-def matching(table: pd.DataFrame, values: dict[str, Any]) -> pd.DataFrame:
-    return table[(table[list(values)] == pd.Series(values, dtype=object)).all(axis=1)]
-
-
-def line_label(names: Names) -> str:
-    return ", ".join(names.values())
-
-
-def leading(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> pd.DataFrame:
-    """A table that starts with these columns, followed by any others that its rows have."""
-    others = (name for row in rows for name in row)
-    return pd.DataFrame(rows, columns=list(dict.fromkeys([*columns, *others])))
+from trunkline.tables.imported import imported_runs, with_imported
 
 
 def _named(names: dict[str, Any]) -> dict[str, Any]:
+    """The cells for a line's names and a configuration's settings."""
     settings = {SETTING_COLUMNS.get(name, name): value for name, value in names["settings"].items()}
     return {kind: names[kind] for kind in COMPARED if kind in names} | settings
 
@@ -87,14 +52,39 @@ def _row(record: Record, names: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def horizon_tables(
-    runs: Iterable[Named], decisions: Sequence[dict[str, Any]] = ()
-) -> dict[str, pd.DataFrame]:
-    table = leading([_row(*run) for run in runs], COLUMNS)
+def runs_table(runs: Iterable[Named]) -> pd.DataFrame:
+    """A row for each run, line by line."""
+    table = leading([_row(record, names) for record, names in runs], COLUMNS)
     table = table.astype(dict.fromkeys(("loss", "passes", "tokens_per_second"), float))
     order = ["horizon", *tuned_columns(table), "seed"]
     table = pd.concat([rows.sort_values(order) for _, rows in by_line(table)], ignore_index=True)
-    columns = [*compared_columns(table), "horizon", *tuned_columns(table), "decision", "reason"]
-    decided = pd.DataFrame([decision | _named(decision) for decision in decisions], columns=columns)
-    tables = {"horizon_runs": table, "horizon_decisions": decided}
-    return {key: t.assign(horizon=whole_where_possible(t["horizon"])) for key, t in tables.items()}
+    return table.assign(horizon=whole_where_possible(table["horizon"]))
+
+
+def _decisions_table(decisions: Sequence[dict[str, Any]], runs: pd.DataFrame) -> pd.DataFrame:
+    columns = [*compared_columns(runs), "horizon", *tuned_columns(runs), "decision", "reason"]
+    table = pd.DataFrame([decision | _named(decision) for decision in decisions], columns=columns)
+    return table.assign(horizon=whole_where_possible(table["horizon"]))
+
+
+def horizon_tables(stored: Stored) -> dict[str, pd.DataFrame]:
+    """The tables that need the store."""
+    assert stored.store
+    runs = runs_table(stored.runs)
+    best = winners(runs)
+    tables = {
+        "horizon_runs": runs,
+        "horizon_decisions": _decisions_table(stored.decisions, runs),
+        "horizon_curves": curve_table(runs, best, stored.store),
+        "horizon_audit": findings_table(sweep_findings(runs, best, stored.store)),
+    }
+    # Partial results leave imported runs out.
+    if "imported" in stored.inputs:
+        tables["horizon_runs"] = with_imported(runs, imported_runs(stored.inputs["imported"]))
+    return tables
+
+
+def winning_identities(store: Store, section: Section) -> set[str]:
+    """The runs that won their horizon."""
+    runs = runs_table((store.read(identity), names) for identity, names in section.rows)
+    return set(winning_runs(runs, winners(runs))["identity"])

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from trunkline.report.prose import Tables, count, escape, number, table
+from trunkline.studies.horizon.columns import by_line, compared_columns, line_label, tuned_columns
 from trunkline.studies.horizon.fit_words import fit_sentences, interval
-from trunkline.studies.horizon.tables import by_line, compared_columns, line_label, tuned_columns
 
 
 def _setting(value: Any) -> str:

@@ -2,33 +2,51 @@
 
 import glob
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from trunkline.inputs.files import expand
 from trunkline.inputs.log_files import log_files
 from trunkline.plan.context import Context
+from trunkline.plan.section import Section
 from trunkline.spec.base import digest
 from trunkline.spec.load import short_path
+from trunkline.studies.imported.spec import Imported, ImportedStudy
 
 
-def plan_imports(context: Context) -> list[dict[str, Any]]:
-    """With the digests of their files, so that the results follow a log that grows."""
-    found = []
-    for name, entry in (context.study.imported or {}).items():
-        paths: list[Path] = []
-        for text in entry.files:
-            pattern = Path(text).expanduser()
-            matches = [pattern] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
-            folders = [path for path in matches if path.is_dir()]
-            paths += folders or expand([text], context.place(f"imported.{name}.files"))
-        files = [file for path in paths for file in (log_files(path) if path.is_dir() else [path])]
-        files += [log for file in files if (log := Path(f"{file}-wal")).is_file()]
-        found.append(
-            {
-                "name": name,
-                "paths": [short_path(path.absolute()) for path in paths],
-                "content": digest([context.digests.of(file.absolute()) for file in files]),
-                "tokens_per_step": entry.tokens_per_step,
-            }
-        )
-    return found
+class Entry(TypedDict):
+    """One entry of the section, as the tables need it."""
+
+    name: str
+    paths: list[str]
+    # The digest of its files, so that the results follow a log that grows.
+    content: str
+    tokens_per_step: int | None
+
+
+def plan_imported(context: Context, study: ImportedStudy) -> Section:
+    entries = [_entry(context, name, imported) for name, imported in study.items()]
+    return Section(runs=[], data={}, rows=[], inputs=entries)
+
+
+def _matches(text: str, place: str) -> list[Path]:
+    """The folders that a name or a pattern matches, or if there is none, its files."""
+    pattern = Path(text).expanduser()
+    matches = [pattern] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
+    return [path for path in matches if path.is_dir()] or expand([text], place)
+
+
+def _entry(context: Context, name: str, imported: Imported) -> Entry:
+    place = context.place(f"imported.{name}.files")
+    paths = [path for text in imported.files for path in _matches(text, place)]
+    files: list[Path] = []
+    for path in paths:
+        files += log_files(path) if path.is_dir() else [path]
+    # SQLite keeps a database's latest rows in a second file.
+    write_ahead_logs = [Path(f"{file}-wal") for file in files]
+    files += [log for log in write_ahead_logs if log.is_file()]
+    return Entry(
+        name=name,
+        paths=[short_path(path.absolute()) for path in paths],
+        content=digest([context.digests.of(file.absolute()) for file in files]),
+        tokens_per_step=imported.tokens_per_step,
+    )

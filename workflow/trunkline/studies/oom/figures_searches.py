@@ -1,7 +1,7 @@
 """The parts of the oom figure that show its searches: the boundary, and the settings that fit."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 
 from trunkline.report.axes import legend
 from trunkline.report.style import GREEN, GREY, RED, SKY, shorten, wrap
-from trunkline.studies.oom.figures import ARM_COLOURS
+from trunkline.studies.oom.figures_pairs import ARM_COLOURS, Part
 
 FAILED: dict[str, Any] = {"color": RED, "marker": "x", "markersize": 4, "linestyle": ""}
 FITTED: dict[str, Any] = {"color": "black", "marker": "o", "markersize": 2.5, "linestyle": ""}
@@ -20,7 +20,7 @@ MOST_CASES = 40
 
 def search_parts(
     boundaries: pd.DataFrame, trials: pd.DataFrame, cases: pd.DataFrame
-) -> Iterator[tuple[float, Callable[[SubFigure], None]]]:
+) -> Iterator[Part]:
     if len(boundaries):
         yield 0.95 + 0.3 * len(boundaries), functools.partial(_draw_boundaries, boundaries, trials)
     for _, own in cases.groupby("source_config_id", sort=False):

@@ -1,6 +1,7 @@
 """The pairs and searches of the oom section."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -24,8 +25,10 @@ from trunkline.spec.combinations import grpo_conflicts
 from trunkline.spec.load import validate
 from trunkline.spec.parts import Arithmetic, GrpoSettings
 from trunkline.spec.recipes import Boundary, GrpoRecipe, OomRecipe, Settings
+from trunkline.store.store import Store
 from trunkline.studies.oom.arms import configuration_arms
 from trunkline.studies.oom.spec import BoundarySearch, OomStudy, Search, SettingsSearch
+from trunkline.trial import headroom
 
 MOST_CASES = 1000
 # A CPU can stand in for a larger card than the configuration's.
@@ -129,3 +132,12 @@ def _settings(
     settings = Settings(**fields, axes=axes, unordered=sorted(unordered or ()))
     tokens = count * max(map(arm_tokens, recipes.values()))
     return arms_run(context, settings, arms, f"the settings of {name} that fit", keys, tokens)
+
+
+def search_advice(store: Store, section: Section) -> Iterator[str]:
+    """A line for each finished search over settings, with the fastest that are safe."""
+    for identity, names in section.rows:
+        if "headroom_percent" in names and store.has(identity):
+            record = store.read(identity)
+            rows = headroom.judged(record.recipe, record.result, names["headroom_percent"])
+            yield f"{names['configuration']}: {headroom.advice(rows)}."

@@ -1,11 +1,14 @@
 """An oom study's tables: pairs in the published columns, arms, phases, and both searches."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
+from trunkline.plan.kind import Stored
+from trunkline.report.findings import findings_table, pair_findings
+from trunkline.report.health import Finding
 from trunkline.store.store import Named
 from trunkline.studies.oom.published_pairs import published_as
 from trunkline.trial import headroom
@@ -116,10 +119,13 @@ def _of_search(run: Named) -> Rows:
         yield "oom_search", row | names | own
 
 
-def oom_tables(runs: Iterable[Named]) -> dict[str, pd.DataFrame]:
+def oom_tables(stored: Stored) -> dict[str, pd.DataFrame]:
     readers = {"pair": _of_pair, "boundary": _of_boundary, "settings": _of_search}
-    rows = [row for run in runs for row in readers[run[0].recipe["kind"]](run)]
-    return {
-        name: pd.DataFrame([row for table, row in rows if table == name], columns=columns)
-        for name, columns in COLUMNS.items()
-    }
+    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in COLUMNS}
+    findings: list[Finding] = []
+    for record, names in stored.runs:
+        for table, row in readers[record.recipe["kind"]]((record, names)):
+            rows[table].append(row)
+        findings += pair_findings(names["configuration"], record, ARMS)
+    tables = {name: pd.DataFrame(rows[name], columns=COLUMNS[name]) for name in COLUMNS}
+    return tables | {"oom_audit": findings_table(findings)}

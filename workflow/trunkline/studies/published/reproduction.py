@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trunkline.report.prose import Tables, count, if_there, table
+from trunkline.report.prose import Tables, count, if_there
 from trunkline.studies.horizon.analysis.sweep import sweep_tables
-from trunkline.studies.horizon.tables import by_line
+from trunkline.studies.horizon.columns import by_line
 from trunkline.studies.oom.statistics import by_configuration, configuration_labels, outcomes
 from trunkline.studies.oom.words import OUTCOME_WORDS
 from trunkline.studies.published.tables import published_finetune, published_tables
@@ -193,26 +193,3 @@ def reproduction_table(sections: Iterable[str], tables: Tables) -> pd.DataFrame:
         if section == "oom":
             rows += _pair_by_pair(published["oom_pairs"], tables)
     return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def reproduction_section(claims: pd.DataFrame) -> Iterator[str]:
-    yield "## Beside the published results"
-    by_value = claims[claims["comparable"] == BY_VALUE]
-    if len(by_value):
-        agree = int((by_value["verdict"] == "agrees").sum())
-        yield (
-            f"Of the {len(by_value):,} runs that have a published recipe, {agree:,} agree with the "
-            "published loss to within the noise between seeds."
-        )
-    if len(pairs := claims[claims["comparable"] == BY_OUTCOME]):
-        yield (
-            f"Of the {len(pairs)} pairs that have published settings, "
-            f"{int((pairs['verdict'] == 'agrees').sum())} end as the published pair did. The "
-            "engine here is not vLLM."
-        )
-    elif not len(by_value):
-        yield "No run has a published recipe, so only the direction of a claim can be compared."
-    shown = ["claim", "published", "ours", "verdict"]
-    if len(tested := claims[claims["comparable"] == BY_DIRECTION]):
-        yield table(shown, tested[shown].to_numpy().tolist())
-        yield "- A direction is the sign of an estimate, and no test."

@@ -5,10 +5,15 @@ import json
 import pandas as pd
 
 from trunkline.base import assets
+from trunkline.plan.kind import Stored
+from trunkline.report.findings import findings_table
 from trunkline.studies.finetune.measures import final_loss
+from trunkline.studies.horizon import columns as horizon
 from trunkline.studies.horizon import published_recipe
-from trunkline.studies.horizon import tables as horizon
+from trunkline.studies.horizon.analysis.winners import winners
+from trunkline.studies.horizon.audit import winner_findings
 from trunkline.studies.variants import tables as variants
+from trunkline.studies.variants.over_seeds import by_variant
 from trunkline.tables.csvfile import read_table
 
 ARMS = {"a": "nll", "b": "chunked_nll"}
@@ -26,6 +31,15 @@ def published_tables() -> dict[str, pd.DataFrame]:
     }
 
 
+def result_tables(stored: Stored) -> dict[str, pd.DataFrame]:
+    """The published tables, with those that a study's own would come with."""
+    tables = published_tables()
+    runs = tables["horizon_runs"]
+    tables["horizon_audit"] = findings_table(winner_findings(runs, winners(runs)))
+    tables["variants_summary"] = by_variant(tables["variants"])
+    return tables
+
+
 def published_finetune() -> pd.DataFrame:
     stats = json.loads((assets.PUBLISHED / "train_stats.json").read_text())
     losses = stats["loss_curve"]
@@ -33,7 +47,10 @@ def published_finetune() -> pd.DataFrame:
 
 
 def _variants() -> pd.DataFrame:
-    """Every verdict is `incomplete`: ours needs the first gradient, which was not published."""
+    """The published runs as a table of pairs.
+
+    Every verdict is `incomplete`: ours needs the first gradient, which was not published.
+    """
     runs = read_table(assets.PUBLISHED / "variant_runs.csv")
     parts = runs["name"].str.extract(RUN_NAME)
     runs = runs.assign(variant=parts["stem"] + parts["suffix"].fillna(""), loss=parts["loss"])

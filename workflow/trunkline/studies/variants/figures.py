@@ -10,13 +10,20 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from trunkline.report.prose import if_there
 from trunkline.report.style import BLUE, GREY, ORANGE, RED, figure, wrap
 from trunkline.stats.intervals import LEVEL
-from trunkline.studies.variants.words import by_variant, longest_words, notes, trouble
+from trunkline.studies.variants.over_seeds import by_variant
+from trunkline.studies.variants.words import longest_words, notes, trouble
+from trunkline.tables.folder import TableFolder
 
 RATIOS = {"peak_ratio": "Peak memory, b / a", "time_ratio": "Time per step, b / a"}
 GAPS = ["max_loss_gap", "median_loss_gap"]
 NOTE_WIDTH, NOTE_INCHES = 150, 0.11
+
+
+def variants_figure(tables: TableFolder, stem: Path) -> None:
+    draw_variants(tables("variants"), stem, if_there(tables, "variants_longest"))
 
 
 def draw_variants(table: pd.DataFrame, stem: Path, longest: pd.DataFrame | None = None) -> None:

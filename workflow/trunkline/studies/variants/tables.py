@@ -1,11 +1,14 @@
 """A variants study's tables: a row for each pair with its verdict, each step, and each search."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
+from trunkline.plan.kind import Stored
+from trunkline.report.findings import findings_table, pair_findings
+from trunkline.report.health import Finding
 from trunkline.store.steplog import SERIES
 from trunkline.store.store import Named, Record
 from trunkline.studies.finetune.measures import (
@@ -13,6 +16,7 @@ from trunkline.studies.finetune.measures import (
     step_rows,
     tokens_per_second,
 )
+from trunkline.studies.variants.over_seeds import by_variant
 from trunkline.studies.variants.verdict import (
     compare,
 )
@@ -83,18 +87,25 @@ def _longest_row(run: Named, arm: str) -> dict[str, Any]:
     }
 
 
-def variants_tables(runs: Iterable[Named]) -> dict[str, pd.DataFrame]:
+def variants_tables(stored: Stored) -> dict[str, pd.DataFrame]:
     pairs, steps, searches = [], [], []
-    for run in runs:
-        if run[0].recipe["kind"] == "longest":
+    findings: list[Finding] = []
+    for run in stored.runs:
+        record, names = run
+        if record.recipe["kind"] == "longest":
             searches += [_longest_row(run, arm) for arm in "ab"]
             continue
-        pairs.append(row := _pair_row(run))
+        row = _pair_row(run)
+        pairs.append(row)
+        findings += pair_findings(names["variant"], record, {"a": "a", "b": "b"})
         for arm in "ab":
             key = {"variant": row["variant"], "seed": row["seed"], "arm": arm}
-            steps += [key | step for step in step_rows(run[0].result[arm])]
+            steps += [key | step for step in step_rows(record.result[arm])]
+    table = pd.DataFrame(pairs, columns=COLUMNS)
     return {
-        "variants": pd.DataFrame(pairs, columns=COLUMNS),
+        "variants": table,
         "variants_steps": pd.DataFrame(steps, columns=STEP_COLUMNS),
+        "variants_summary": by_variant(table),
         "variants_longest": pd.DataFrame(searches, columns=LONGEST_COLUMNS),
+        "variants_audit": findings_table(findings),
     }

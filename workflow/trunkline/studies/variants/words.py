@@ -1,42 +1,17 @@
-"""A variant's pairs taken together over seeds, and the findings in sentences."""
+"""A variants study's findings in sentences."""
 
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from trunkline.report.prose import Tables, count, escape, number, table
-from trunkline.stats.intervals import LEVEL, mean_with_interval
+from trunkline.stats.intervals import LEVEL
+from trunkline.studies.finetune.words import rows_lost
+from trunkline.studies.variants.over_seeds import ENDS, RATIOS, by_variant
 
-RATIOS = ("peak_ratio", "time_ratio")
-PAIRED = (*RATIOS, "final_loss_gap")
-ENDS = ("", "_low", "_high")
 ENDINGS = {"oom": "out of memory"}
 LIMITS = {"memory": "", "up_to": " or more", "model": " (the model's limit)"}
-
-
-def by_variant(pairs: pd.DataFrame) -> pd.DataFrame:
-    """Intervals are over the seeds at which both arms finished, and for a ratio on its log."""
-    rows = []
-    for name, own in pairs.groupby("variant", sort=False):
-        finished = (own["status_a"] == "completed") & (own["status_b"] == "completed")
-        row: dict[str, Any] = {"variant": name, "pairs": len(own), "finished": int(finished.sum())}
-        for column in PAIRED:
-            values = own[column].astype(float).dropna()
-            if column in RATIOS:
-                found = list(np.exp(mean_with_interval(values[values > 0].map(np.log))))
-            else:
-                found = list(mean_with_interval(values))
-            row |= {column + end: value for end, value in zip(ENDS, found, strict=True)}
-        gaps = own["median_loss_gap"].astype(float).dropna()
-        row |= {
-            "max_loss_gap": own["max_loss_gap"].astype(float).max(),
-            "median_loss_gap": gaps.median(),
-            "verdict": min(own["verdict"], key=("differs", "incomplete", "agrees").index),
-        }
-        rows.append(row)
-    return pd.DataFrame(rows)
 
 
 def trouble(pair: dict[Any, Any]) -> list[str]:
@@ -80,13 +55,6 @@ def _rows_lost(pairs: pd.DataFrame) -> Iterator[str]:
                 found.setdefault(counts, {})[pair["variant"]] = None
     for counts, names in found.items():
         yield f"- {', '.join(map(escape, names))}: {rows_lost(*counts)}"
-
-
-def rows_lost(rows: float, cut: float, without_targets: float) -> str:
-    return (
-        f"{cut:,.0f} of {rows:,.0f} rows were cut at the length limit, and {without_targets:,.0f} "
-        "had no target and were left out."
-    )
 
 
 def variants_section(tables: Tables) -> Iterator[str]:

@@ -11,7 +11,7 @@ import pandas as pd
 from trunkline.stats.intervals import mean_with_interval
 from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
 from trunkline.studies.horizon.analysis.winners import mean_losses, winning_runs
-from trunkline.studies.horizon.tables import matching, tuned_columns
+from trunkline.studies.horizon.columns import matching, tuned_columns
 
 COLUMNS = [
     *("a", "b", "horizon", "tokens_a", "tokens_b", "seeds", "gap", "gap_low", "gap_high"),

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from trunkline.studies.horizon.tables import compared_columns, tuned_columns
+from trunkline.studies.horizon.columns import compared_columns, tuned_columns
 
 SPELT = {
     "\\": "textbackslash",

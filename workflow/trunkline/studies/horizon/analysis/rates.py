@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from trunkline.stats.intervals import t_quantile
-from trunkline.studies.horizon.tables import matching
+from trunkline.studies.horizon.columns import matching
 
 COLUMNS = ["lr_exponent", "lr_exponent_low", "lr_exponent_high", "lr_optima"]
 

@@ -9,7 +9,7 @@ import pandas as pd
 from trunkline.stats.fit import PARAMETERS, fit_if_possible
 from trunkline.studies.horizon.analysis import rates
 from trunkline.studies.horizon.analysis.winners import winning_runs
-from trunkline.studies.horizon.tables import (
+from trunkline.studies.horizon.columns import (
     Names,
     by_line,
     compared_columns,

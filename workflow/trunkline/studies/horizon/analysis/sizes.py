@@ -16,7 +16,7 @@ from trunkline.stats.joint import (
     Objective,
     shortfall,
 )
-from trunkline.studies.horizon.tables import Names, by_line, leading, line_label
+from trunkline.studies.horizon.columns import Names, by_line, leading, line_label
 
 COLUMNS = [
     *("E", "A", "alpha", "alpha_low", "alpha_high", "B", "beta", "beta_low", "beta_high"),

@@ -3,15 +3,28 @@
 import pandas as pd
 
 from trunkline.studies.horizon.analysis.comparison import comparison_table
+from trunkline.studies.horizon.analysis.latex import winners_table
 from trunkline.studies.horizon.analysis.scaling import fit_table
 from trunkline.studies.horizon.analysis.sizes import sizes_table
 from trunkline.studies.horizon.analysis.winners import winners
+from trunkline.tables.folder import TableFolder
 
 
 def sweep_tables(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """A sweep's winners, their fits, and the comparison of its lines."""
+    best = winners(runs)
     return {
-        "horizon_best": (best := winners(runs)),
+        "horizon_best": best,
         "horizon_fit": fit_table(runs, best),
         "horizon_joint_fit": sizes_table(best),
         "horizon_comparison": comparison_table(runs, best),
     }
+
+
+def analyse(tables: TableFolder) -> dict[str, pd.DataFrame | str]:
+    """The same from a folder's table of runs, with the winners in LaTeX too."""
+    runs = tables("horizon_runs")
+    made = sweep_tables(runs)
+    if "partial" in runs:
+        made = {name: table.assign(partial=runs["partial"].iloc[0]) for name, table in made.items()}
+    return {**made, "tables/horizon_best.tex": winners_table(made["horizon_best"])}

@@ -13,7 +13,7 @@ from trunkline.studies.horizon.analysis.rates import lr_optimum, lr_trend
 from trunkline.studies.horizon.analysis.scaling import Scaling
 from trunkline.studies.horizon.analysis.sizes import Sizes
 from trunkline.studies.horizon.analysis.winners import tuning_runs, winning_config
-from trunkline.studies.horizon.tables import matching
+from trunkline.studies.horizon.columns import matching
 from trunkline.tables.recorded import Recorded
 
 POINT = ["params", "tokens"]

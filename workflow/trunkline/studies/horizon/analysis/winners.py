@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from trunkline.studies.horizon.analysis.rates import lr_optimum
-from trunkline.studies.horizon.tables import (
+from trunkline.studies.horizon.columns import (
     by_line,
     compared_columns,
     leading,

@@ -1,0 +1,63 @@
+"""The columns of a sweep's tables, and ways to pick lines and configurations by them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from trunkline.spec.functions import OPTION
+from trunkline.spec.settings import SETTING_COLUMNS
+
+COLUMNS = [
+    *("identity", "method", "horizon", "lr", "beta1", "beta2", "seed"),
+    *("tokens", "start_tokens", "status", "loss"),
+]
+
+
+COMPARED = ("method", "model", "optimizer")
+
+
+Names = dict[str, str]
+
+
+def compared_columns(table: pd.DataFrame) -> list[str]:
+    return [name for name in COMPARED if name in table]
+
+
+def tuned_columns(table: pd.DataFrame) -> list[str]:
+    options = sorted(name for name in table.columns if name.startswith(OPTION))
+    return [name for name in SETTING_COLUMNS.values() if name in table] + options
+
+
+def varied_columns(runs: pd.DataFrame) -> list[str]:
+    """The settings other than the lr that tell the runs of one line apart."""
+    lines = runs.groupby(compared_columns(runs))
+    return [name for name in tuned_columns(runs)[1:] if (lines[name].nunique() > 1).any()]
+
+
+def settings_label(run: Mapping[Any, Any], names: Iterable[str]) -> str:
+    """A run's values of these settings in words, without options that only other lines have."""
+    given = (name for name in names if pd.notna(run[name]) and run[name] != "")
+    return ", ".join(f"{name} {run[name]}" for name in given)
+
+
+def by_line(table: pd.DataFrame) -> Iterator[tuple[Names, pd.DataFrame]]:
+    """Each line's names and rows, in the study's order."""
+    columns = compared_columns(table)
+    for values, rows in table.groupby(columns, sort=False):
+        yield dict(zip(columns, map(str, values), strict=True)), rows
+
+
+def matching(table: pd.DataFrame, values: dict[str, Any]) -> pd.DataFrame:
+    """The rows that have all of these values."""
+    return table[(table[list(values)] == pd.Series(values, dtype=object)).all(axis=1)]
+
+
+def line_label(names: Names) -> str:
+    return ", ".join(names.values())
+
+
+def leading(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> pd.DataFrame:
+    """A table that starts with these columns, followed by any others that its rows have."""
+    others = (name for row in rows for name in row)
+    return pd.DataFrame(rows, columns=list(dict.fromkeys([*columns, *others])))
