@@ -1,10 +1,13 @@
 """What a job will need: from the rates measured on this store, or else from a rough guess."""
 
 import functools
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trunkline.plan.section import Run, Section
+from trunkline.plan.utilization import flops_per_token
 from trunkline.spec.jobs import BYTES_PER_TOKEN, ArmsJob, DataJob, FinetuneJob, PairJob, PretrainJob
 from trunkline.spec.methods import Method
 from trunkline.spec.parts import PretrainModel
@@ -22,7 +25,7 @@ from trunkline.store.prepared import prepared_meta
 from trunkline.store.rates import known_rate
 from trunkline.store.store import Store
 
-OwnArm = FinetuneRecipe | GrpoRecipe
+TrainedArm = FinetuneRecipe | GrpoRecipe
 MB = 2**20
 TIME_OUTS = "that of the commands' time-outs"
 GUESS = "a guess from the model's size"
@@ -34,6 +37,10 @@ FLOPS = {
     ("cuda", "fp32"): 1e13,
     ("cuda", "bf16"): 5e13,
 }
+# A processor with one of these instructions is faster in bf16 than in fp32. Any other emulates it.
+BF16_INSTRUCTIONS = re.compile(r"\b(avx512_bf16|amx_bf16|bf16)\b")
+NATIVE_BF16_FLOPS = 1.5e10
+CPU_INFO = Path("/proc/cpuinfo")
 SHORTEST_STEP_SECONDS = 0.005
 ARM_START_SECONDS = 15
 COMMAND_HOST_MB = 64_000
@@ -65,8 +72,7 @@ def estimate(store: Store, run: Run, section: Section) -> Estimate:
         seconds = run.tokens_to_train / measured["tokens_per_second"]
         seconds += measured["evaluation_seconds"]
         return Estimate(seconds, max(memory, 1.3 * measured["memory_mb"]), measured["source"])
-    shape = _shape(recipe)
-    per_token = 6 * recipe.parameters + 12 * shape.layers * shape.width * shape.context
+    per_token = flops_per_token(recipe.parameters, _shape(recipe))
     speed = _flops(recipe, job.threads) * recipe.world_size / per_token
     speed = min(speed, recipe.batch_tokens / SHORTEST_STEP_SECONDS)
     # Evaluation has no backward pass, which is two thirds of the work.
@@ -76,7 +82,7 @@ def estimate(store: Store, run: Run, section: Section) -> Estimate:
 
 
 def _shape(recipe: PretrainRecipe) -> PretrainModel:
-    """For a user's own model, that of a usual decoder with as many parameters."""
+    """The model's shape. For a user's model, that of a usual decoder with as many parameters."""
     if isinstance(recipe.model, PretrainModel):
         return recipe.model
     width = round((recipe.parameters * 8) ** (1 / 3))
@@ -84,16 +90,28 @@ def _shape(recipe: PretrainRecipe) -> PretrainModel:
     return PretrainModel.model_construct(None, context=recipe.model.context, **sizes)
 
 
-def _flops(recipe: PretrainRecipe | OwnArm, threads: int) -> float:
-    return FLOPS[recipe.device, recipe.precision] * (threads if recipe.device == "cpu" else 1)
+@functools.cache
+def _cpu_has_bf16() -> bool:
+    return CPU_INFO.exists() and bool(BF16_INSTRUCTIONS.search(CPU_INFO.read_text()))
+
+
+def _flops(recipe: PretrainRecipe | TrainedArm, threads: int) -> float:
+    """The FLOP/s of one rank."""
+    if recipe.device == "cuda":
+        return FLOPS["cuda", recipe.precision]
+    if recipe.precision == "bf16" and _cpu_has_bf16():
+        return threads * NATIVE_BF16_FLOPS
+    return threads * FLOPS["cpu", recipe.precision]
 
 
 def _validation_tokens(store: Store, data: DataJob) -> float:
     if data.token_files:
         return sum(file.count for file in data.token_files["validation"])
-    if meta := _prepared(store, data.recipe.identity):
+    meta = _prepared(store, data.recipe.identity)
+    if meta:
         return float(meta["validation_tokens"])
-    if isinstance(corpus := data.recipe.corpus, Corpus):
+    corpus = data.recipe.corpus
+    if isinstance(corpus, Corpus):
         size = sum(file.text_bytes for file in data.files)
         return size / BYTES_PER_TOKEN * corpus.validation_fraction
     return data.bytes / BYTES_PER_TOKEN * UNKNOWN_VALIDATION_SHARE
@@ -115,7 +133,7 @@ def _pretrain_memory_mb(recipe: PretrainRecipe) -> float:
     return RUNTIME_MB[recipe.device] + needed / MB
 
 
-def _sizes(store: Store, job: ArmsJob, arm: OwnArm) -> dict[str, Any]:
+def _sizes(store: Store, job: ArmsJob, arm: TrainedArm) -> dict[str, Any]:
     if isinstance(arm.model, Pretrained):
         known = job.sizes.get(arm.model.identity) or known_rate(store, arm.model.identity)
         return UNKNOWN_MODEL | known
@@ -126,8 +144,8 @@ def _sizes(store: Store, job: ArmsJob, arm: OwnArm) -> dict[str, Any]:
     return arm.model.plain() | {"parameters": parameters, "vocab_size": vocab_size}
 
 
-def _arm_memory_mb(arm: OwnArm, sizes: dict[str, Any], highest_cap: int) -> float:
-    """Host memory, for each rank."""
+def _arm_memory_mb(arm: TrainedArm, sizes: dict[str, Any], highest_cap: int) -> float:
+    """The host memory that each rank of an arm needs."""
     if arm.device == "cuda":
         # One rank reads the model, and each writes its state a gigabyte at a time.
         needed = 4 * sizes["parameters"] / arm.world_size + 3 * 2**30
@@ -156,8 +174,8 @@ def _arms(
             assert isinstance(job, PairJob)
             seconds, guess = seconds + trials * job.commands[name].timeout_seconds, TIME_OUTS
             # On a GPU, nothing is known of what it keeps on the host.
-            own = max(arm.cap_mib or 0, highest_cap) if arm.device == "cpu" else COMMAND_HOST_MB
-            memory = max(memory, RUNTIME_MB[arm.device] + own)
+            held = max(arm.cap_mib or 0, highest_cap) if arm.device == "cpu" else COMMAND_HOST_MB
+            memory = max(memory, RUNTIME_MB[arm.device] + held)
             continue
         sizes = _sizes(store, job, arm)
         guess = BLIND_GUESS if sizes == UNKNOWN_MODEL else guess
@@ -180,14 +198,15 @@ def disk_bytes(store: Store, section: Section) -> int:
             prepared = meta["train_tokens"] if meta else 0
             total += 2 * max(0, data.bytes // BYTES_PER_TOKEN - prepared)
     for run, count in section.to_pay:
-        if isinstance(job := run.job, PretrainJob):
+        job = run.job
+        if isinstance(job, PretrainJob):
             # While pruning goes on, a trunk's first run pays for the one fork that will be left.
             first = not section.decided and run.tokens_to_train == run.tokens_from_scratch
             recipe, ends = job.recipe, job.ends_chain or first
             kept = {"forks": True, "last": ends, "none": False}[job.keep.states]
             history = 8 * recipe.rates.steps
-            state = (12 * _copies(recipe) + history) * (kept and recipe.rates.fork > 0)
-            weights = 4 * recipe.parameters * (job.keep.weights != "none")
+            state = 12 * _copies(recipe) + history if kept and recipe.rates.fork > 0 else 0
+            weights = 0 if job.keep.weights == "none" else 4 * recipe.parameters
             total += count * (history + state + weights)
         elif isinstance(job, FinetuneJob) and job.keep.weights != "none":
             total += 4 * _sizes(store, job, job.recipe)["parameters"]

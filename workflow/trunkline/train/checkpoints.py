@@ -77,7 +77,8 @@ class Checkpoints:
         `diverged` is asked only when a save is due, since its answer makes a GPU wait.
         """
         overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
-        stop, overdue = self.ranks.gathered([time_is_up(), overdue]).any(0).tolist()
+        votes = self.ranks.gathered([time_is_up(), overdue])
+        stop, overdue = map(bool, votes.sum(0))
         due = stop or overdue or step == self.states.fork
         if due and step > self.saved_step and not (diverged and diverged()):
             self.save(step, write)

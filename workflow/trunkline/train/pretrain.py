@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trunkline.base.errors import InputError
 from trunkline.base.progress import Progress, say
 from trunkline.data.stream import windows
+from trunkline.plan.utilization import mfu
 from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.methods import Method
 from trunkline.spec.parts import PretrainModel
@@ -212,7 +213,11 @@ class Pretraining(SweepRun):
 
     def measured(self, steps_per_second: float, evaluation_seconds: float, by: str) -> None:
         """Save the speed that a run or a pilot has measured here."""
-        source = f"measured by {by} on {platform.node()} ({device_name(self.device)})"
+        name = device_name(self.device)
+        source = f"measured by {by} on {platform.node()} ({name})"
+        share = mfu(self.recipe, steps_per_second * self.recipe.batch_tokens, name)
+        if share:
+            source += f", at {share:.0%} of the card's peak"
         self.save_rate(steps_per_second, evaluation_seconds, host_peak_mb(), source)
 
 
