@@ -20,7 +20,8 @@ ON_NODE := env PYTHONPATH="$(CURDIR)/workflow:$(CURDIR)/$(KIT)/site" HF_HUB_OFFL
 	timeout 8m $(PYTHON)
 GPU_TESTS := OMP_NUM_THREADS=1 $(ON_NODE) -m pytest --confcutdir tests/gpu tests/gpu tests/train/test_loss.py
 
-.PHONY: run setup test test-all lint docs bench bench-gpu bench-all gpu-kit gpu-check gpu-tests gpu-benchmarks
+.PHONY: run setup test test-all lint docs bench bench-gpu bench-all gpu-kit gpu-check
+.PHONY: gpu-tests gpu-tests-alone gpu-benchmarks
 
 # Extra flags go to Snakemake: make ARGS="--configfile config/tiny.yaml"
 run: setup
@@ -60,10 +61,12 @@ gpu-kit:
 
 # On that node. The benchmarks run even if a test has failed.
 gpu-check:
-	$(MAKE) --keep-going --jobs 1 gpu-tests gpu-benchmarks
+	$(MAKE) --keep-going --jobs 1 gpu-tests gpu-tests-alone gpu-benchmarks
 
 gpu-tests: $(KIT)/site
 	$(GPU_TESTS) -m "not whole_card" --numprocesses auto --maxprocesses 8 --junitxml "$(GPU_RESULTS)/tests.xml"
+
+gpu-tests-alone: $(KIT)/site
 	$(GPU_TESTS) tests/train/test_parallel.py -m whole_card --junitxml "$(GPU_RESULTS)/whole-card.xml"
 
 gpu-benchmarks: $(KIT)/site

@@ -12,7 +12,7 @@ from trunkline.trial.launcher import PINNED_ALLOCATOR
 
 # Where there is none, the GPU's groups are rehearsed on the CPU at a small size.
 GPU = "cuda" if torch.cuda.is_available() else "rehearsal"
-ON_THE_GPU = torch.cuda.get_device_name() if GPU == "cuda" else "a rehearsal without a GPU"
+ON_THE_GPU = torch.cuda.get_device_name() if GPU == "cuda" else "no GPU"
 PUBLISHED_TOKENS_IN_A_TURN = 10 * 131_072
 PUBLISHED_FLOPS_FOR_A_TOKEN = 6 * 20_403_520 + 12 * 8 * 320 * 1024
 
@@ -27,7 +27,12 @@ def _measured(
 def _measured_on_gpu(script: str, arguments: dict[str, str], ratios: list[Ratio]) -> list[Result]:
     """A GPU is steady and its time is dear, so rounds go on for half a minute at most."""
     with Contenders(script, arguments) as contenders:
-        return measure(contenders.round, ratios, patience=30 if GPU == "cuda" else 0)
+        if GPU == "cuda":
+            return measure(contenders.round, ratios, patience=30)
+        figures = contenders.round()
+    assert all(ratio.top in figures for ratio in ratios)
+    print(f"There is no GPU, so {script} was only rehearsed, and gives no figures.")
+    return []
 
 
 def pretraining() -> list[Result]:

@@ -54,7 +54,7 @@ class PretendedCard:
 
 def run_in_this_process(launcher, spawn, folder):
     from trunkline.trial import arm
-    from trunkline.trial.launcher import read_trial
+    from trunkline.trial.folder import read_trial
 
     arm.run_rank(read_trial(folder), folder, 0, 0)
 

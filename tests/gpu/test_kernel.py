@@ -89,7 +89,7 @@ class TestValues:
 @pytest.mark.skipif(HAS_GPU or INTERPRETED, reason="the kernel itself runs")
 def test_the_values_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestValues"]
-    command += ["-p", "no:cacheprovider"]
+    command += ["-p", "no:cacheprovider", "--confcutdir", Path(__file__).parent]
     variables = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert re.search(r"^18 passed(, \d+ warnings?)? in", done.stdout, re.MULTILINE), done.stdout

@@ -11,7 +11,7 @@ from trunkline.base.processes import child_process, silence
 from trunkline.base.startup import large_imports
 from trunkline.spec.recipes import ArmRecipe, CommandRecipe, FinetuneRecipe, GrpoRecipe
 from trunkline.store.entries import write_json
-from trunkline.trial.launcher import RESULT, Trial, read_trial
+from trunkline.trial.folder import RESULT, Trial, read_trial
 
 
 def _sharded(recipe: ArmRecipe) -> bool:

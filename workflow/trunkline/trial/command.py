@@ -25,7 +25,8 @@ from trunkline.spec.recipes import CommandRecipe
 from trunkline.store.entries import write_json
 from trunkline.store.provenance import cpu_name
 from trunkline.trial.failures import Diagnosis, Ending, plain
-from trunkline.trial.launcher import PINNED_ALLOCATOR, RESULT, read_trial
+from trunkline.trial.folder import RESULT, read_trial
+from trunkline.trial.launcher import PINNED_ALLOCATOR
 from trunkline.trial.outside_memory import GpuMemory, TreeMemory
 from trunkline.trial.phases import Phases
 from trunkline.trial.tail import Tail

@@ -17,15 +17,14 @@ from trunkline.base.processes import PARENT_VARIABLE, failure, module_command
 from trunkline.base.spawn import Spawn
 from trunkline.data.fetch import fetch
 from trunkline.inputs.interpreters import versions_in
-from trunkline.spec.base import Spec
 from trunkline.spec.jobs import ArmsJob, FetchJob, FinetuneJob, PairJob
 from trunkline.spec.recipes import ArmRecipe
 from trunkline.store import steplog
 from trunkline.store.provenance import check_versions, versions
+from trunkline.trial.folder import RESULT, Trial, write_trial
 from trunkline.trial.host import Host
 from trunkline.trial.live import following
 
-TRIAL, RESULT = "trial.json", "result.json"
 # Freed blocks go back to the system at once. Otherwise what malloc happens to keep decides the
 # peak, and one cap gives both outcomes.
 PINNED_ALLOCATOR = {
@@ -33,19 +32,6 @@ PINNED_ALLOCATOR = {
     "MALLOC_ARENA_MAX": "1",
     "MKL_DISABLE_FAST_MM": "1",
 }
-
-
-class Trial(Spec):
-    """What a trial's processes are told to do."""
-
-    job: PairJob | FinetuneJob
-    arm: str
-    # The arm's own, or a search's change of it.
-    recipe: ArmRecipe
-
-
-def read_trial(folder: Path) -> Trial:
-    return Trial.model_validate_json((folder / TRIAL).read_bytes())
 
 
 def check_libraries(job: ArmsJob, planned: dict[str, str]) -> None:
@@ -108,7 +94,7 @@ class Launcher:
         """Run one trial for its result. Running out of memory is one; other failures are raised."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         trial = Trial(job=self.job, arm=arm, recipe=recipe or self.job.arms[arm])
-        (folder / TRIAL).write_text(trial.model_dump_json(), encoding="utf-8")
+        write_trial(folder, trial)
         try:
             if trial.recipe.kind == "command":
                 self._watch(arm, folder)
