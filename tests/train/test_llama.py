@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.peers import as_transformers, sharpened
-from trunkline.spec.parts import Optimizer, Shape
+from trunkline.spec.parts import OptimizerSettings, Shape
 from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer
 from trunkline.train.loss import plain_nll
@@ -39,7 +39,7 @@ def test_the_published_size_has_the_published_parameters_and_init():
 def test_the_loop_matches_a_plain_one_with_torchs_adamw():
     ours = sharpened(Llama(SMALL, 50).initialize(0))
     theirs = copy.deepcopy(ours)
-    settings = Optimizer(lr=0.01, beta1=0.8, beta2=0.95, weight_decay=0.3, clip=0.5)
+    settings = OptimizerSettings(lr=0.01, beta1=0.8, beta2=0.95, weight_decay=0.3, clip=0.5)
     groups = [
         {"params": [w for w in theirs.parameters() if w.dim() == 2], "weight_decay": 0.3},
         {"params": [w for w in theirs.parameters() if w.dim() == 1], "weight_decay": 0.0},

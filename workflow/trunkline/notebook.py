@@ -30,7 +30,8 @@ class Results(Mapping[str, pd.DataFrame]):
         return len(list(iter(self)))
 
     def __getitem__(self, name: str) -> pd.DataFrame:
-        if not (path := self.folder / "tables" / f"{name}.csv").is_file():
+        path = self.folder / "tables" / f"{name}.csv"
+        if not path.is_file():
             raise KeyError(unknown_key(name, self))
         return read_table(path)
 
@@ -45,7 +46,7 @@ class Results(Mapping[str, pd.DataFrame]):
 
     @functools.cached_property
     def joint_fits(self) -> dict[str, Sizes]:
-        """The same over sizes, where a sweep has several models."""
+        """The fit over sizes and tokens of each line that has several models."""
         return {line.label: line for line in sizes(self["horizon_best"]) if line.fit}
 
     @property

@@ -41,7 +41,7 @@ class Request:
         self._samples = Samples(train, self.recipe["context"], self.recipe["seed"])
 
     def lr(self, step: int) -> float:
-        """Steps count from 1."""
+        """The learning rate of a step. Steps count from 1."""
         return float(self.recipe["lr"] * self._given["lr_factors"][step - 1])
 
     def batch(self, step: int) -> NDArray[np.int64]:
@@ -65,11 +65,12 @@ class Request:
     @contextmanager
     def saving(self, step: int) -> Iterator[Path]:
         """A folder to fill with all that is needed to go on after this step."""
-        (folder := Path(self._given["states"], f"unfinished-{step}")).mkdir()
+        folder = Path(self._given["states"], f"unfinished-{step}")
+        folder.mkdir()
         yield folder
         folder.rename(folder.with_name(str(step)))
 
     def finish(self, loss: float) -> None:
-        """With the mean cross-entropy on `validation`, in nats."""
+        """Hand in the run's result: the mean cross-entropy on `validation`, in nats."""
         result = {"loss": float(loss) if math.isfinite(loss) else None}
         Path(self._given["result"]).write_text(json.dumps(result))

@@ -27,7 +27,8 @@ def export(
 ) -> None:
     """Write a sweep's run or a fine-tune as a model and tokenizer that Transformers loads."""
     store = Store(chosen_study(configfile, config)[0].store_path)
-    if not (found := only_match(identity, store.identities())):
+    found = only_match(identity, store.identities())
+    if not found:
         raise InputError(
             f'no run "{identity}" in {store.root}. `trunkline plan --runs` lists them.'
         )

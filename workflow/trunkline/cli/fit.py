@@ -12,13 +12,12 @@ from trunkline.base.errors import InputError
 from trunkline.cli import columns
 from trunkline.cli.options import AsJson, print_json, writing_figure
 
-KEYS = ("E", "A", "alpha", "alpha_low", "alpha_high", "holdout_error")
-
 
 def _amount(text: str) -> float:
     from trunkline.base.numerals import parse_number
 
-    if not 1 <= (value := parse_number(text) or 0) < math.inf:
+    value = parse_number(text) or 0
+    if not 1 <= value < math.inf:
         raise typer.BadParameter(f'expected an amount such as 4e10 or 40B, not "{text}"')
     return value
 
@@ -52,32 +51,30 @@ def fit(
 ) -> None:
     """Fit loss against tokens, and against model size where the table has several."""
     from trunkline.studies.horizon.analysis.sizes import Sizes
-    from trunkline.studies.horizon.analysis.table_fits import matches, table_fits
+    from trunkline.studies.horizon.analysis.table_fits import fit_row, matches, table_fits
     from trunkline.tables.recorded import Choice, recorded_runs
 
     choice = Choice(tokens, loss, params, seed, group or (), tuned or ())
     recorded = recorded_runs(columns.chosen_rows(table, where), choice)
-    lines = list(table_fits(recorded, shared_exponent, objective))
-    over_sizes = [line for line, _ in lines if isinstance(line, Sizes)]
+    group_fits = list(table_fits(recorded, shared_exponent, objective))
+    lines = [found.line for found in group_fits]
+    over_sizes = [line for line in lines if isinstance(line, Sizes)]
     if over_sizes and bool(at_tokens) != bool(at_params):
         raise InputError(f"{table}: it has several sizes, so give both --at-tokens and --at-params")
-    if not over_sizes and (at_params or at_flops or shared_exponent):
-        flag = "--at-params" if at_params else "--at-flops" if at_flops else "--shared-exponent"
-        raise InputError(f"{table}: {flag} needs runs of several sizes, in the column of --params")
-    fits = []
-    for line, more in lines:
-        joint = isinstance(line, Sizes)
-        row = {"group": line.label} | dict.fromkeys([*KEYS, *("B", "beta") * joint])
-        row |= line.row(at_flops) if isinstance(line, Sizes) else line.row()
-        row["note"] = "; ".join(filter(None, [row["note"], *more.pop("notes")]))
-        row |= more
-        if line.fit and at_tokens:
-            at = (at_params, at_tokens) if joint else (at_tokens,)
-            row["prediction"] = line.prediction(*at)
-        fits.append(row)
+    flags_over_sizes = {
+        "--at-params": at_params,
+        "--at-flops": at_flops,
+        "--shared-exponent": shared_exponent,
+    }
+    for flag, given in flags_over_sizes.items():
+        if given and not over_sizes:
+            raise InputError(
+                f"{table}: {flag} needs runs of several sizes, in the column of --params"
+            )
+    fits = [fit_row(found, at_tokens, at_params, at_flops) for found in group_fits]
     if figure:
-        _draw([line for line, _ in lines], over_sizes, at_tokens, figure)
-    matched = list(matches([line for line, _ in lines if not isinstance(line, Sizes)]))
+        _draw(lines, over_sizes, at_tokens, figure)
+    matched = list(matches([line for line in lines if not isinstance(line, Sizes)]))
     if as_json:
         read = recorded.used | {"group": recorded.groups}
         print_json({"fits": fits, "matches": matched, "columns": read})
@@ -102,10 +99,9 @@ def _print_matches(matched: list[dict[str, Any]]) -> None:
     for (a, b), rows in itertools.groupby(known, lambda row: (row["a"], row["b"])):
         print(f"\nFor the loss that {a} has at a budget, {b} needs:")
         for row in rows:
-            ratio, note = row["tokens_to_match"] / row["tokens"], row["note"]
-            print(
-                f"  at {row['tokens']:.3g} tokens, {ratio:.2f} times as many{note and f' ({note})'}"
-            )
+            ratio = row["tokens_to_match"] / row["tokens"]
+            note = f" ({row['note']})" if row["note"] else ""
+            print(f"  at {row['tokens']:.3g} tokens, {ratio:.2f} times as many{note}")
 
 
 def _print_fits(fits: list[dict[str, Any]], used: dict[str, str], tuned: list[str]) -> None:
@@ -114,10 +110,12 @@ def _print_fits(fits: list[dict[str, Any]], used: dict[str, str], tuned: list[st
     read = ", ".join(
         f'{name} from "{column}"' for name, column in used.items() if name not in tuned
     )
-    print(f"Read {read}." + f" Took the best of {', '.join(used[n] for n in tuned)}." * bool(tuned))
+    took = f" Took the best of {', '.join(used[name] for name in tuned)}." if tuned else ""
+    print(f"Read {read}.{took}")
     for row in fits:
         sentences = list(fit_sentences(row["group"], row))
-        if at := row.get("prediction"):
+        at = row.get("prediction")
+        if at:
             size = f" and {at['params']:.3g} parameters" if "params" in at else ""
             value = f"{at['loss']:.4f}{interval(at, 'loss', '.4f')}"
             sentences.append(f"At {at['tokens']:.3g} tokens{size} it predicts {value}.")

@@ -1,6 +1,7 @@
 """`trunkline init` and `schema`."""
 
 import json
+import posixpath
 import re
 import shlex
 from pathlib import Path
@@ -29,19 +30,26 @@ SCHEMA = "config/study.schema.json"
 
 
 def _files() -> dict[str, bytes]:
+    """The content of each file of a new project, by its path."""
     from trunkline.studies.schema import study_schema
 
     patterns = ("config/*.yaml", "config/examples/*.*", "profiles/*/*.*")
     paths = sorted(path for pattern in patterns for path in assets.ROOT.glob(pattern))
     files = {path.relative_to(assets.ROOT).as_posix(): path.read_bytes() for path in paths}
-    for name in [name for name in files if name.startswith("config/") and name.endswith(".yaml")]:
-        schema = "../" * (name.count("/") - 1) + Path(SCHEMA).name
-        files[name] = f"# yaml-language-server: $schema={schema}\n".encode() + files[name]
-    keys = (assets.ROOT / "config/README.md").read_text(encoding="utf-8")
-    # The manual's other pages stay with the source, so links to them become plain words.
-    own = {"config/README.md": re.sub(r"\[([^\]]+)\]\(\.\./[^)]+\)", r"\1", keys)}
-    own |= {"Snakefile": SNAKEFILE, ".gitignore": IGNORED, SCHEMA: json.dumps(study_schema())}
-    return files | {name: text.encode() for name, text in own.items()}
+    for name, content in files.items():
+        if name.startswith("config/") and name.endswith(".yaml"):
+            # This line tells an editor where the schema is.
+            schema = posixpath.relpath(SCHEMA, posixpath.dirname(name))
+            files[name] = f"# yaml-language-server: $schema={schema}\n".encode() + content
+    reference = (assets.ROOT / "config/README.md").read_text(encoding="utf-8")
+    texts = {
+        # The manual's other pages stay with the source, so links to them become plain words.
+        "config/README.md": re.sub(r"\[([^\]]+)\]\(\.\./[^)]+\)", r"\1", reference),
+        "Snakefile": SNAKEFILE,
+        ".gitignore": IGNORED,
+        SCHEMA: json.dumps(study_schema()),
+    }
+    return files | {name: text.encode() for name, text in texts.items()}
 
 
 def init(

@@ -81,12 +81,14 @@ def plot(
     with writing_figure("--output", output):
         runs = read_logs(logs)
         known = list(dict.fromkeys(name for run in runs for name in run.metrics))
-        for name in (name for name in metric or () if name not in known):
-            raise InputError(f"--metric: {unknown_key(name, known)}")
+        unknown = [name for name in metric or () if name not in known]
+        if unknown:
+            raise InputError(f"--metric: {unknown_key(unknown[0], known)}")
         # A sweep's rows are single points, which only tokens set apart.
         tokens = tokens or all(run.settings and "tokens" in run.metrics for run in runs)
         curves = drawn_curves(runs, metric or (), tokens, smooth)
-        if not (drawn := curves["run"].unique().tolist()):
+        drawn = curves["run"].unique().tolist()
+        if not drawn:
             lacking = "running count of tokens" if tokens else "loss. Name a --metric"
             raise InputError(f"{logs[0]}: no run has a {lacking}. It has: {', '.join(known[:30])}.")
         if len(drawn) < len(runs):

@@ -35,6 +35,7 @@ def chosen_study(configfiles: list[Path] | None, overrides: list[str] | None) ->
 
 
 def only_match(prefix: str, identities: list[str]) -> str | None:
+    """The identity that starts with `prefix`, if any. Several are an error."""
     found = [identity for identity in identities if identity.startswith(prefix.lower())]
     if len(found) > 1 or not prefix:
         raise InputError(f'"{prefix}" is the start of {len(found)} identities. Give more of it.')
@@ -43,6 +44,7 @@ def only_match(prefix: str, identities: list[str]) -> str | None:
 
 @contextmanager
 def writing_figure(flag: str, path: Path) -> Iterator[None]:
+    """Check a figure's path, and name the flag if it cannot be written."""
     if path.suffix.lower() not in (".pdf", ".png"):
         raise InputError(f"{flag}: {path} must end in .pdf or .png")
     try:
@@ -58,7 +60,7 @@ def size(count: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -26,10 +26,12 @@ LONGEST_LIST_SHOWN = 6
 def _find(prefix: str, study: Study, origin: str) -> dict[str, Any]:
     """A stored run, or else one that the study plans."""
     store = Store(study.store_path)
-    if identity := only_match(prefix, store.identities()):
+    identity = only_match(prefix, store.identities())
+    if identity:
         return {**vars(store.read(identity)), "path": str(store.run_path(identity))}
     planned = {run.identity: run.job.recipe for run in make_plan(study, origin).runs}
-    if identity := only_match(prefix, list(planned)):
+    identity = only_match(prefix, list(planned))
+    if identity:
         return {"identity": identity, "recipe": planned[identity].plain(), "result": None}
     raise InputError(
         f'no run "{prefix}" in {store.root} or in {origin}. `trunkline plan --runs` lists them.'

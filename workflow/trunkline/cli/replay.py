@@ -1,12 +1,15 @@
 """`trunkline replay`."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from trunkline.cli import columns
 from trunkline.cli.options import AsJson, print_json
+
+if TYPE_CHECKING:
+    from trunkline.studies.horizon.search.replay import ReplayReport
 
 
 def replay(
@@ -39,7 +42,7 @@ def replay(
         _print_report(prune, found)
 
 
-def _print_report(policy: str, found: dict[str, Any]) -> None:
+def _print_report(policy: str, found: "ReplayReport") -> None:
     for stage in found["horizons"]:
         pick = "no winner"
         if stage["winner"]:

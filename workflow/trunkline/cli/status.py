@@ -1,7 +1,7 @@
 """`trunkline status`."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, TypedDict
 
 import typer
 
@@ -13,45 +13,90 @@ from trunkline.store.attempts import attempts
 from trunkline.store.store import Store
 from trunkline.studies.planner import make_plan
 
-STATES = ("done", "running", "failed", "waiting")
+# A job in one of these states gets a line of its own.
+SHOWN = ("running", "failed")
 # A job's state, from that of its last attempt.
 FROM_ATTEMPT = {"running": "running", "failed": "failed", "killed": "failed"}
 
 
-def _job_status(store: Store, job: Job, done: bool) -> dict[str, Any]:
+class JobStatus(TypedDict):
+    identity: str
+    label: str
+    state: str
+    attempts: int
+    device_hours: float
+    # These are of its last attempt, and None for a job that is done or has not been tried.
+    progress: dict[str, Any] | None
+    cause: str | None
+    log: str | None
+    host: str | None
+    job_id: str | None
+
+
+class SectionStatus(TypedDict):
+    done: int
+    running: int
+    failed: int
+    waiting: int
+    device_hours: float
+    jobs: list[JobStatus]
+
+
+def _job_status(store: Store, job: Job, done: bool) -> JobStatus:
     tried = attempts(store, job.identity)
     last = vars(tried[-1]) if tried and not done else {}
-    return {
-        "identity": job.identity,
-        "label": job.label,
-        "state": "done" if done else FROM_ATTEMPT.get(last.get("state", ""), "waiting"),
-        "attempts": len(tried),
-        "device_hours": sum(attempt.device_hours for attempt in tried),
-        **{key: last.get(key) for key in ("progress", "cause", "log", "host", "job_id")},
-    }
+    return JobStatus(
+        identity=job.identity,
+        label=job.label,
+        state="done" if done else FROM_ATTEMPT.get(last.get("state", ""), "waiting"),
+        attempts=len(tried),
+        device_hours=sum(attempt.device_hours for attempt in tried),
+        progress=last.get("progress"),
+        cause=last.get("cause"),
+        log=last.get("log"),
+        host=last.get("host"),
+        job_id=last.get("job_id"),
+    )
 
 
-def _section_status(store: Store, section: Section) -> dict[str, Any]:
+def _section_status(store: Store, section: Section) -> SectionStatus:
+    """The status of a section's runs. Pilots and data jobs are listed only while they matter."""
     runs = [_job_status(store, run.job, run.cached) for run in section.runs]
     pilots = (run.job.as_pilot() for run in section.runs if isinstance(run.job, PretrainJob))
     preliminary: dict[str, Job] = {job.identity: job for job in pilots}
     preliminary |= section.data
     before = [_job_status(store, job, not section.missing) for job in preliminary.values()]
     counts = Counter(run["state"] for run in runs)
-    return {state: counts[state] for state in STATES} | {
-        "device_hours": sum(job["device_hours"] for job in runs + before),
-        "jobs": [job for job in before if job["state"] in ("running", "failed")] + runs,
-    }
+    return SectionStatus(
+        done=counts["done"],
+        running=counts["running"],
+        failed=counts["failed"],
+        waiting=counts["waiting"],
+        device_hours=sum(job["device_hours"] for job in runs + before),
+        jobs=[job for job in before if job["state"] in SHOWN] + runs,
+    )
 
 
-def _line(job: dict[str, Any]) -> str:
+def _line(job: JobStatus) -> str:
     where = f"job {job['job_id']} on {job['host']}" if job["job_id"] else f"on {job['host']}"
     line = f"  {job['state']:8}{job['identity'][:12]}  {job['label']} ({where})"
     if job["state"] == "failed":
         return f"{line}\n{'':10}{job['cause']}\n{'':10}log: {job['log'] or 'none'}"
-    if not (at := job["progress"]):
+    at = job["progress"]
+    if not at:
         return f"{line}: starting"
     return f"{line}: {at['unit']} {at['done']:,}/{at['total']:,}, {time_left(at['seconds_left'])}"
+
+
+def _print_section(name: str, section: SectionStatus, unit: str) -> None:
+    print(
+        f"{name}: {section['done']:,} done, {section['running']:,} running, "
+        f"{section['failed']:,} failed, {section['waiting']:,} waiting; "
+        f"{section['device_hours']:.3g} {unit}-hours in all attempts"
+    )
+    for job in section["jobs"]:
+        if job["state"] in SHOWN:
+            print(_line(job))
 
 
 def status(
@@ -60,14 +105,10 @@ def status(
     """Show what is done, running, failed and waiting. Exits with 1 if anything has failed."""
     plan = make_plan(*chosen_study(configfile, config))
     report = {name: _section_status(plan.store, part) for name, part in plan.sections.items()}
-    unit = "GPU" if plan.study.device == "cuda" else "CPU"
     if as_json:
         print_json(report)
-    for name, section in ({} if as_json else report).items():
-        counts = ", ".join(f"{section[state]:,} {state}" for state in STATES)
-        print(f"{name}: {counts}; {section['device_hours']:.3g} {unit}-hours in all attempts")
-        for job in section["jobs"]:
-            if job["state"] in ("running", "failed"):
-                print(_line(job))
+    else:
+        for name, section in report.items():
+            _print_section(name, section, "GPU" if plan.study.device == "cuda" else "CPU")
     if any(job["state"] == "failed" for section in report.values() for job in section["jobs"]):
         raise typer.Exit(1)

@@ -63,13 +63,15 @@ def gc(
     others = (chosen_study([path], None) for path in also or [])
     plans = [make_plan(study, origin)]
     plans += [make_plan(s.model_copy(update={"store": study.store}), name) for s, name in others]
-    if unpinned := {name for plan in plans for name in plan.unpinned}:
+    unpinned = {name for plan in plans for name in plan.unpinned}
+    if unpinned:
         raise InputError(f"{origin}: what is in use is not known until {min(unpinned)} is pinned")
     found = list(find_garbage(plans, {run for plan in plans for run in contenders(plan)}))
     items = [{"path": str(g.path), "bytes": g.bytes, "reason": g.reason} for g in found]
     total = sum(garbage.bytes for garbage in found)
-    for garbage in found if delete else []:
-        remove_entry(garbage.path)
+    if delete:
+        for garbage in found:
+            remove_entry(garbage.path)
     if as_json:
         print_json({"deleted": delete, "bytes": total, "items": items})
         return
@@ -79,19 +81,21 @@ def gc(
 
 
 def _matching(store: Store, study: tuple[Study, str], where: list[str], whole: bool) -> list[str]:
+    """The stored runs that meet the conditions: the study's, or with `whole` any."""
     found = select(store, where)
     if whole or not found:
         return found
-    own = {run.identity for run in make_plan(*study).runs}
-    if not own.intersection(found):
+    planned = {run.identity for run in make_plan(*study).runs}
+    if not planned.intersection(found):
         raise InputError(
             f"{study[1]}: no run of this study matches, but {len(found)} in the store do. "
             "Add --whole-store to drop those."
         )
-    return [identity for identity in found if identity in own]
+    return [identity for identity in found if identity in planned]
 
 
 def _drop(store: Store, identity: str) -> None:
+    """Remove a run from the store, and for a sweep's run its trunk's states too."""
     recipe: dict[str, Any] = {}
     with suppress(DamagedEntryError):
         recipe = store.read(identity).recipe
@@ -125,8 +129,9 @@ def forget(
         found = list(filter(None, [only_match(identity, store.identities())]))
     if not found:
         raise InputError(f'no run "{identity or " and ".join(where or [])}" in {store.root}')
-    for match in [] if dry_run else found:
-        _drop(store, match)
+    if not dry_run:
+        for match in found:
+            _drop(store, match)
     if as_json:
         print_json({"would_forget" if dry_run else "forgotten": found})
     else:

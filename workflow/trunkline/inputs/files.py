@@ -11,7 +11,7 @@ from pathlib import Path
 from trunkline.base.errors import InputError, TrunklineError
 from trunkline.base.textfile import COMPRESSED
 from trunkline.spec.jobs import Format, SourceFile
-from trunkline.spec.sources import Source
+from trunkline.spec.sources import DataSource
 from trunkline.store.entries import file_digest, write_json
 
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
@@ -115,7 +115,7 @@ def _format(path: Path, place: str) -> Format:
     return "jsonl" if suffix in JSON_LINES else "text"
 
 
-def source_files(source: Source, place: str, digests: Digests) -> list[SourceFile]:
+def source_files(source: DataSource, place: str, digests: Digests) -> list[SourceFile]:
     if source.files is not None:
         place = f"{place}.files"
         paths = expand(source.files, place)

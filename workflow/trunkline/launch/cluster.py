@@ -46,6 +46,8 @@ class JobSide:
 
 
 class ClusterLaunch(HeadLaunch):
+    """A launch that trains on a Slurm cluster."""
+
     def __init__(self, plan: Plan, site: Site) -> None:
         super().__init__(plan)
         self.site, self.tasks = site, Tasks(plan, site)
@@ -90,7 +92,11 @@ class ClusterLaunch(HeadLaunch):
         return resources.threads(self.tasks.by_identity[identity], self.site)
 
     def resource(self, name: str, launch: str, identity: str, attempt: int) -> Any:
-        """Snakemake asks again once a job's inputs are there, and by then a pilot has measured."""
+        """One of a task's resources.
+
+        Snakemake asks again once a job's inputs are there. By then a pilot has measured its speed,
+        so that answer is the one that is kept and written to the task's file.
+        """
         task = self.tasks.by_identity[identity]
         if (identity, attempt) not in self._asked:
             asked = resources.resources(task, self.plan, self.site, attempt, self.begun)

@@ -18,14 +18,14 @@ def _keep_or_write(path: Path, text: str) -> None:
 
 
 def job_environment() -> Path:
-    """With the versions that the head has, since those are in the identities of pairs."""
+    """Write the jobs' environment file with the head's versions, which pairs' identities hold."""
 
-    def own(found: re.Match[str]) -> str:
+    def installed(found: re.Match[str]) -> str:
         (version,) = versions([found[1]]).values()
         # A label such as +cpu names a build, which no index need have.
         return found[0] if version == NOT_INSTALLED else f"{found[1]}=={version.partition('+')[0]}"
 
-    text = re.sub(r"([\w.-]+)==[\w.]+", own, TEMPLATE.read_text())
+    text = re.sub(r"([\w.-]+)==[\w.]+", installed, TEMPLATE.read_text())
     text = re.sub(r"python=[\d.]+", "python={}.{}".format(*sys.version_info), text)
     path = (WORK / "jobs.yaml").absolute()
     _keep_or_write(path, text)
@@ -34,8 +34,10 @@ def job_environment() -> Path:
 
 def lent_package() -> Path:
     """A folder that holds Trunkline and none of the libraries that lie beside it."""
-    (folder := (WORK / "lent").absolute()).mkdir(parents=True, exist_ok=True)
-    if (link := folder / "trunkline").resolve() != assets.PACKAGE:
+    folder = (WORK / "lent").absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    link = folder / "trunkline"
+    if link.resolve() != assets.PACKAGE:
         link.unlink(missing_ok=True)
         link.symlink_to(assets.PACKAGE)
     # For the version in the jobs' provenance.

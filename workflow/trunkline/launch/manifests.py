@@ -15,7 +15,7 @@ from trunkline.launch.outputs import SUMMARY
 from trunkline.plan.kind import Kind, Stored
 from trunkline.spec.base import digest
 from trunkline.store.entries import file_digest
-from trunkline.store.store import Store
+from trunkline.store.store import Header, Store
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
 
@@ -25,7 +25,7 @@ CURRENT = WORK / "current"
 class StoreStamp(TypedDict):
     path: str
     # With the store's id and generation. None until the store is created.
-    header: dict[str, Any] | None
+    header: Header | None
 
 
 class KindManifest(TypedDict):

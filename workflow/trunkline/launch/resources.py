@@ -10,7 +10,7 @@ from trunkline.base.errors import InputError
 from trunkline.launch.site import Site
 from trunkline.launch.tasks import Task
 from trunkline.plan.cost import MB, estimate
-from trunkline.spec.jobs import DataJob, PretrainJob, TrainingJob
+from trunkline.spec.jobs import DataJob, Job, PairJob, PretrainJob, TrainingJob
 from trunkline.studies.planner import Plan
 
 NAMES = (
@@ -31,8 +31,9 @@ LIMIT_IF_UNKNOWN = 24 * 60
 
 
 def parse_minutes(text: str) -> int | None:
-    """Slurm's [days-][hours:]minutes:seconds, or None for "infinite"."""
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", text)):
+    """The minutes in Slurm's [days-][hours:]minutes:seconds, or None for "infinite"."""
+    found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", text)
+    if not found:
         return None
     days, hours, minutes = (int(part or 0) for part in found.groups())
     return (days * 24 + hours) * 60 + minutes
@@ -40,6 +41,7 @@ def parse_minutes(text: str) -> int | None:
 
 @functools.cache
 def partition_limit(partition: str | None) -> int:
+    """The shortest time limit, in minutes, of these partitions or else of the default one."""
     command = ["sinfo", "--noheader", "--format", "%P %l"]
     try:
         lines = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
@@ -53,13 +55,19 @@ def partition_limit(partition: str | None) -> int:
     return min(limits, default=LIMIT_IF_UNKNOWN)
 
 
+def _runs_a_command(job: Job) -> bool:
+    """Whether a user's program trains it, which Trunkline cannot spread over nodes."""
+    if isinstance(job, PairJob):
+        return bool(job.commands)
+    return isinstance(job, PretrainJob) and job.recipe.trainer is not None
+
+
 def layout(task: Task, site: Site) -> tuple[int, int]:
     """The number of nodes, and of ranks on each."""
-    ranks = (job := task.jobs[0]).ranks
+    job = task.jobs[0]
+    ranks = job.ranks
     nodes = math.ceil(ranks / site.gpus_per_node)
-    if nodes > 1 and (
-        getattr(job, "commands", None) or getattr(getattr(job, "recipe", None), "trainer", None)
-    ):
+    if nodes > 1 and _runs_a_command(job):
         raise InputError(
             f"{job.place}.ranks: a command runs on one node, which has {site.gpus_per_node} GPUs"
         )
@@ -72,7 +80,7 @@ def layout(task: Task, site: Site) -> tuple[int, int]:
 
 
 def threads(task: Task, site: Site) -> int:
-    """CPUs on each node."""
+    """The CPUs that a task needs on each node."""
     job = task.jobs[0]
     if isinstance(job, TrainingJob):
         return job.threads * layout(task, site)[1]
@@ -80,10 +88,11 @@ def threads(task: Task, site: Site) -> int:
 
 
 def _seconds_and_memory(task: Task, plan: Plan) -> tuple[float, float]:
+    """A task's time in seconds and each rank's memory in MB, without margins."""
     job = task.jobs[0]
     if isinstance(job, DataJob):
         # Chat rows are held whole, and a stream goes by.
-        held = 8 * job.bytes * (job.recipe.kind != "stream")
+        held = 0 if job.recipe.kind == "stream" else 8 * job.bytes
         return job.bytes / PREPARE_BYTES_PER_SECOND, 1500 + held / MB
     section = plan.sections[task.section or ""]
     estimates = [estimate(plan.store, run, section) for run in task.runs]
@@ -92,12 +101,14 @@ def _seconds_and_memory(task: Task, plan: Plan) -> tuple[float, float]:
         steps = max(1, task.runs[0].tokens_to_train / job.recipe.batch_tokens)
         # A pilot also reads all of the data, and holds a second state to compare.
         reading = sum(data.bytes for data in section.data.values()) / (100 * MB)
-        reading += COMPILE_SECONDS * job.recipe.compile
+        if job.recipe.compile:
+            reading += COMPILE_SECONDS
         return PILOT_SECONDS + reading + seconds * PILOT_STEPS / steps, 1.5 * memory
     return seconds, memory
 
 
 def resources(task: Task, plan: Plan, site: Site, attempt: int, ask_slurm: bool) -> dict[str, Any]:
+    """All that a task asks of Slurm. With `ask_slurm`, its time is cut to the partition's limit."""
     on_gpu = task.stage != "prepare" and plan.study.device == "cuda"
     partition = (site.gpu_partition if on_gpu else None) or site.partition
     nodes, ranks = layout(task, site)

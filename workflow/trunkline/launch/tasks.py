@@ -25,17 +25,21 @@ class Task:
 
     @property
     def identity(self) -> str:
-        first, *others = identities = [job.identity for job in self.jobs]
-        return digest(identities) if others else first
+        identities = [job.identity for job in self.jobs]
+        return digest(identities) if len(identities) > 1 else identities[0]
 
     @property
     def label(self) -> str:
         more = f" and {len(self.jobs) - 1} more" if len(self.jobs) > 1 else ""
-        return f"{'train ' * (self.stage == 'train')}{self.jobs[0].label}{more}"
+        verb = "train " if self.stage == "train" else ""
+        return f"{verb}{self.jobs[0].label}{more}"
 
 
 def bundles(runs: list[Run], size: int) -> Iterator[list[Run]]:
-    """Whole trunks together, or pieces of one. Any other mix makes trunks wait on each other."""
+    """Group runs into jobs of at most `size`.
+
+    A job has whole trunks, or a piece of one. Any other mix makes trunks wait on each other.
+    """
     chains: list[list[Run]] = []
     for run in runs:
         if run.parent is None:
@@ -55,6 +59,8 @@ def bundles(runs: list[Run], size: int) -> Iterator[list[Run]]:
 
 
 class Tasks:
+    """The tasks of a plan, each with those that it waits for."""
+
     def __init__(self, plan: Plan, site: Site) -> None:
         self.site = site
         self.by_identity: dict[str, Task] = {}
@@ -71,7 +77,7 @@ class Tasks:
         return self.by_identity.setdefault(task.identity, task)
 
     def _fetches(self, job: Job) -> list[Task]:
-        """Compute nodes often have no network, so the login node fetches what a job will read."""
+        """The tasks that fetch what a job reads. Compute nodes often have no network."""
         sources: list[object] = []
         if isinstance(job, DataJob):
             if isinstance(job.recipe.corpus, Dataset | Rows) and not job.folder:
@@ -94,16 +100,19 @@ class Tasks:
         data = [self._makes[key] for key in run.data if key in self._makes]
         return [self._add(Task("pilot", [run.job.as_pilot()], data, [run], name))]
 
+    def _add_bundle(self, name: str, runs: list[Run]) -> Task:
+        after: dict[str, Task] = {}
+        for run in runs:
+            before = self._made_first(run) + self._pilots(name, run) + self._fetches(run.job)
+            after |= {task.identity: task for task in before}
+        task = self._add(Task("train", [run.job for run in runs], list(after.values()), runs, name))
+        self._makes |= {run.identity: task for run in runs}
+        return task
+
     def add_training(self, name: str, section: Section) -> None:
+        """Make the tasks for a section's missing runs, in place of those of its last stage."""
         self.training[name] = []
-        # A job has one set of resources.
-        alike = itertools.groupby(section.missing, lambda run: run.job.ranks)
-        for runs in (b for _, own in alike for b in bundles(list(own), self.site.runs_per_job)):
-            before = itertools.chain.from_iterable(
-                self._made_first(run) + self._pilots(name, run) + self._fetches(run.job)
-                for run in runs
-            )
-            after = list({task.identity: task for task in before}.values())
-            task = self._add(Task("train", [run.job for run in runs], after, runs, name))
-            self._makes |= {run.identity: task for run in runs}
-            self.training[name].append(task)
+        # A job has one set of resources, so only runs with equal ranks can share one.
+        for _, alike in itertools.groupby(section.missing, lambda run: run.job.ranks):
+            for runs in bundles(list(alike), self.site.runs_per_job):
+                self.training[name].append(self._add_bundle(name, runs))

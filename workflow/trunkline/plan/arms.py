@@ -1,10 +1,11 @@
 """An arm as it is planned: one recipe that trains in processes of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trunkline.base.errors import InputError
 from trunkline.plan.context import Context
 from trunkline.spec.combinations import model_sizes
 from trunkline.spec.jobs import DataJob, Outside
@@ -13,22 +14,23 @@ from trunkline.spec.recipes import ArmRecipe, FinetuneRecipe, Pretrained
 
 @dataclass(frozen=True)
 class PlannedArm:
-    """With a seed yet to be put in."""
+    """An arm's recipe, with a seed yet to be put in, and what its job needs beside that."""
 
     recipe: ArmRecipe
     data: DataJob | None
     python: Path | None
-    # Those that it runs on, where they are the workflow's own.
+    # The libraries that it runs on, unless it has an environment of its own.
     libraries: list[str]
     outside: Outside | None = None
 
 
 def last_to_set(layers: Mapping[str, Any], key: str) -> str:
+    """The keys of the last layer that sets `key`, which is where a message should point."""
     return [name for name, layer in layers.items() if key in layer][-1]
 
 
 def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -> dict[str, Any]:
-    """What every job with arms needs beside its recipe."""
+    """The fields that every job with arms has beside its recipe."""
     named = (getattr(arm.recipe, "model", None) for arm in arms.values())
     models = [model for model in named if isinstance(model, Pretrained)]
     folders = context.models.folders
@@ -43,5 +45,12 @@ def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -
 
 
 def most_tokens(recipe: FinetuneRecipe, done: int = 0) -> int:
-    """A bound, since rows can be shorter than the limit."""
+    """The most tokens that a fine-tune trains on after step `done`. Rows can be shorter."""
     return (recipe.steps - done) * recipe.step_rows * recipe.max_length
+
+
+def refuse_first(conflicts: Iterator[str], place: str) -> None:
+    """Raise the first of these reasons why an arm cannot be trained, if there is any."""
+    conflict = next(conflicts, None)
+    if conflict is not None:
+        raise InputError(f"{place}: {conflict}")

@@ -19,7 +19,7 @@ from trunkline.spec.recipes import (
     Rows,
     TrainedTokenizer,
 )
-from trunkline.spec.sources import RowSource, Source, TextSource, Tokenizer
+from trunkline.spec.sources import DataSource, RowSource, TextSource, Tokenizer
 
 VALIDATION_DOCUMENTS = 10_000
 # As fine-tuning data these would pass for plain text, and teach the model their commas.
@@ -110,7 +110,7 @@ def _job(context: Context, keys: str, place: str, recipe: DataRecipe, **fields: 
     return DataJob(store=context.store.root, label=label, place=place, recipe=recipe, **fields)
 
 
-def _local_files(context: Context, source: Source, place: str) -> list[SourceFile]:
+def _local_files(context: Context, source: DataSource, place: str) -> list[SourceFile]:
     key = ("files", *(source.files or ()))
     return context.once(key, lambda: source_files(source, place, context.digests))
 

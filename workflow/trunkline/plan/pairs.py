@@ -1,7 +1,7 @@
 """What the variants and oom sections share: set-ups in layers, and a pair for each seed."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 from trunkline.base.errors import InputError
 from trunkline.plan.arms import PlannedArm, job_fields, most_tokens
@@ -21,8 +21,18 @@ from trunkline.spec.recipes import (
 )
 from trunkline.store.provenance import versions
 
+# The arms "a" and "b".
 Arms = dict[str, PlannedArm]
+# A run, with the study's names for it.
 NamedRun = tuple[Run, dict[str, Any]]
+
+
+class Conditions(TypedDict):
+    """What a pair's memory and time depend on beside its arms."""
+
+    hardware: str
+    threads: int
+    libraries: dict[str, str]
 
 
 class PairedStudy(Protocol):
@@ -33,7 +43,7 @@ class PairedStudy(Protocol):
 
 
 def chosen(context: Context, keys: str, names: list[str] | None, known: list[str]) -> list[str]:
-    """The set-ups that a search names."""
+    """The set-ups that a search names, or else the first."""
     for name in names or ():
         if name not in known:
             raise InputError(f"{context.place(keys)}: {unknown_key(name, known)}")
@@ -50,13 +60,13 @@ def layered(context: Context, model: type[SpecT], layers: Mapping[str, Any]) -> 
 
 
 def arm_tokens(recipe: ArmRecipe) -> int:
-    """At most. Those of an outside command are not known."""
+    """The most tokens that an arm trains on, or zero for an outside command."""
     if isinstance(recipe, GrpoRecipe):
         return recipe.steps * recipe.prompts * recipe.samples * recipe.response_length
     return most_tokens(recipe) if isinstance(recipe, FinetuneRecipe) else 0
 
 
-def conditions_of(context: Context, study: PairedStudy, arms: Arms) -> dict[str, Any]:
+def conditions_of(context: Context, study: PairedStudy, arms: Arms) -> Conditions:
     libraries = versions(sorted({name for arm in arms.values() for name in arm.libraries}))
     hardware = context.study.hardware_label
     return {"hardware": hardware, "threads": study.threads, "libraries": libraries}
@@ -70,11 +80,12 @@ def arms_run(
     keys: str,
     tokens: int,
 ) -> Run:
+    """The run of a pair or of a search."""
     fields = job_fields(context, arms, recipe.threads)
     fields["commands"] = {name: arm.outside for name, arm in arms.items() if arm.outside}
     job = PairJob(**fields, label=label, place=context.place(keys), recipe=recipe)
-    cached = context.store.has(identity := recipe.identity)
-    return Run(identity, job, cached, tuple(job.uses), None, tokens, tokens)
+    identity = recipe.identity
+    return Run(identity, job, context.store.has(identity), tuple(job.uses), None, tokens, tokens)
 
 
 def seed_pairs(
@@ -85,6 +96,7 @@ def seed_pairs(
     arms: Arms,
     names: dict[str, Any],
 ) -> Iterator[NamedRun]:
+    """A set-up's pair for each seed. Odd seeds run arm b first."""
     conditions = conditions_of(context, study, arms)
     for seed in sorted(study.seeds):
         a, b = (arm.recipe.model_copy(update={"seed": seed}) for arm in arms.values())
@@ -93,12 +105,15 @@ def seed_pairs(
         yield arms_run(context, pair, arms, f"{name} seed={seed}", keys, tokens), names
 
 
-def section_of(runs: list[NamedRun], arms: list[PlannedArm]) -> Section:
-    """Two names for one recipe would count a single observation twice."""
+def section_of(runs: list[NamedRun], arms: list[PlannedArm], name_column: str) -> Section:
+    """The section of these pairs and searches, whose set-ups are named under `name_column`."""
     rows: dict[str, dict[str, Any]] = {}
     for run, names in runs:
-        if (twin := rows.setdefault(run.identity, names)) is not names:
-            name = twin.get("variant") or twin["configuration"]
-            raise InputError(f'{run.job.place}: this is the same recipe as "{name}". Keep one.')
+        if run.identity in rows:
+            # Two names for one recipe would count a single observation twice.
+            twin = rows[run.identity][name_column]
+            raise InputError(f'{run.job.place}: this is the same recipe as "{twin}". Keep one.')
+        rows[run.identity] = names
+    # Reversed, so that the first set-up to read some data names its job.
     data = {arm.data.identity: arm.data for arm in reversed(arms) if arm.data}
     return Section([run for run, _ in runs], data, list(rows.items()))

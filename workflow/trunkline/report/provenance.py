@@ -1,6 +1,5 @@
 """Where and with what a study's runs were made."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 import pandas as pd
@@ -19,13 +18,16 @@ COLUMNS = [
 
 
 def provenance_table(sections: dict[str, Iterable[Record]]) -> pd.DataFrame:
-    counts: Counter[tuple[str, ...]] = Counter()
-    times: dict[tuple[str, ...], list[str]] = {}
+    """A row for each section, device, commit and set of libraries, with its count of runs."""
+    finished: dict[tuple[str, ...], list[str]] = {}
     for section, records in sections.items():
-        for own in (record.provenance for record in records):
-            libraries = ", ".join(map(" ".join, own["libraries"].items()))
-            counts[key := (section, own["device_name"], own["commit"] or "", libraries)] += 1
-            known = [*times.get(key, ()), own["finished"]]
-            times[key] = [min(known), max(known)]
-    rows = ([key[0], count, *key[1:], *times[key]] for key, count in counts.items())
+        for record in records:
+            made = record.provenance
+            libraries = ", ".join(map(" ".join, made["libraries"].items()))
+            key = (section, made["device_name"], made["commit"] or "", libraries)
+            finished.setdefault(key, []).append(made["finished"])
+    rows = (
+        [section, len(times), *origin, min(times), max(times)]
+        for (section, *origin), times in finished.items()
+    )
     return pd.DataFrame(rows, columns=COLUMNS)

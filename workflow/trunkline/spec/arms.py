@@ -19,8 +19,11 @@ def model_by_source(value: Any) -> Any:
     if isinstance(value, FreshModel | HubName | FolderName):
         return value
     keys = value if isinstance(value, dict) else ()
-    form = HubName if "hub" in keys else FolderName if "folder" in keys else FreshModel
-    return form.model_validate(value)
+    if "hub" in keys:
+        return HubName.model_validate(value)
+    if "folder" in keys:
+        return FolderName.model_validate(value)
+    return FreshModel.model_validate(value)
 
 
 def _variables(given: dict[str, str | None]) -> dict[str, str | None]:
@@ -31,7 +34,7 @@ def _variables(given: dict[str, str | None]) -> dict[str, str | None]:
 
 
 def _as_typed(value: Any) -> Any:
-    """Snakemake's --config has already made numbers and booleans of some values."""
+    """Turn a number back into text. Snakemake's --config has already converted some values."""
     return str(value) if isinstance(value, int | float) else value
 
 
@@ -39,7 +42,7 @@ Typed = Annotated[str, BeforeValidator(_as_typed)]
 
 
 def _words(value: Any) -> Any:
-    """One line is split as a shell would split it, and no shell ever runs it."""
+    """Split a line into words as a shell would. No shell ever runs it."""
     try:
         return shlex.split(value) if isinstance(value, str) else value
     except ValueError as error:
@@ -55,7 +58,7 @@ Words = Annotated[
 
 class Interpreter(Spec):
     python: Text | None = None
-    """• The interpreter, or else Trunkline's."""
+    """• The Python interpreter to use. By default, Trunkline's."""
     # A null takes back a variable that an earlier layer has set.
     env: Annotated[dict[str, Typed | None], AfterValidator(_variables)] = {}
     """Environment variables. They are stored, so keep secrets out."""

@@ -105,7 +105,7 @@ def _whole(value: Any) -> Any:
 
 
 def _amount(value: Any) -> Any:
-    """Also 1.2B and 408,027,136."""
+    """Accept amounts such as 1.2B and 408,027,136."""
     number = parse_number(value) if isinstance(value, str) else None
     if number is not None and re.fullmatch(r"\s*\d+,\d{3}\s*[a-zA-Z]\s*", value):
         raise ValueError(f'in "{value}" the comma could mean two things. Write it without one.')

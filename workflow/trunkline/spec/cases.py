@@ -8,7 +8,7 @@ from typing import Any
 from trunkline.spec.recipes import CommandRecipe, GrpoRecipe, OomRecipe, Settings
 
 Case = dict[str, Any]
-# Each with the phase that it is used in.
+# Each micro-batch, with the phase that uses it.
 MICRO_BATCHES = {
     "actor_micro_batch": "actor_update",
     "reference_micro_batch": "reference_logprob",
@@ -23,6 +23,7 @@ POOL_TOO_SMALL = "rollout_init_memory"
 
 
 def numbers(values: Iterable[Any]) -> list[float] | None:
+    """The values as finite numbers, or None if any is not one."""
     try:
         found = [float(value) for value in values]
     except ValueError:
@@ -31,7 +32,7 @@ def numbers(values: Iterable[Any]) -> list[float] | None:
 
 
 def cases(search: Settings) -> list[Case]:
-    """Each comes after all that need less memory."""
+    """Every case of a search, each after all that need less memory."""
     names = sorted(search.axes)
     grid = itertools.product(*(search.axes[name] for name in names))
     return [dict(zip(names, values, strict=True)) for values in grid]
@@ -45,8 +46,8 @@ def recipe_of(search: Settings, case: Case) -> OomRecipe:
     arm = search.a if case["release"] else search.b
     if isinstance(arm, GrpoRecipe):
         return arm.model_copy(update=case)
-    own = {name: value for name, value in case.items() if name != "release"}
-    return arm.model_copy(update={"settings": arm.settings | own})
+    values = {name: value for name, value in case.items() if name != "release"}
+    return arm.model_copy(update={"settings": arm.settings | values})
 
 
 def _at_least(search: Settings, name: str, value: Any, other: Any) -> bool:
@@ -65,18 +66,25 @@ def _at_least(search: Settings, name: str, value: Any, other: Any) -> bool:
     return values.index(value) > values.index(other)
 
 
+def _pool_must_fail(search: Settings, case: Case, failed: Case) -> bool:
+    """Whether a case leaves its engine no more room than one whose pool was too small."""
+    recipe, other = recipe_of(search, case), recipe_of(search, failed)
+    # Ours depends on the engine's share alone. Another's may mean too much as well as too little.
+    if not (isinstance(recipe, GrpoRecipe) and isinstance(other, GrpoRecipe)):
+        return False
+    shared = ("model", "task", "precision", "cap_mib", "prompt_length", "response_length")
+    alike = all(getattr(recipe, name) == getattr(other, name) for name in shared)
+    return alike and recipe.engine_fraction <= other.engine_fraction
+
+
 def must_fail(search: Settings, case: Case, failed: Case, status: str) -> bool:
-    if status != POOL_TOO_SMALL:
+    """Whether a case need not be tried, given that the case `failed` ended with `status`."""
+    if status == POOL_TOO_SMALL:
+        return _pool_must_fail(search, case, failed)
+    if isinstance(search.a, GrpoRecipe):
         # In any other phase, what a smaller micro-batch leaves in the heap can take the more.
-        for name, phase in MICRO_BATCHES.items() if isinstance(search.a, GrpoRecipe) else ():
+        for name, phase in MICRO_BATCHES.items():
             elsewhere = status not in (f"{phase}_oom", "initializing_oom")
             if elsewhere and case.get(name) != failed.get(name):
                 return False
-        return all(_at_least(search, name, case[name], failed[name]) for name in case)
-    # Ours depends on the engine's share alone. Another's may mean too much as well as too little.
-    own, other = recipe_of(search, case), recipe_of(search, failed)
-    if not (isinstance(own, GrpoRecipe) and isinstance(other, GrpoRecipe)):
-        return False
-    shared = ("model", "task", "precision", "cap_mib", "prompt_length", "response_length")
-    alike = all(getattr(own, name) == getattr(other, name) for name in shared)
-    return alike and own.engine_fraction <= other.engine_fraction
+    return all(_at_least(search, name, case[name], failed[name]) for name in case)

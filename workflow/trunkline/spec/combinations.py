@@ -26,12 +26,13 @@ GPT2_LAYERS = {"c_attn", "c_proj", "c_fc"}
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A config, with the keys of its language model on top if it has several parts."""
     inner = config.get("text_config")
     return {**config, **inner} if isinstance(inner, Mapping) else config
 
 
 def model_sizes(config: Mapping[str, Any]) -> dict[str, int]:
-    """Those that a config gives, and from them a rough count of parameters."""
+    """The sizes that a config gives, under our names, with a rough count of parameters."""
     config = text_config(config)
     sizes = {
         name: config[key]
@@ -40,13 +41,15 @@ def model_sizes(config: Mapping[str, Any]) -> dict[str, int]:
         if isinstance(config.get(key), int)
     }
     if {"vocab_size", "width", "layers"} <= set(sizes):
-        width, embeddings = sizes["width"], 2 - bool(config.get("tie_word_embeddings", True))
+        width = sizes["width"]
+        embeddings = 1 if config.get("tie_word_embeddings", True) else 2
         layer = 4 * width + 3 * sizes.get("ffn_width", 3 * width)
         sizes["parameters"] = width * (embeddings * sizes["vocab_size"] + sizes["layers"] * layer)
     return sizes
 
 
 def head_changes(config: Mapping[str, Any]) -> list[str]:
+    """Each way in which a model changes its logits after the head, in words."""
     return [
         f"its config sets {name}"
         for name, neutral in AFTER_THE_HEAD.items()
@@ -57,13 +60,15 @@ def head_changes(config: Mapping[str, Any]) -> list[str]:
 def _parallelism(recipe: FinetuneRecipe, config: Mapping[str, Any]) -> Iterator[str]:
     if not recipe.reshard and recipe.parallel != "fsdp2":
         yield '"reshard: false" needs "parallel: fsdp2"'
-    if (ways := recipe.ulysses) == 1:
+    ways = recipe.ulysses
+    if ways == 1:
         return
     if recipe.world_size % ways:
         yield f"ulysses {ways} splits each row over {ways} ranks, so ranks must be a multiple of it"
     if recipe.max_length % ways:
         yield f"ulysses {ways} must divide max_length {recipe.max_length}"
-    fresh = isinstance(model := recipe.model, FreshModel)
+    model = recipe.model
+    fresh = isinstance(model, FreshModel)
     heads = model.heads if isinstance(model, FreshModel) else model_sizes(config).get("heads")
     if heads and heads % ways:
         yield f"ulysses {ways} shares out the heads, so it must divide the model's {heads}"
@@ -91,11 +96,14 @@ def _attention(recipe: FinetuneRecipe) -> Iterator[str]:
 
 def _lora(recipe: FinetuneRecipe | GrpoRecipe) -> Iterator[str]:
     targets = set(recipe.lora.targets if recipe.lora else ())
-    if (heads := targets & HEADS) and getattr(recipe, "loss", "") == "chunked_nll":
+    heads = targets & HEADS
+    if heads and getattr(recipe, "loss", "") == "chunked_nll":
         yield f"the chunked loss goes around the head, so LoRA cannot target {min(heads)}"
-    if isinstance(model := recipe.model, FreshModel):
+    model = recipe.model
+    if isinstance(model, FreshModel):
         known = GPT2_LAYERS if model.architecture == "gpt2" else LLAMA_LAYERS
-        if unknown := {name.rpartition(".")[2] for name in targets} - known - {"lm_head"}:
+        unknown = {name.rpartition(".")[2] for name in targets} - known - {"lm_head"}
+        if unknown:
             yield (
                 f'{model.architecture} has no "{min(unknown)}" for lora.targets. '
                 f"It has {', '.join(sorted(known))}"
@@ -108,6 +116,7 @@ def _quantized(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def grpo_conflicts(recipe: GrpoRecipe, config: Mapping[str, Any]) -> Iterator[str]:
+    """Each reason why a GRPO trial cannot be run. `config` is as for `conflicts`."""
     sums = isinstance(recipe.task, Arithmetic)
     beyond_our_llama = {
         "a task from files or the Hub": not sums,
@@ -116,7 +125,7 @@ def grpo_conflicts(recipe: GrpoRecipe, config: Mapping[str, Any]) -> Iterator[st
         "gradient_checkpointing": recipe.gradient_checkpointing,
     }
     for name, wanted in beyond_our_llama.items():
-        if wanted and recipe.own_llama:
+        if wanted and recipe.is_our_llama:
             yield f'{name} needs a Transformers model: give "model" an "architecture" or a "hub"'
     if sums and not isinstance(recipe.model, Shape):
         yield 'a pretrained model needs a "task" from "files" or the "hub", such as openai/gsm8k'
@@ -125,20 +134,26 @@ def grpo_conflicts(recipe: GrpoRecipe, config: Mapping[str, Any]) -> Iterator[st
     yield from _lora(recipe)
     yield from _quantized(config)
     length = recipe.prompt_length + recipe.response_length
-    if (limit := model_sizes(config).get("positions")) and length > limit:
+    limit = model_sizes(config).get("positions")
+    if limit and length > limit:
         yield f"prompt_length and response_length come to {length}, over the model's {limit}"
     kinds = set(text_config(config).get("layer_types") or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    others = kinds - {"full_attention", "sliding_attention"}
+    if others:
         yield f"the engine's pool holds only keys and values, and this model has {min(others)}"
 
 
 def conflicts(recipe: FinetuneRecipe, config: Mapping[str, Any]) -> Iterator[str]:
-    """`config` is a pretrained model's config.json, or empty where that is not known."""
+    """Each reason why a fine-tune cannot be trained.
+
+    `config` is a pretrained model's config.json, or empty where that is not known.
+    """
     yield from _parallelism(recipe, config)
     yield from _attention(recipe)
     yield from _lora(recipe)
     yield from _quantized(config)
-    if (limit := model_sizes(config).get("positions")) and recipe.max_length > limit:
+    limit = model_sizes(config).get("positions")
+    if limit and recipe.max_length > limit:
         yield f"max_length {recipe.max_length} is over the model's {limit}"
     if recipe.loss == "chunked_nll":
         for cause in head_changes(config):

@@ -18,20 +18,24 @@ OPTION = "option_"
 
 
 def _function_or(part: str) -> AfterValidator:
+    """A check that a name is one of Trunkline's own for this part, or a `module:function`."""
+    _, built_in = BUILT_IN[part]
+
     def check(name: str) -> str:
-        if name in (own := BUILT_IN[part][1]) or FUNCTION.fullmatch(name):
+        if name in built_in or FUNCTION.fullmatch(name):
             return name
-        listed = ", ".join(f'"{word}"' for word in own)
+        listed = ", ".join(f'"{word}"' for word in built_in)
         raise ValueError(f'expected {listed} or your own "module:function", not "{name}"')
 
     return AfterValidator(check)
 
 
 def _typed(value: Any) -> Any:
-    """So that 1e-3 equals 0.001, and 20 equals 20.0."""
+    """Give an option's value one spelling, so that 1e-3 equals 0.001, and 20 equals 20.0."""
     if isinstance(value, dict | list) or value is None:
         raise ValueError("expected a number, true, false or a word")
-    if (word := str(value).lower()) in ("true", "false"):
+    word = str(value).lower()
+    if word in ("true", "false"):
         return word == "true"
     try:
         number = float(value)

@@ -37,7 +37,7 @@ BYTES_PER_TOKEN, COMPRESSION, UNKNOWN_DATASET_BYTES = 4, 3, 500_000_000
 
 
 def samples_to_prepare(samples: int) -> int:
-    """A group's order depends on its size, so the last one that a run reads has to be whole."""
+    """Round a count of samples up to whole groups, since a group's order depends on its size."""
     return -(-samples // GROUP_SAMPLES) * GROUP_SAMPLES
 
 
@@ -63,7 +63,7 @@ class SourceFile(KnownFile):
 
     @property
     def text_bytes(self) -> int:
-        """Roughly."""
+        """A rough size of its text, once it is unpacked."""
         return self.size * (COMPRESSION if self.packed else 1)
 
 
@@ -197,7 +197,7 @@ class DataJob(BaseJob):
 
     @property
     def bytes(self) -> int:
-        """Roughly how much it works through."""
+        """A rough size of the text that it works through."""
         parts = (file for files in self.token_files.values() for file in files)
         local = sum(file.text_bytes for file in self.files) + sum(2 * file.count for file in parts)
         if self.demand is None or self.token_files:
@@ -208,8 +208,12 @@ class DataJob(BaseJob):
         return min(local, wanted + int(local * (self.recipe.corpus.validation_fraction or 0)))
 
     def satisfied_by(self, prepared: Mapping[str, Any] | None) -> bool:
-        enough = prepared and self.demand and prepared["train_tokens"] >= self.demand.prepare
-        return bool(prepared and (prepared["complete"] or enough))
+        """Whether what the store has prepared leaves this job nothing to do."""
+        if not prepared:
+            return False
+        if prepared["complete"]:
+            return True
+        return self.demand is not None and prepared["train_tokens"] >= self.demand.prepare
 
     def check(self, prepared: Mapping[str, Any]) -> None:
         """Refuse prepared data that cannot serve the study."""
@@ -226,7 +230,7 @@ class PretrainJob(BaseJob):
     kind: Literal["pretrain"] = "pretrain"
     recipe: PretrainRecipe
     token_files: dict[str, list[TokenFile]] = {}
-    # For each rank.
+    # CPU threads for each rank.
     threads: int
     hardware: str
     checkpoint_seconds: float
@@ -246,7 +250,7 @@ class PretrainJob(BaseJob):
 
     @property
     def rate_key(self) -> str:
-        """Shared by all runs that go equally fast."""
+        """The name of its measured speed, which all runs that go equally fast share."""
         shape = _speed_part(self.recipe)
         shape.get("functions", {}).get("optimizer", {}).pop("arguments", None)
         shape.get("trainer", {}).pop("options", None)
@@ -272,9 +276,9 @@ class PretrainJob(BaseJob):
 class ArmsJob(BaseJob):
     """A job whose training happens in child processes, which can have interpreters of their own."""
 
-    # For each rank.
+    # CPU threads for each rank.
     threads: int = 1
-    # By arm.
+    # The interpreter of each arm that names one.
     pythons: dict[str, Path] = {}
     # By the model's identity: where it lies if it is a user's, and its sizes where they are known.
     folders: dict[str, Folder] = {}
@@ -311,7 +315,7 @@ class ArmsJob(BaseJob):
 class PairJob(ArmsJob):
     kind: Literal["pair"] = "pair"
     recipe: Annotated[Pair | Longest | Boundary | Settings, Field(discriminator="kind")]
-    # By arm, for outside commands.
+    # What each arm that is an outside command needs.
     commands: dict[str, Outside] = {}
 
     @property

@@ -45,31 +45,46 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [part for pair in node.value for part in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
+
+
 def _count_values(node: yaml.Node, counted: dict[int, int], depth: int = 0) -> int:
-    """With each alias written out, as it will be."""
+    """Count a node's values with each alias written out, and refuse too many or too deep."""
     if id(node) not in counted and depth <= DEEPEST:
-        inner = [] if isinstance(node, yaml.ScalarNode) else node.value
-        parts = (part for item in inner for part in (item if isinstance(item, tuple) else [item]))
-        counted[id(node)] = 1 + sum(_count_values(part, counted, depth + 1) for part in parts)
+        inner = sum(_count_values(child, counted, depth + 1) for child in _children(node))
+        counted[id(node)] = 1 + inner
     if depth > DEEPEST or counted[id(node)] > MOST_VALUES:
         problem = f"the limits are {MOST_VALUES:,} values, nested {DEEPEST} deep"
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
     return counted[id(node)]
 
 
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
+    """The place and cause of an error, with a hint if the lines there show a usual slip."""
+    mark = error.problem_mark
+    if mark is None:
+        return str(error.problem)
+    message = f"line {mark.line + 1}, column {mark.column + 1}: {error.problem}"
+    near = "\n".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1])
+    for sign, hint in HINTS.items():
+        if sign in near:
+            return f"{message}. {hint}"
+    return message
+
+
 def parse_yaml(text: str, origin: str) -> Any:
     try:
         loader = _Loader(text)
-        if (root := loader.get_single_node()) is None:
+        root = loader.get_single_node()
+        if root is None:
             return None
         _count_values(root, {})
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        near = "\n".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1]) if mark else ""
-        hint = next((f". {hint}" for sign, hint in HINTS.items() if sign in near), "")
-        raise InputError(f"{origin}: {place}{error.problem}{hint}") from None
+        raise InputError(f"{origin}: {_syntax_error(error, text)}") from None
     except (yaml.YAMLError, RecursionError, ValueError, KeyError, AttributeError) as error:
         raise InputError(f"{origin}: not YAML: {str(error).splitlines()[0]}") from None
 
@@ -78,7 +93,8 @@ def read_yaml(path: Path) -> Any:
     origin = short_path(path)
     try:
         with open_text(path) as file:
-            if len(text := file.read(MOST_CHARACTERS + 1)) > MOST_CHARACTERS:
+            text = file.read(MOST_CHARACTERS + 1)
+            if len(text) > MOST_CHARACTERS:
                 raise InputError(
                     f"{origin}: it is over the limit of {MOST_CHARACTERS:,} characters"
                 )
@@ -90,12 +106,16 @@ def read_yaml(path: Path) -> Any:
 
 
 def short_path(path: Path) -> str:
+    """A path from the working directory, if it lies under that."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def overlay(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings merge key by key, but one that names a source replaces the one that it meets."""
+    """Lay a change over a base.
+
+    Mappings merge key by key, but one that names a source replaces the one that it meets.
+    """
     merged = copy.deepcopy(dict(base))
     for key, value in change.items():
         old = merged.get(key)
@@ -107,6 +127,7 @@ def overlay(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any
 
 
 def _describe(error: ErrorDetails, place: str) -> str:
+    """One of pydantic's errors as its place and its cause."""
     path = [part for part in error["loc"] if part != "[key]"]
     given = error["input"]
     if error["type"] == "missing":
@@ -119,12 +140,14 @@ def _describe(error: ErrorDetails, place: str) -> str:
         cause = "expected keys with values"
     else:
         cause = error["msg"].replace("Input should be", "expected").split(", unable")[0]
-        cause += f', not "{given}"' if isinstance(given, str | int | float) else ""
+        if isinstance(given, str | int | float):
+            cause += f', not "{given}"'
     place += "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
     return f"{place.lstrip('.')}: {cause}" if place else cause
 
 
 def validate(model: type[SpecT], content: Any, origin: str, place: str = "") -> SpecT:
+    """Check content against a model. An error names the file `origin`, and the keys `place`."""
     try:
         return model.model_validate(content)
     except ValidationError as error:

@@ -20,7 +20,8 @@ class Method:
     def named(cls, name: str) -> "Method":
         if name == "sync":
             return cls("sync")
-        if not (found := NAME.fullmatch(name)):
+        found = NAME.fullmatch(name)
+        if not found:
             raise ValueError(
                 f'unknown method "{name}". Use "sync", or "awc" or "atc" with a number of '
                 'workers, such as "awc8", which can end in "-ring" or "-complete".'
@@ -35,7 +36,9 @@ class Method:
 
 
 def _canonical(name: str) -> str:
-    Method.named(name := name.strip().lower())
+    """Check a method's name, and give it the one spelling that recipes hold."""
+    name = name.strip().lower()
+    Method.named(name)
     return name.removesuffix("-exponential")
 
 

@@ -19,16 +19,16 @@ class Keep(Spec):
     """What a sweep leaves in the store beside its results."""
 
     weights: Literal["all", "winners", "none"] = "all"
-    """Whose final weights stay."""
+    """The runs whose final weights stay."""
     states: Literal["forks", "last", "none"] = "forks"
-    """Which of a trunk's forks stay."""
+    """The states of a trunk that stay: those at all its forks, only the last, or none."""
 
 
 class Budget(Spec):
     tokens: Amount | None = None
     """Tokens to train on, over all runs and attempts."""
     gpu_hours: Positive | None = None
-    """Or hours of all GPUs together. On a CPU, those of its threads."""
+    """In place of `tokens`: the hours of all GPUs together, or on a CPU of all threads."""
 
     @model_validator(mode="after")
     def _one_unit(self) -> Self:
@@ -52,9 +52,9 @@ class StudyOptions(Spec):
     store: Text = "results/store"
     """• Where runs are kept."""
     device: Device = "cpu"
-    """There is no fallback."""
+    """What to train on. Without a GPU, `cuda` is an error and never falls back to the CPU."""
     hardware: Text | None = None
-    """A label such as `a100-40gb`, or else the device. Pairs run again when it changes."""
+    """A label such as `a100-40gb`, by default the device. Pairs run again when it changes."""
     checkpoint_seconds: NonNegative = 600.0
     """• How often a sweep's run or a single fine-tune saves its state."""
     keep: Keep = Keep()

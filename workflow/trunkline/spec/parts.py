@@ -69,7 +69,7 @@ class FreshModel(Shape):
     architecture: Literal["llama", "qwen2", "qwen3", "gpt2"] = "llama"
     """A Transformers architecture, with random weights."""
     kv_heads: Count | None = added(None)
-    """Key heads, or else as many as `heads`."""
+    """Key and value heads. By default, as many as `heads`."""
 
     @model_validator(mode="after")
     def _groups_of_heads(self) -> Self:
@@ -84,24 +84,24 @@ class Lora(Spec):
     rank: Count = 16
     """The adapters' rank."""
     alpha: Positive = 32.0
-    """Their scale is alpha over rank."""
+    """The adapters' scale is alpha over rank."""
     targets: Annotated[Names, AfterValidator(sorted)] = ["k_proj", "o_proj", "q_proj", "v_proj"]
-    """The linear layers that get them."""
+    """The linear layers that get adapters."""
 
 
-class Optimizer(Spec):
+class OptimizerSettings(Spec):
     """AdamW. Weight decay applies to tensors of two or more dimensions."""
 
     lr: Positive = 1e-3
     """The peak learning rate."""
     beta1: Beta = 0.9
-    """AdamW's first decay."""
+    """The decay of AdamW's first moment."""
     beta2: Beta = 0.999
-    """AdamW's second decay."""
+    """The decay of AdamW's second moment."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     weight_decay: NonNegative = 0.0
-    """Only tensors of two or more dimensions decay."""
+    """The weight decay of all tensors with two or more dimensions."""
     clip: Positive = 1.0
     """The gradient's norm is cut to this."""
 
@@ -119,13 +119,13 @@ class Cosine(Spec):
 
 class FinetuneSettings(Spec):
     steps: Count = 100
-    """Updates."""
+    """The number of updates."""
     batch_size: Count = 8
     """Rows in a rank's micro-batch."""
     accumulation: Count = 1
     """Micro-batches in a step."""
     max_length: Annotated[Count, Field(ge=2)] = 1024
-    """Longer conversations are cut."""
+    """The most tokens in a row. Longer conversations are cut."""
     packing: bool = False
     """Fill each row with several conversations."""
     untie_head: bool = False
@@ -136,7 +136,7 @@ class FinetuneSettings(Spec):
     """The plain loss, or the same in chunks."""
     loss_chunk: Count = 256
     """The rows of logits that are held at once."""
-    optimizer: Optimizer = Optimizer()
+    optimizer: OptimizerSettings = OptimizerSettings()
     """AdamW's settings."""
     precision: Precision = "fp32"
     """`bf16` computes over fp32 weights."""
@@ -149,11 +149,11 @@ class FinetuneSettings(Spec):
     lora: Lora | None = added(None)
     """Train only adapters. `{}` takes the defaults."""
     attention: Literal["sdpa", "flash", "math", "eager", "flash_attention_2"] = added("sdpa")
-    """`flash_attention_2` is the flash-attn package, and the others are torch's."""
+    """The kernel. `flash_attention_2` is the flash-attn package, and the others are torch's."""
     dropout: bool = added(True)
-    """False turns off what the model's config has."""
+    """False turns off the dropout that the model's config asks for."""
     mean_over: Literal["tokens", "micro_batches"] = added("tokens")
-    """`micro_batches` is the mistaken mean of means."""
+    """What a step's loss is averaged over. `micro_batches` is the mistaken mean of means."""
     deterministic: bool = added(False)
     """Deterministic kernels on CUDA."""
     cap_mib: Count | None = added(None)
@@ -175,7 +175,7 @@ class Arithmetic(Spec):
 
 class GrpoSettings(Spec):
     steps: Count = 2
-    """The optimizer's state is there from the second on."""
+    """The number of updates. The optimizer's state takes memory from the second on."""
     prompts: Count = 8
     """Prompts in a step, over all ranks."""
     samples: Annotated[Count, Field(ge=2)] = 4
@@ -192,16 +192,16 @@ class GrpoSettings(Spec):
     """The memory that each rank may use."""
     kl: NonNegative = 0.001
     """The weight of the distance from the reference model."""
-    optimizer: Optimizer = Optimizer()
+    optimizer: OptimizerSettings = OptimizerSettings()
     """AdamW's settings."""
     precision: Precision = "fp32"
     """With `bf16`, the engine's pool is bf16, and so are its weights of a Transformers model."""
     prompt_length: Count = added(512)
-    """Problems with longer prompts are left out."""
+    """The most tokens in a prompt. Problems with longer ones are left out."""
     full_length: bool = added(False)
-    """Pad prompts to their limit, and let no response end early. Sums always are so."""
+    """Pad prompts to their limit, and let no response end early. Sums always run so."""
     old_micro_batch: Count | None = added(None)
-    """With this, a pass takes the old log-probs, as verl's does."""
+    """Add a pass for the old log-probs, as verl has, with this many sequences at a time."""
     max_sequences: Count | None = added(None)
     """The most that the engine samples at once, or else all that fit its pool."""
     lora: Lora | None = added(None)
@@ -211,4 +211,4 @@ class GrpoSettings(Spec):
     param_offload: bool = added(False)
     """Keep the weights off the device between the phases that need them."""
     optimizer_offload: bool = added(False)
-    """The same for AdamW's moments."""
+    """Keep AdamW's moments off the device between the phases that need them."""

@@ -19,7 +19,7 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 
 def values_of(recipe: CommandRecipe, python: str) -> dict[str, str]:
-    own = recipe.plain() | {"ranks": recipe.world_size}
-    return recipe.settings | {
-        name: python if name == "python" else str(own[name]).lower() for name in BUILT_IN
-    }
+    """The text for each placeholder: the recipe's settings, and those of `BUILT_IN`."""
+    fields = recipe.plain() | {"ranks": recipe.world_size}
+    built_in = {name: str(fields[name]).lower() for name in BUILT_IN if name != "python"}
+    return recipe.settings | built_in | {"python": python}

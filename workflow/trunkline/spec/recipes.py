@@ -15,7 +15,7 @@ from trunkline.spec.parts import (
     FinetuneSettings,
     FreshModel,
     GrpoSettings,
-    Optimizer,
+    OptimizerSettings,
     PretrainModel,
     Shape,
     Wsd,
@@ -132,13 +132,13 @@ class Function(Spec):
     """A user's own model, optimizer or loss."""
 
     name: str
-    # Of the code in every file that it imports, and of the versions of its other libraries.
+    # The digest of the code in every file that it imports, and of its libraries' versions.
     sha256: str
-    # Those of the settings and options that it asks for.
+    # The settings and options that it asks for, with their values.
     arguments: dict[str, Any]
 
 
-class OwnSizes(Spec):
+class UserSizes(Spec):
     """The sizes and options that the study gives for a model that is not our Llama."""
 
     context: int
@@ -156,11 +156,11 @@ class PretrainRecipe(Recipe):
     kind: Literal["pretrain"] = "pretrain"
     numerics: int = NUMERICS["pretrain"]
     data: DataRecipe
-    model: PretrainModel | OwnSizes
+    model: PretrainModel | UserSizes
     vocab_size: int
     parameters: int
     method: str
-    optimizer: Optimizer
+    optimizer: OptimizerSettings
     schedule: Wsd | Cosine
     horizon: float
     batch_size: int
@@ -182,7 +182,7 @@ class PretrainRecipe(Recipe):
         return trunk_of(self.plain())
 
     def is_sound(self, loss: float) -> bool:
-        """A run can blow up and stay finite. Twice the loss of a uniform guess has diverged too."""
+        """Whether a loss is at most twice a uniform guess's. A run can blow up and stay finite."""
         return loss <= 2 * math.log(self.vocab_size)
 
     @property
@@ -233,7 +233,7 @@ class GrpoRecipe(GrpoSettings):
     environment: Environment | None = added(None)
 
     @property
-    def own_llama(self) -> bool:
+    def is_our_llama(self) -> bool:
         return type(self.model) is Shape
 
     @property
@@ -267,11 +267,11 @@ ArmRecipe = FinetuneRecipe | OomRecipe
 
 
 class Measured(Recipe):
-    """Memory and time are the result, so what the arms run on counts too."""
+    """A recipe whose result is memory and time, so that what the arms run on counts too."""
 
     hardware: str
     threads: int
-    # Of the arms that have no environment of their own.
+    # The versions that an arm runs on, unless it has an environment of its own.
     libraries: dict[str, str]
 
 
@@ -297,7 +297,7 @@ class Boundary(Measured):
 
     @property
     def most_trials(self) -> int:
-        """Of each arm."""
+        """The most trials that the search runs for each arm."""
         return 2 * (self.up_to_mib // self.step_mib).bit_length() + 2 * self.repeats
 
 
@@ -312,7 +312,7 @@ class Settings(Measured):
 
     @property
     def most_trials(self) -> int:
-        """Of each arm."""
+        """The most trials that the search runs for each arm."""
         return math.prod(len(values) for name, values in self.axes.items() if name != "release")
 
 

@@ -19,7 +19,7 @@ TEXT_KEYS = {
 }
 
 
-class Source(Spec):
+class DataSource(Spec):
     files: Names | None = None
     """Names or patterns such as `data/**/*.parquet`, known by their content."""
     builtin: Literal["python-stdlib"] | None = None
@@ -40,7 +40,7 @@ class Source(Spec):
         return self
 
 
-class RowSource(Source):
+class RowSource(DataSource):
     """Conversations, prompts with completions, or plain text."""
 
     hub: Text | None = None
@@ -52,29 +52,31 @@ class RowSource(Source):
     split: Text = "train"
     """`hub`: the split to read."""
     max_rows: Amount | None = None
-    """The first rows of a `hub` dataset, or a sample by content of anything else."""
+    """Read only this many rows: the first ones from `hub`, and otherwise a fixed sample."""
     messages_field: Text | None = None
-    """Where the turns have another name."""
+    """The field that holds the turns, if it has an unusual name."""
     prompt_field: Text | None = None
-    """Where the prompt or question has another name."""
+    """The field that holds the prompt or question, if it has an unusual name."""
     completion_field: Text | None = None
-    """Where the completion or answer has another name."""
+    """The field that holds the completion or answer, if it has an unusual name."""
     text_field: Text | None = None
-    """Where plain text has another name."""
+    """The field that holds plain text, if it has an unusual name."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         given = {key for key in self.model_fields_set if getattr(self, key) is not None}
         fields = sorted(key for key in given if key.endswith("_field"))
         foreign = given & {"subset", "revision", "split"} if self.kind != "hub" else set()
-        if foreign := foreign | set(fields if self.builtin else ()):
+        if self.builtin:
+            foreign |= set(fields)
+        if foreign:
             raise ValueError(f'"{min(foreign)}" has no meaning with "{self.kind}"')
         if len(fields) > 1 and fields != ["completion_field", "prompt_field"]:
             raise ValueError(f'"{fields[0]}" and "{fields[-1]}" are two forms of row: keep one')
         return self
 
 
-class TextSource(Source):
+class TextSource(DataSource):
     hub: Text | None = None
     """A Hub dataset, streamed, or a folder that is laid out like one."""
     tokens: Names | None = None
@@ -90,7 +92,7 @@ class TextSource(Source):
     split: Text = "train"
     """`hub`: the split to train on."""
     validation_split: Text | None = None
-    """`hub`: without one, the first 10,000 documents validate."""
+    """`hub`: the split to validate on. Without one, the first 10,000 documents validate."""
     validation_documents: Amount | None = None
     """`hub`: how many documents validate."""
     validation_tokens: Names | None = None
@@ -105,7 +107,8 @@ class TextSource(Source):
     @model_validator(mode="after")
     def _keys_fit_the_source(self) -> Self:
         given = {key for key in self.model_fields_set if getattr(self, key) is not None}
-        if foreign := given - {self.kind, "allow_repeats"} - TEXT_KEYS[self.kind]:
+        foreign = given - {self.kind, "allow_repeats"} - TEXT_KEYS[self.kind]
+        if foreign:
             raise ValueError(f'"{min(foreign)}" has no meaning with "{self.kind}"')
         if {"validation_tokens", "validation_fraction"} <= given:
             raise ValueError('give "validation_tokens" or "validation_fraction", not both')
@@ -128,7 +131,7 @@ class FolderName(Spec):
 
 class Tokenizer(Spec):
     vocab_size: Annotated[Count, Field(ge=BYTE_VOCABULARY, le=2**24)]
-    """257 (bytes and EOS) or more. For `hub`, the size that it really has."""
+    """The number of tokens: 257 (bytes and EOS) or more. For `hub`, the size that it has."""
     sample_bytes: Amount = 4_000_000
     """How much training text a byte-level BPE learns from."""
     hub: Text | None = None

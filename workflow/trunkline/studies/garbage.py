@@ -65,7 +65,7 @@ def _abandoned(store: Store, path: Path) -> bool:
 
 
 def find_garbage(plans: Sequence[Plan], contenders: Collection[str]) -> Iterator[Garbage]:
-    """`contenders` are the runs that won their horizon, or still could."""
+    """All that these studies of one store can lose. `contenders` are runs that keep weights."""
     store = plans[0].store
     running = {key for a in all_attempts(store) if a.state == "running" for key in a.uses}
     usable = {path for plan in plans for path in _usable_states(plan)}

@@ -22,7 +22,7 @@ def _sharded(recipe: ArmRecipe) -> bool:
 
 def _uses_our_softmax(recipe: FinetuneRecipe | GrpoRecipe) -> bool:
     if isinstance(recipe, GrpoRecipe):
-        return not recipe.own_llama
+        return not recipe.is_our_llama
     return recipe.loss == "chunked_nll"
 
 
@@ -34,7 +34,7 @@ def preload(folder: Path) -> Trial:
         names.append("peft")
     if _sharded(trial.recipe):
         names.append("torch.distributed.fsdp")
-    if isinstance(trial.recipe, GrpoRecipe) and not trial.recipe.own_llama:
+    if isinstance(trial.recipe, GrpoRecipe) and not trial.recipe.is_our_llama:
         names.append("trunkline.train.pretrained_policy")
     with large_imports():
         for name in names:

@@ -45,7 +45,7 @@ class GrpoArm:
 
     def policy(self, **changes: Any) -> Policy:
         recipe = self.recipe.model_copy(update=changes)
-        if recipe.own_llama:
+        if recipe.is_our_llama:
             return LlamaPolicy(recipe, self.device)
         from trunkline.train.pretrained import Origin
         from trunkline.train.pretrained_policy import PretrainedPolicy
@@ -61,7 +61,7 @@ class GrpoArm:
         Under a CPU's cap a new thread kills the process, and a late import can hang it.
         """
         small: dict[str, Any] = {"prompts": self.ranks.count, "samples": 2, "response_length": 2}
-        if self.recipe.own_llama:
+        if self.recipe.is_our_llama:
             small = MINIATURE
         elif self.device.type == "cuda":
             return

@@ -5,17 +5,17 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-Trial = Mapping[str, Any]
+TrialResult = Mapping[str, Any]
 # A rise in each step of at least this share of the peak, and of a MiB, is more than noise.
 GROWTH_SHARE, GROWTH_MIB = 0.002, 1.0
 
 
-def peak_mib(trial: Trial) -> float:
+def peak_mib(trial: TrialResult) -> float:
     return float(max(trial["peaks_mib"].values()))
 
 
-def fits(trial: Trial) -> bool:
-    """A run that diverges has gone through every phase."""
+def fits(trial: TrialResult) -> bool:
+    """Whether a trial stayed under its cap. One that diverges has gone through every phase."""
     return trial["status"] in ("completed", "diverged")
 
 
@@ -25,27 +25,28 @@ def failed_phase(status: str) -> str:
     return status.removesuffix("_oom") if status.endswith("_oom") else ""
 
 
-def step_seconds(trial: Trial) -> float:
-    """The first step fills caches. A command that marks no steps counts as one."""
+def step_seconds(trial: TrialResult) -> float:
+    """The median time of a step after the first. A command that marks no steps counts as one."""
     steps = trial.get("step_seconds") or [trial["seconds"]]
     return float(statistics.median(steps[1:] or steps))
 
 
-def growth_mib(trial: Trial) -> float | None:
-    """For each step, from the second on: the first has no optimizer state."""
+def growth_mib(trial: TrialResult) -> float | None:
+    """How much the peak rises in a step, from the second on. The first has no optimizer state."""
     peaks = trial.get("step_peaks_mib", [])[1:]
     return (peaks[-1] - peaks[0]) / (len(peaks) - 1) if len(peaks) > 1 else None
 
 
-def is_growing(trial: Trial) -> bool | None:
-    if (growth := growth_mib(trial)) is None:
+def is_growing(trial: TrialResult) -> bool | None:
+    growth = growth_mib(trial)
+    if growth is None:
         return None
     steady = all(b > a for a, b in itertools.pairwise(trial["step_peaks_mib"][1:]))
     return steady and growth > max(GROWTH_MIB, GROWTH_SHARE * peak_mib(trial))
 
 
-def figures(trial: Trial, cap_mib: float | None) -> dict[str, Any]:
-    """A failed trial's peak is only a lower bound, so it has no figures."""
+def figures(trial: TrialResult, cap_mib: float | None) -> dict[str, Any]:
+    """A trial's cells in a table. A failed trial has few, since its peak is only a lower bound."""
     cap = trial.get("cap_mib", cap_mib)
     row = {"status": trial["status"], "failed_phase": failed_phase(trial["status"])}
     row |= {"failed_step": trial.get("failed_step"), "cap_mib": cap}
@@ -90,6 +91,7 @@ def settings_words(case: Mapping[str, Any]) -> str:
 
 
 def advice(rows: Iterable[Mapping[Any, Any]]) -> str:
+    """The fastest safe settings among the rows of `judged`, in words."""
     for row in rows:
         if row["fastest_safe"]:
             return (

@@ -32,7 +32,7 @@ from trunkline.base.progress import Progress, say
 from trunkline.data.stream import Stream
 from trunkline.inputs.interpreters import versions_in
 from trunkline.spec.jobs import PretrainJob
-from trunkline.spec.recipes import OwnSizes
+from trunkline.spec.recipes import UserSizes
 from trunkline.store.entries import (
     DamagedEntryError,
     check_entry,
@@ -97,7 +97,7 @@ class CommandRun(SweepRun):
 
     def _request(self) -> dict[str, Any]:
         recipe, rates, data = self.recipe, self.recipe.rates, self.data
-        assert isinstance(recipe.model, OwnSizes)
+        assert isinstance(recipe.model, UserSizes)
         keys = (
             "vocab_size",
             "parameters",

@@ -13,7 +13,7 @@ UNTIMED_STEPS = 2
 
 
 def step_rows(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """An older release logged fewer of them."""
+    """A row for each step, with the series that the result has. An older release logged fewer."""
     logged = {name: result[key] for name, key in SERIES.items() if key in result}
     for step, values in enumerate(zip(*logged.values(), strict=True), 1):
         yield {"step": step, **dict(zip(logged, values, strict=True))}
@@ -30,7 +30,7 @@ def tokens_per_second(result: dict[str, Any]) -> float:
 
 
 def final_loss(result: dict[str, Any]) -> float:
-    """Over the last tenth of the steps, since one batch says little."""
+    """The mean loss over the last tenth of the steps, since one batch says little."""
     losses = np.array(result["losses"], float)
     return float(losses[-math.ceil(len(losses) / 10) :].mean())
 

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trunkline.base.errors import InputError
 from trunkline.inputs.interpreters import arm_environment
-from trunkline.plan.arms import PlannedArm, job_fields, last_to_set, most_tokens
+from trunkline.plan.arms import PlannedArm, job_fields, last_to_set, most_tokens, refuse_first
 from trunkline.plan.context import Context
 from trunkline.plan.data import rows_job
 from trunkline.plan.section import Run, Section
@@ -21,23 +20,24 @@ from trunkline.studies.finetune.spec import FinetuneSetup, FinetuneStudy
 def plan_arm(
     context: Context, setup: FinetuneSetup, layers: Mapping[str, Any], keys: str
 ) -> PlannedArm:
-    """`layers` are what made the set-up, and `keys` is the place of them all together."""
-
+    """Plan one fine-tune. `layers` made its set-up, and `keys` names them all in a message."""
     fields, device = setup.values(FinetuneRecipe), context.study.device
     tokenizer: Tokenizer | Pretrained = setup.tokenizer or Tokenizer(vocab_size=BYTE_VOCABULARY)
     if not isinstance(setup.model, FreshModel):
         place = context.place(f"{last_to_set(layers, 'model')}.model")
         fields["model"], tokenizer = context.models.resolve(setup.model, place)
     data = rows_job(context, last_to_set(layers, "data"), setup.data, tokenizer)
-    libraries = ["torch", "transformers", *["peft"] * bool(setup.lora)]
-    libraries += ["flash-attn"] * (setup.attention == "flash_attention_2")
+    libraries = ["torch", "transformers"]
+    if setup.lora:
+        libraries.append("peft")
+    if setup.attention == "flash_attention_2":
+        libraries.append("flash-attn")
     environment, python = arm_environment(setup, libraries, context.place(keys))
     # A CPU is deterministic anyway, so there the switch must not split the cache.
     fields |= {"data": data.recipe, "deterministic": setup.deterministic and device == "cuda"}
     fields |= {"seed": 0, "device": device, "world_size": setup.ranks, "environment": environment}
     recipe = FinetuneRecipe(**fields)
-    for conflict in conflicts(recipe, context.models.config(recipe.model)):
-        raise InputError(f"{context.place(keys)}: {conflict}")
+    refuse_first(conflicts(recipe, context.models.config(recipe.model)), context.place(keys))
     return PlannedArm(recipe, data, python, [] if environment else libraries)
 
 

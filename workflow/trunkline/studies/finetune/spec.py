@@ -20,9 +20,9 @@ class FinetuneSetup(FinetuneSettings, Process):
     data: RowSource
     """The rows. With `builtin`, docstrings ask and functions answer."""
     model: Annotated[FreshModel | HubName | FolderName, BeforeValidator(model_by_source)]
-    """Pretrained, or with random weights."""
+    """The model, which is pretrained or has random weights."""
     tokenizer: Tokenizer | None = None
-    """For random weights, where a token is otherwise a byte."""
+    """The tokenizer for a model with random weights. Without one, a token is a byte."""
 
     @model_validator(mode="after")
     def _one_tokenizer(self) -> Self:
@@ -33,7 +33,7 @@ class FinetuneSetup(FinetuneSettings, Process):
 
 class FinetuneStudy(FinetuneSetup):
     seed: Whole = 42
-    """It sets the order of the rows, and what is random in the model."""
+    """The seed sets the order of the rows, and what is random in the model."""
     threads: Count = 1
     """• CPU threads for each rank."""
 

@@ -40,7 +40,11 @@ def draw_horizon(
         (a, b) for a, b in compared_pairs(lines) if a.names.get("model") == b.names.get("model")
     ]
     pairs = [(a, b) for a, b in pairs if a is _first_rival(b, pairs) and len(b.tokens)]
-    side = ["residual"] * any(line.fit for line in lines) + ["gap"] * bool(pairs)
+    side = []
+    if any(line.fit for line in lines):
+        side.append("residual")
+    if pairs:
+        side.append("gap")
     height = (3.2 if len(side) < 2 else 3.9) + legend_height(labels)
     with figure(stem, height, runs) as canvas:
         rows = [["loss", name] for name in side] or [["loss"]]
@@ -55,19 +59,19 @@ def draw_horizon(
 
 
 def draw_fits(lines: Sequence[Scaling], budget: float | None, stem: Path) -> None:
-    """The same for any table, with a prediction at `budget`."""
+    """Draw the fits of anyone's table, with a prediction at `budget`."""
     tokens = [value for line in lines for value in line.tokens]
     with figure(stem, 3.2 + legend_height(list(map(_label, lines)))) as canvas:
-        names = ["loss", "residual"][: 1 + any(line.fit for line in lines)]
+        names = ["loss", "residual"] if any(line.fit for line in lines) else ["loss"]
         axes = canvas.subplot_mosaic([names], width_ratios=[1.35, 1][: len(names)])  # type: ignore[list-item]
         _draw_lines(axes, lines, tokens, budget)
         axes["loss"].set_ylabel("Loss")
 
 
 def _draw_imported(axis: Axes, runs: pd.DataFrame) -> list[Artist]:
-    """The lowest loss at each budget, in grey and with no fit."""
+    """Draw each outside line's lowest losses in grey, and return their legend entries."""
     key: list[Artist] = []
-    for number, (name, own) in enumerate(runs.groupby("method", sort=False)):
+    for number, (name, rows) in enumerate(runs.groupby("method", sort=False)):
         label = shorten(str(name).removesuffix(MARK)) + MARK + ": lowest run"
         look: dict[str, Any] = Look(GREY, number).line | {
             "ls": ":",
@@ -75,7 +79,7 @@ def _draw_imported(axis: Axes, runs: pd.DataFrame) -> list[Artist]:
             "markersize": 5,
         }
         del look["linestyle"]
-        key += axis.plot(own.groupby("tokens")["loss"].min(), label=label, **look)
+        key += axis.plot(rows.groupby("tokens")["loss"].min(), label=label, **look)
     return key
 
 
@@ -152,10 +156,11 @@ def _draw_line(
 def _draw_gaps(
     axis: Axes, pairs: list[tuple[Scaling, Scaling]], won: pd.DataFrame, styles: dict[Scaling, Look]
 ) -> None:
-    """Paired by seed, with a 95% interval."""
+    """Draw the gap between each two lines, paired by seed, with its 95% interval."""
     axis.axhline(0, color=GREY, linewidth=0.6)
     for a, b in pairs:
-        if (gaps := paired_gaps(won, a, b)).empty:
+        gaps = paired_gaps(won, a, b)
+        if gaps.empty:
             continue
         budgets = matching(won, b.names).groupby("horizon")["tokens"].first()
         tokens, look = budgets[gaps.index].to_numpy(float), styles[b]
@@ -166,10 +171,11 @@ def _draw_gaps(
         axis.vlines(tokens, low, high, color=look.colour, linewidth=3, alpha=0.25)
         _draw_points(axis, tokens, gaps.to_numpy(float), look)
 
-    def apart(own: Scaling, other: Scaling) -> str:
-        return next(name for kind, name in own.names.items() if name != other.names[kind])
+    def apart(line: Scaling, other: Scaling) -> str:
+        return next(name for kind, name in line.names.items() if name != other.names[kind])
 
-    subjects, bases = ({apart(*pair[::step]) for pair in pairs} for step in (-1, 1))
+    subjects = {apart(b, a) for a, b in pairs}
+    bases = {apart(a, b) for a, b in pairs}
     subject = shorten(subjects.pop(), 14) if len(subjects) == 1 else "Loss"
     base = shorten(bases.pop(), 14) if len(bases) == 1 else "its first rival's"
     axis.set_ylabel(f"{subject} minus\n{base} (nats)")

@@ -31,10 +31,10 @@ def curves_figure(tables: TableFolder, stem: Path) -> None:
     with figure(stem, 0.4 + 2.5 * down, runs) as canvas:
         axes = canvas.subplots(down, across, squeeze=False, sharey=True)
         for axis, names, look in zip(axes.flat, lines, looks(lines), strict=False):
-            own, note = matching(curves, names), "no run completed"
-            if len(own):
-                _draw_chain(axis, own, runs, look.colour)
-                note = settings_label(own.head(1).to_dict("records")[0], shown)
+            chain, note = matching(curves, names), "no run completed"
+            if len(chain):
+                _draw_chain(axis, chain, runs, look.colour)
+                note = settings_label(chain.head(1).to_dict("records")[0], shown)
             axis.set_title(wrap(f"{line_label(names)}: {note}", 50))
         for axis in axes.flat[len(lines) :]:
             axis.remove()
@@ -58,7 +58,7 @@ def _ends(curves: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _frame(axis: Axes, curves: pd.DataFrame, runs: pd.DataFrame) -> None:
-    """The first steps are far above the rest, and would flatten the decays."""
+    """Set the loss axis without the first steps, which would flatten the decays."""
     ends = _ends(curves, runs)
     later = curves.loc[curves["tokens"] >= ends["tokens"].min() / 2, "train_loss"]
     low, high = min(later.min(), ends["loss"].min()), max(later.max(), ends["loss"].max())

@@ -35,8 +35,10 @@ def rates_figure(tables: TableFolder, stem: Path) -> None:
     curves = list(runs.sort_values(others)["curve"].unique())
     lines = [(names, line, sorted(set(line["horizon"]))) for names, line in by_line(runs)]
     # A lone curve can have its method's colour.
-    own = looks([names for names, *_ in lines])
-    styles = [{c: nth_look(n) if others else look for n, c in enumerate(curves)} for look in own]
+    line_looks = looks([names for names, *_ in lines])
+    styles = [
+        {c: nth_look(n) if others else look for n, c in enumerate(curves)} for look in line_looks
+    ]
     across = min(PANELS_ACROSS, max(len(horizons) for *_, horizons in lines))
     rows = [
         (names, line, horizons[first : first + across], style)
@@ -75,16 +77,16 @@ def _draw_stage(
     seeds = stage.groupby("seed").size()
     shared = stage[stage["seed"].isin(seeds.index[seeds == seeds.max()])]
     going_on = set(zip(following["curve"], following["lr"], strict=True))
-    for curve, own in shared.groupby("curve"):
+    for curve, runs in shared.groupby("curve"):
         look = styles[str(curve)]
-        means = own.groupby("lr")["loss"].mean(skipna=False)
-        axis.plot(own["lr"], own["loss"], ".", color=look.colour, alpha=0.3, ms=2.5, mew=0)
+        means = runs.groupby("lr")["loss"].mean(skipna=False)
+        axis.plot(runs["lr"], runs["loss"], ".", color=look.colour, alpha=0.3, ms=2.5, mew=0)
         axis.plot(means, linewidth=0.8, **look.line)
         pruned = means[[bool(going_on) and (curve, lr) not in going_on for lr in means.index]]
         axis.plot(pruned, mfc="white", mew=0.7, **look.points)
     for won in winner.to_dict("records"):
-        own = matching(shared, {name: won[name] for name in tuned_columns(stage)})
-        axis.plot(won["lr"], own["loss"].mean(), "o", ms=8, mfc="none", color="black", mew=0.8)
+        runs = matching(shared, {name: won[name] for name in tuned_columns(stage)})
+        axis.plot(won["lr"], runs["loss"].mean(), "o", ms=8, mfc="none", color="black", mew=0.8)
         if not math.isnan(won["lr_optimum"]):
             axis.axvline(won["lr_optimum"], color=GREY, linestyle=":", linewidth=0.8, zorder=0)
     diverged = stage.loc[stage["status"] == "diverged", "lr"].unique()
@@ -97,6 +99,7 @@ def _draw_stage(
 
 
 def _cut_off(axis: Axes, runs: pd.DataFrame) -> None:
+    """Leave losses that are far above the rest off the axis, and mark their rates."""
     least, usual = runs["loss"].quantile([0, 0.75])
     far = runs["loss"] > least + FAR_OFF * (usual - least)
     if far.any() and usual > least:
@@ -117,4 +120,4 @@ def _key() -> list[Line2D]:
         "diverged": {"marker": "x", "markersize": 5, "color": RED},
     }
     plain: dict[str, Any] = {"color": GREY, "linestyle": ""}
-    return [Line2D([], [], label=label, **plain | own) for label, own in symbols.items()]
+    return [Line2D([], [], label=label, **plain | look) for label, look in symbols.items()]

@@ -64,17 +64,23 @@ def _title(line: Sizes) -> str:
         return f"{shorten(line.label)}: no fit"
     row = line.row()
     alpha, beta = (f"{row[name]:.2f}{interval(row, name, '.2f')}" for name in ("alpha", "beta"))
-    bound = ", at a bound" * line.fit.at_bound
+    bound = ", at a bound" if line.fit.at_bound else ""
     return f"{shorten(line.label)}: E = {row['E']:.3f}, α = {alpha}, β = {beta}{bound}"  # noqa: RUF001
 
 
 def _draw_sizes(by_tokens: Axes, by_compute: Axes, line: Sizes, shade: ScalarMappable) -> None:
     for params in np.unique(line.params):
-        own, colour = line.params == params, shade.to_rgba(params)
-        by_tokens.plot(line.tokens[own], line.losses[own], "o", color=colour, markersize=3.5)
-        by_compute.plot(line.flops[own], line.losses[own], "o", color=colour, markersize=3.5)
+        at_size, colour = line.params == params, shade.to_rgba(params)
+        by_tokens.plot(
+            line.tokens[at_size], line.losses[at_size], "o", color=colour, markersize=3.5
+        )
+        by_compute.plot(
+            line.flops[at_size], line.losses[at_size], "o", color=colour, markersize=3.5
+        )
         if line.fit:
-            grid = np.geomspace(line.tokens[own].min() / 1.1, line.tokens[own].max() * 1.1, 40)
+            grid = np.geomspace(
+                line.tokens[at_size].min() / 1.1, line.tokens[at_size].max() * 1.1, 40
+            )
             by_tokens.plot(grid, line.fit.surface(params, grid), color=colour, linewidth=0.8)
     if line.fit:
         surface, budgets = line.fit.surface, np.geomspace(line.flops.min(), line.flops.max(), 40)

@@ -14,7 +14,7 @@ def _has(row: Row, name: str) -> bool:
 
 
 def interval(row: Row, name: str, form: str = ".3f") -> str:
-    """With a space in front, or nothing where there is no interval."""
+    """A value's interval in brackets, with a space in front, or nothing if it has none."""
     if not _has(row, f"{name}_low"):
         return ""
     low, high = row[f"{name}_low"], row[f"{name}_high"]
@@ -23,14 +23,16 @@ def interval(row: Row, name: str, form: str = ".3f") -> str:
 
 def _curve(fit: Row) -> Iterator[str]:
     yield f"follows L = {fit['E']:.4f} + {fit['A']:.5g} D^-{fit['alpha']:.3f}."
-    if ends := interval(fit, "alpha"):
+    ends = interval(fit, "alpha")
+    if ends:
         yield f"Alpha is {fit['alpha']:.3f}{ends}."
 
 
 def _surface(fit: Row) -> Iterator[str]:
     terms = f"{fit['A']:.5g} N^-{fit['alpha']:.4f} + {fit['B']:.5g} D^-{fit['beta']:.4f}"
     yield f"follows L = {fit['E']:.4f} + {terms}."
-    if ends := interval(fit, "alpha"):
+    ends = interval(fit, "alpha")
+    if ends:
         beta = f"{fit['beta']:.3f}{interval(fit, 'beta')}"
         yield f"Alpha is {fit['alpha']:.3f}{ends}, and beta {beta}."
         yield "Those intervals are too narrow if the runs of one size share an error."
@@ -44,17 +46,22 @@ def _surface(fit: Row) -> Iterator[str]:
 
 def fit_sentences(subject: str, fit: Row) -> Iterator[str]:
     joint = _has(fit, "beta")
-    first, *rest = (_surface if joint else _curve)(fit) if _has(fit, "alpha") else ["has no fit."]
-    yield from (f"{subject} {first}", *rest)
+    if _has(fit, "alpha"):
+        first, *rest = _surface(fit) if joint else _curve(fit)
+        yield f"{subject} {first}"
+        yield from rest
+    else:
+        yield f"{subject} has no fit."
     if _has(fit, "holdout_error"):
         yield (
             f"With the {'costliest run' if joint else 'longest horizon'} held out, its predicted "
             f"loss is off by {fit['holdout_error']:+.2g} nats."
         )
     if _has(fit, "E_without_shortest"):
-        names = ("E", "alpha", "beta")[: 2 + joint]
+        names = ("E", "alpha", "beta") if joint else ("E", "alpha")
         values = ", ".join(f"{name} = {fit[f'{name}_without_shortest']:.3f}" for name in names)
-        yield f"Without the shortest{' run of each size' * joint}: {values}."
+        left_out = "the shortest run of each size" if joint else "the shortest"
+        yield f"Without {left_out}: {values}."
     if _has(fit, "lr_exponent"):
         yield (
             f"Over the {fit['lr_optima']} horizons at which the grid brackets it, the best lr goes "

@@ -130,7 +130,8 @@ def _check_sizes(
     functions = axes.get("model_function", [fixed["model_function"]])
     trains_our_llama = "llama" in functions and not study.trainer
     # A user's own model needs only the sizes that it asks for.
-    for size in MODEL_SIZES if trains_our_llama else ["context"]:
+    needed = MODEL_SIZES if trains_our_llama else ["context"]
+    for size in needed:
         if fixed[size] is None and size not in axes:
             raise InputError(f'{place}: the key "{size}" is missing')
 

@@ -7,8 +7,8 @@ from trunkline.base.errors import InputError
 from trunkline.spec.base import Device, Spec
 from trunkline.spec.load import validate
 from trunkline.spec.methods import Method
-from trunkline.spec.parts import Optimizer, PretrainModel
-from trunkline.spec.recipes import DataRecipe, Function, OwnSizes, PretrainRecipe
+from trunkline.spec.parts import OptimizerSettings, PretrainModel
+from trunkline.spec.recipes import DataRecipe, Function, PretrainRecipe, UserSizes
 from trunkline.spec.schedule import WsdSchedule, steps_for
 from trunkline.spec.settings import MODEL_SIZES, settings_of
 from trunkline.studies.horizon.lines import SCHEDULES, Config, Line, Values
@@ -32,7 +32,7 @@ class LongestRun(NamedTuple):
 
 def _model(
     study: HorizonStudy, line: Line, settings: Values
-) -> tuple[PretrainModel | OwnSizes, int]:
+) -> tuple[PretrainModel | UserSizes, int]:
     """A recipe's model and its parameters, which planning must count without running anything."""
     sizes = {name: settings[name] for name in MODEL_SIZES if settings[name] is not None}
     shape = sizes | model_options(settings)
@@ -49,7 +49,7 @@ def _model(
             )
         parameters = PretrainModel.model_construct(**shape).parameters(study.vocab_size)
     context = shape.pop("context")
-    return OwnSizes(context=context, sizes=shape), parameters
+    return UserSizes(context=context, sizes=shape), parameters
 
 
 def _check_batch(line: Line, batch: int, micro: int | None) -> None:
@@ -119,14 +119,14 @@ def check_line(study: HorizonStudy, line: Line) -> list[LongestRun]:
     return longest
 
 
-def _optimizer(settings: Values, function: Function | None) -> Optimizer:
+def _optimizer(settings: Values, function: Function | None) -> OptimizerSettings:
     values = {setting.key: settings[setting.name] for setting in settings_of("optimizer")}
     del values["function"]
     if function:
         # What a user's function has no use for stays out of the identity.
         used = {"lr", "clip", *function.arguments}
         values = {key: value for key, value in values.items() if key in used}
-    return Optimizer(**values)
+    return OptimizerSettings(**values)
 
 
 def _schedule(settings: Values) -> Spec:

@@ -56,7 +56,7 @@ def _group_model(group: Group) -> Any:
         may_be_null = setting.default is None or group == "model"
         annotation = setting.type | None if may_be_null else setting.type
         fields[setting.key] = annotation, Field(setting.default, description=setting.description)
-    return _model_with(f"{group.title()}Settings", fields)
+    return _model_with(f"{group.title()}Keys", fields)
 
 
 def _optional_model(name: str, settings: dict[str, Setting]) -> Any:

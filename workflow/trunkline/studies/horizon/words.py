@@ -31,34 +31,45 @@ def _winners(best: pd.DataFrame) -> str:
     )
 
 
+def _verdict(a: str, b: str, rows: pd.DataFrame) -> str:
+    """What the gaps between two lines show, over all their horizons."""
+    verdict = "With one seed, no gap has an interval."
+    if rows["gap_low"].notna().any():
+        worse, better = int((rows["gap_low"] > 0).sum()), int((rows["gap_high"] < 0).sum())
+        verdict = f"The 95% intervals show no difference at any of {count(len(rows), 'horizon')}."
+        if worse or better:
+            verdict = (
+                f"By the 95% intervals, **{b}** is worse at {worse or 'none'} of "
+                f"{count(len(rows), 'horizon')} and better at {better or 'none'}."
+            )
+    matched = int(rows["matched_configs"].sum())
+    if matched:
+        verdict += (
+            f" At matched settings {a} is lower in {int(rows['matched_a_lower'].sum())} of "
+            f"{count(matched, 'configuration')}."
+        )
+    return verdict
+
+
+def _gap_cells(row: dict[Any, Any]) -> list[str]:
+    speedup = row["token_speedup"]
+    return [
+        f"{row['horizon']:g}",
+        f"{row['gap']:+.4f}{interval(row, 'gap', '+.4f')}",
+        f"{1 / speedup:.2f}x" if speedup > 0 else "",
+        number(row["wall_clock_speedup"], ".2f"),
+        f"{row['configs_b']} against {row['configs_a']}",
+        row["note"],
+    ]
+
+
 def _comparisons(comparison: pd.DataFrame) -> Iterator[str]:
     for (a, b), rows in comparison.groupby(["a", "b"], sort=False):
         a, b = escape(a), escape(b)
-        higher, lower = int((rows["gap_low"] > 0).sum()), int((rows["gap_high"] < 0).sum())
-        verdict = "With one seed, no gap has an interval."
-        if rows["gap_low"].notna().any():
-            verdict = (
-                f"Of {count(len(rows), 'horizon')}, the interval shows {b} worse at {higher} and "
-                f"better at {lower}."
-            )
-        if matched := int(rows["matched_configs"].sum()):
-            verdict += (
-                f" At matched settings {a} is lower in {int(rows['matched_a_lower'].sum())} of "
-                f"{count(matched, 'configuration')}."
-            )
-        yield f"**{b} against {a}.** {verdict}"
+        yield f"**{b} against {a}.** {_verdict(a, b, rows)}"
         yield table(
             ["horizon", "gap in nats", "tokens to match", "wall-clock speed-up", "tried", "note"],
-            (
-                [
-                    f"{row['horizon']:g}",
-                    f"{row['gap']:+.4f}{interval(row, 'gap', '+.4f')}",
-                    number(1 / row["token_speedup"], ".2f") + "x" * (row["token_speedup"] > 0),
-                    number(row["wall_clock_speedup"], ".2f"),
-                    *(f"{row['configs_b']} against {row['configs_a']}", row["note"]),
-                ]
-                for row in rows.to_dict("records")
-            ),
+            map(_gap_cells, rows.to_dict("records")),
         )
 
 
@@ -68,18 +79,23 @@ def _caveats(runs: pd.DataFrame, best: pd.DataFrame, tables: Tables) -> Iterator
             "An interval assumes that the curve has this form. E and alpha trade off closely: "
             "trust near predictions more than either, and read no difference into two floors."
         )
-    if len(comparison := tables("horizon_comparison")):
+    comparison = tables("horizon_comparison")
+    if len(comparison):
         uneven = (comparison["configs_a"] != comparison["configs_b"]).any()
         yield "A gap's interval does not count the luck of choosing winners on the same seeds" + (
             ", which favours the side that tried more configurations." if uneven else "."
         )
-    if edges := int(best["at_grid_edge"].sum()):
+    edges = int(best["at_grid_edge"].sum())
+    if edges:
         yield f"A better lr may lie outside the grid in the {count(edges, 'row')} marked (edge)."
-    if lacking := runs.groupby([*compared_columns(runs), "horizon"]).ngroups - len(best):
+    lacking = runs.groupby([*compared_columns(runs), "horizon"]).ngroups - len(best)
+    if lacking:
         yield f"No winner at {count(lacking, 'horizon')}: nothing completed with every seed."
-    if "winner_seed" in runs and (lost := int(runs[runs["winner_seed"]]["loss"].isna().sum())):
+    lost = int(runs[runs["winner_seed"]]["loss"].isna().sum()) if "winner_seed" in runs else 0
+    if lost:
         yield f"{count(lost, 'extra seed')} of a winner diverged, which its mean does not show."
-    if "passes" in runs and (passes := runs["passes"].max()) > 1:
+    passes = runs["passes"].max() if "passes" in runs else 0
+    if passes > 1:
         yield f"The longest runs read the corpus {passes:.2f} times, which bends the curve."
     grids = (line.groupby("horizon").size().nunique() for _, line in by_line(runs))
     if any(kinds > 1 for kinds in grids) and "partial" not in runs:

@@ -24,7 +24,8 @@ def imported_section(tables: Tables) -> Iterator[str]:
     )
     if len(runs) > MOST_SHOWN:
         yield f"`imported_runs.csv` has the other {len(runs) - MOST_SHOWN:,}."
-    if lacking := int(runs["tokens"].isna().sum()):
+    lacking = int(runs["tokens"].isna().sum())
+    if lacking:
         yield (
             f"- A sweep's table and figure leave out {count(lacking, 'run')} without both a "
             "validation loss and a count of tokens, which `tokens_per_step` can supply."

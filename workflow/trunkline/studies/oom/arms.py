@@ -8,7 +8,7 @@ from typing import Any
 from trunkline.base.errors import InputError
 from trunkline.inputs.files import described, expand
 from trunkline.inputs.interpreters import arm_environment, command_environment
-from trunkline.plan.arms import PlannedArm, last_to_set
+from trunkline.plan.arms import PlannedArm, last_to_set, refuse_first
 from trunkline.plan.context import Context
 from trunkline.plan.data import rows_job
 from trunkline.plan.pairs import Arms, layered
@@ -40,18 +40,21 @@ def _grpo_arm(
     else:
         data = rows_job(context, last_to_set(layers, "task"), setup.task, tokenizer, "problems")
         fields["task"] = data.recipe
-    libraries = ["torch", *["transformers"] * (type(setup.model) is not Shape)]
-    libraries += ["peft"] * bool(setup.lora)
+    libraries = ["torch"]
+    # Sizes alone are our own Llama.
+    if type(setup.model) is not Shape:
+        libraries.append("transformers")
+    if setup.lora:
+        libraries.append("peft")
     environment, python = arm_environment(setup, libraries, context.place(keys))
     fields |= {"seed": 0, "device": context.study.device, "world_size": setup.ranks}
     recipe = GrpoRecipe(**fields, release=release, environment=environment)
-    for conflict in grpo_conflicts(recipe, context.models.config(recipe.model)):
-        raise InputError(f"{context.place(keys)}: {conflict}")
+    refuse_first(grpo_conflicts(recipe, context.models.config(recipe.model)), context.place(keys))
     return PlannedArm(recipe, data, python, [] if environment else libraries)
 
 
 def _sources(context: Context, setup: CommandSetup, place: str) -> dict[str, SourceFile]:
-    """Those that are declared, and any script that the command names."""
+    """A command's files: those under `sources`, and any script among its words."""
     words = (fill(word, setup.settings) for word in setup.command or ())
     names = [fill(name, setup.settings) for name in setup.sources or ()]
     paths = expand(names, f"{place}.sources", empty=True)
@@ -65,10 +68,12 @@ def _command_arm(context: Context, setup: CommandSetup, keys: str, release: bool
         raise InputError(f'{place}: the key "command" is missing')
     if device == "cpu" and not setup.cap_mib:
         raise InputError(f'{place}: on a CPU, a command needs "cap_mib"')
-    if taken := set(setup.settings) & set(BUILT_IN):
+    taken = set(setup.settings) & set(BUILT_IN)
+    if taken:
         raise InputError(f"{place}.settings: Trunkline itself fills in {{{min(taken)}}}")
     used = named_in([*setup.command, *setup.variables.values()])
-    if unknown := used - {*BUILT_IN, *setup.settings}:
+    unknown = used - {*BUILT_IN, *setup.settings}
+    if unknown:
         cause = unknown_key(min(unknown), [*setup.settings, *BUILT_IN])
         raise InputError(f'{place}.command: {cause} Add it to "settings", or double its braces.')
     if "cap_mib" in used and not setup.cap_mib:
@@ -80,14 +85,17 @@ def _command_arm(context: Context, setup: CommandSetup, keys: str, release: bool
         "sources": {name: file.sha256 for name, file in sources.items()},
     }
     fields |= {"seed": 0, "device": device, "world_size": setup.ranks, "environment": environment}
-    own: dict[str, Any] = setup.values(Outside) | {
-        "sources": list(sources.values()),
-        "directory": Path.cwd(),
-    }
-    return PlannedArm(CommandRecipe(**fields, release=release), None, python, [], Outside(**own))
+    outside = Outside(
+        directory=Path.cwd(),
+        sources=list(sources.values()),
+        timeout_seconds=setup.timeout_seconds,
+        hang_seconds=setup.hang_seconds,
+    )
+    return PlannedArm(CommandRecipe(**fields, release=release), None, python, [], outside)
 
 
 def _labels(setup: TrialSetup) -> dict[str, str]:
+    """The table's labels for a set-up: those that the study gives, or else its model and task."""
     labels = {"model_family": "", "dataset": "", "risk_tier": ""}
     if isinstance(setup, GrpoSetup):
         model, task = setup.model, setup.task
@@ -96,8 +104,10 @@ def _labels(setup: TrialSetup) -> dict[str, str]:
             labels["model_family"] = f"{family}_{model.layers}x{model.width}"
         else:
             labels["model_family"] = model.hub if isinstance(model, HubName) else model.folder
-        sums = isinstance(task, Arithmetic)
-        labels["dataset"] = "arithmetic" if sums else task.hub or ", ".join(task.files or ())  # type: ignore[union-attr]
+        if isinstance(task, Arithmetic):
+            labels["dataset"] = "arithmetic"
+        else:
+            labels["dataset"] = task.hub or ", ".join(task.files or ())
     return {name: getattr(setup, name) or label for name, label in labels.items()}
 
 
@@ -116,19 +126,22 @@ def _check_arms_differ(a: CommandRecipe, b: CommandRecipe, place: str) -> None:
 
 
 def configuration_arms(context: Context, study: OomStudy, name: str) -> tuple[Arms, dict[str, Any]]:
-    """With the labels of its rows."""
+    """The two arms of a configuration, and the labels of its rows."""
     keys, change = f"oom.configurations.{name}", study.configurations[name]
     layers = {"oom.base": study.base, keys: change}
     kind: Any = CommandSetup if _runs_a_command(overlay(study.base, change)) else GrpoSetup
     shared, arms = layered(context, kind, layers), {}
     for arm, word in ARMS.items():
-        own, place = layers, keys
-        if difference := getattr(shared.arms, word):
-            own, place = layers | {f"{keys}.arms.{word}": difference}, f"{keys}.arms.{word}"
-        if isinstance(setup := layered(context, kind, own), CommandSetup):
-            arms[arm] = _command_arm(context, setup, place, arm == "a")
+        arm_layers, place = layers, keys
+        difference = getattr(shared.arms, word)
+        if difference:
+            place = f"{keys}.arms.{word}"
+            arm_layers = layers | {place: difference}
+        setup, release = layered(context, kind, arm_layers), word == "release"
+        if isinstance(setup, CommandSetup):
+            arms[arm] = _command_arm(context, setup, place, release)
         else:
-            arms[arm] = _grpo_arm(context, setup, own, place, arm == "a")
+            arms[arm] = _grpo_arm(context, setup, arm_layers, place, release)
     a, b = (arm.recipe for arm in arms.values())
     if isinstance(a, CommandRecipe) and isinstance(b, CommandRecipe):
         _check_arms_differ(a, b, context.place(keys))

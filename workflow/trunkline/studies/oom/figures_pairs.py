@@ -48,8 +48,8 @@ def _draw_outcomes(part: SubFigure, pairs: pd.DataFrame, labels: dict[str, str])
     starts, rows = counts.cumsum(axis=1) - counts, range(len(counts))
     for outcome, (_, colour) in OUTCOMES.items():
         axis.barh(rows, counts[outcome], left=starts[outcome], height=0.6, color=colour)
-    for row, (_, own) in enumerate(pairs.groupby("source_config_id", sort=False)):
-        kinds = {*own["release_failure_kind"], *own["resident_failure_kind"]} - {""}
+    for row, (_, seeds) in enumerate(pairs.groupby("source_config_id", sort=False)):
+        kinds = {*seeds["release_failure_kind"], *seeds["resident_failure_kind"]} - {""}
         place = axis.get_yaxis_transform()
         axis.text(
             1.01,
@@ -90,13 +90,13 @@ def _draw_phases(part: SubFigure, phases: pd.DataFrame, labels: dict[str, str]) 
 
 def _draw_configuration(axis: Axes, phases: pd.DataFrame, names: list[str]) -> None:
     for offset, (arm, colour) in zip((-0.19, 0.19), ARM_COLOURS.items(), strict=True):
-        own = phases[phases["arm"] == arm]
-        own = own.assign(row=own["phase"].map(names.index) + offset)
+        peaks = phases[phases["arm"] == arm]
+        peaks = peaks.assign(row=peaks["phase"].map(names.index) + offset)
         # The bar is the highest seed's peak: that decides a fit, and a lower bound has no mean.
-        highest = own.groupby("row")["peak_mib"].max()
+        highest = peaks.groupby("row")["peak_mib"].max()
         axis.barh(highest.index, highest, height=0.36, color=colour)
-        axis.plot(own["peak_mib"], own["row"], "|", color="black", markersize=4)
-        failed = own[own["ran_out"]]
+        axis.plot(peaks["peak_mib"], peaks["row"], "|", color="black", markersize=4)
+        failed = peaks[peaks["ran_out"]]
         axis.plot(failed["peak_mib"], failed["row"], "X", color=RED, mec="white", mew=0.5, ms=8)
     for cap in phases["cap_mib"].unique():
         axis.axvline(cap, color="black", linestyle="--", linewidth=0.8, zorder=1)

@@ -23,9 +23,11 @@ def search_parts(
 ) -> Iterator[Part]:
     if len(boundaries):
         yield 0.95 + 0.3 * len(boundaries), functools.partial(_draw_boundaries, boundaries, trials)
-    for _, own in cases.groupby("source_config_id", sort=False):
-        shown = own.sort_values(["tried", "step_seconds"], ascending=[False, True]).head(MOST_CASES)
-        yield 1.15 + 0.17 * len(shown), functools.partial(_draw_cases, shown, len(own))
+    for _, search in cases.groupby("source_config_id", sort=False):
+        shown = search.sort_values(["tried", "step_seconds"], ascending=[False, True]).head(
+            MOST_CASES
+        )
+        yield 1.15 + 0.17 * len(shown), functools.partial(_draw_cases, shown, len(search))
 
 
 def _draw_boundaries(boundaries: pd.DataFrame, trials: pd.DataFrame, part: SubFigure) -> None:
@@ -39,12 +41,12 @@ def _draw_boundaries(boundaries: pd.DataFrame, trials: pd.DataFrame, part: SubFi
                 at, end - least, left=least, height=0.6, color=ARM_COLOURS[row["arm"]], alpha=0.55
             )
             words = f"from {least:,.{1 if scale > 1 else 0}f} {unit}"
-        own = trials[
+        tried = trials[
             (trials["source_config_id"] == row["source_config_id"]) & (trials["arm"] == row["arm"])
         ]
         for caps, look in (
-            (own[own["failed_phase"] == ""], FITTED),
-            (own[own["failed_phase"] != ""], FAILED),
+            (tried[tried["failed_phase"] == ""], FITTED),
+            (tried[tried["failed_phase"] != ""], FAILED),
         ):
             axis.plot(caps["cap_mib"] / scale, [at] * len(caps), **look)
         axis.plot([row["cap_mib"] / scale] * 2, [at - 0.5, at + 0.5], "k--", linewidth=0.8)
@@ -64,6 +66,12 @@ def _draw_boundaries(boundaries: pd.DataFrame, trials: pd.DataFrame, part: SubFi
         Line2D([], [], color="black", linestyle="--", linewidth=0.8, label="the study's cap"),
     ]
     legend(part, key, "upper")
+
+
+def _case_colour(row: dict[Any, Any]) -> str:
+    if row["fastest_safe"]:
+        return GREEN
+    return SKY if row["safe"] else GREY
 
 
 def _draw_cases(cases: pd.DataFrame, total: int, part: SubFigure) -> None:
@@ -87,7 +95,7 @@ def _draw_cases(cases: pd.DataFrame, total: int, part: SubFigure) -> None:
                 size=7,
             )
             continue
-        colour = GREEN if row["fastest_safe"] else SKY if row["safe"] else GREY
+        colour = _case_colour(row)
         room.barh(at, row["headroom_mib"], height=0.7, color=colour)
         speed.barh(at, row["step_seconds"], height=0.7, color=colour)
     margin = (cases["cap_mib"] * cases["headroom_percent"]).max() / 100
@@ -95,7 +103,7 @@ def _draw_cases(cases: pd.DataFrame, total: int, part: SubFigure) -> None:
     room.set_yticks(range(len(rows)), [shorten(row["settings"], 70) for row in rows], fontsize=6)
     room.set(xlim=(0, None), ylim=(len(rows) - 0.5, -0.5), xlabel="Headroom (MiB)")
     speed.set(xlim=(0, None), xlabel="Seconds a step")
-    more = f" ({len(rows)} of {total} cases)" * (total > len(rows))
+    more = f" ({len(rows)} of {total} cases)" if total > len(rows) else ""
     room.set_title(wrap(rows[0]["source_config_id"] + more, 60), loc="left")
     kinds = {"fastest safe": GREEN, "safe": SKY, "fits, but tight or growing": GREY}
     key = [Patch(color=colour, label=label) for label, colour in kinds.items()]

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from trunkline.base.errors import InputError
+from trunkline.plan.arms import refuse_first
 from trunkline.plan.context import Context
 from trunkline.plan.pairs import (
     Arms,
@@ -27,7 +28,7 @@ from trunkline.spec.parts import Arithmetic, GrpoSettings
 from trunkline.spec.recipes import Boundary, GrpoRecipe, OomRecipe, Settings
 from trunkline.store.store import Store
 from trunkline.studies.oom.arms import configuration_arms
-from trunkline.studies.oom.spec import BoundarySearch, OomStudy, Search, SettingsSearch
+from trunkline.studies.oom.spec import BoundarySearch, OomSearch, OomStudy, SettingsSearch
 from trunkline.trial import headroom
 
 MOST_CASES = 1000
@@ -39,24 +40,28 @@ STEPS_IN_A_CAP = 100
 def plan_oom(context: Context, study: OomStudy) -> Section:
     runs: list[NamedRun] = []
     planned = {name: configuration_arms(context, study, name) for name in study.configurations}
-    for name, (arms, names) in planned.items() if study.pairs else ():
-        runs += seed_pairs(context, study, f"oom.configurations.{name}", name, arms, names)
-    if boundary := study.boundary:
+    if study.pairs:
+        for name, (arms, names) in planned.items():
+            runs += seed_pairs(context, study, f"oom.configurations.{name}", name, arms, names)
+    boundary, search = study.boundary, study.search
+    if boundary:
         keys = "oom.boundary.configurations"
         for name in chosen(context, keys, boundary.configurations, list(planned)):
             arms, names = planned[name]
             runs.append((_boundary(context, study, boundary, name, arms), names))
-    if search := study.search:
+    if search:
         keys = "oom.search.configurations"
         for name in chosen(context, keys, search.configurations, list(planned)):
             arms, names = planned[name]
             names = names | {"headroom_percent": search.headroom_percent}
             runs.append((_settings(context, study, search, name, arms), names))
-    return section_of(runs, [arm for arms, _ in planned.values() for arm in arms.values()])
+    return section_of(
+        runs, [arm for arms, _ in planned.values() for arm in arms.values()], "configuration"
+    )
 
 
-def _worst_case(study: OomStudy, search: Search, arms: Arms) -> dict[str, Any]:
-    """Several steps, with every response as long as it can be."""
+def _worst_case(study: OomStudy, search: OomSearch, arms: Arms) -> dict[str, Any]:
+    """Each arm's recipe for a search: several steps, with every response at its longest."""
     found = {}
     for name, arm in arms.items():
         can_end = not isinstance(getattr(arm.recipe, "task", None), Arithmetic)
@@ -68,6 +73,7 @@ def _worst_case(study: OomStudy, search: Search, arms: Arms) -> dict[str, Any]:
 def _boundary(
     context: Context, study: OomStudy, search: BoundarySearch, name: str, arms: Arms
 ) -> Run:
+    """The search for the least memory that each arm of a configuration needs."""
     keys, recipes = "oom.boundary", _worst_case(study, search, arms)
     caps = [recipe.cap_mib or search.up_to_mib or 0 for recipe in recipes.values()]
     if not all(caps):
@@ -76,14 +82,16 @@ def _boundary(
     step = search.step_mib or max(1, min(max(caps), up_to) // STEPS_IN_A_CAP)
     if step > up_to:
         raise InputError(f"{context.place(keys)}: step_mib {step} is more than up_to_mib {up_to}")
-    fields = recipes | conditions_of(context, study, arms)
-    boundary = Boundary(**fields, step_mib=step, up_to_mib=up_to, repeats=search.repeats)
+    conditions = conditions_of(context, study, arms)
+    boundary = Boundary(
+        **recipes, **conditions, step_mib=step, up_to_mib=up_to, repeats=search.repeats
+    )
     tokens = boundary.most_trials * sum(map(arm_tokens, recipes.values()))
     return arms_run(context, boundary, arms, f"the memory that {name} needs", keys, tokens)
 
 
 def _axis(context: Context, arm: OomRecipe, name: str, texts: list[str]) -> list[Any]:
-    """Typed, and from the least memory to the most."""
+    """One setting's values for a search, typed, and from the least memory to the most."""
     keys = "oom.search.settings"
     place, known = context.place(f"{keys}.{name}"), [*getattr(arm, "settings", GRPO_AXES)]
     values: list[Any] = texts
@@ -101,10 +109,11 @@ def _axis(context: Context, arm: OomRecipe, name: str, texts: list[str]) -> list
         each = ({"cap_mib": arm.cap_mib, name: text} for text in texts)
         values = [getattr(validate(GrpoSettings, one, context.origin, keys), name) for one in each]
         for value in values:
-            for conflict in grpo_conflicts(arm.model_copy(update={name: value}), {}):
-                raise InputError(f"{place}: {conflict}")
-    if len(set(sizes := numbers(values) or values)) < len(values):
+            refuse_first(grpo_conflicts(arm.model_copy(update={name: value}), {}), place)
+    sizes = numbers(values) or values
+    if len(set(sizes)) < len(values):
         raise InputError(f"{place}: a value is listed twice")
+    # Every switch here saves memory when it is on.
     saves = isinstance(values[0], bool)
     return [value for _, value in sorted(zip(sizes, values, strict=True), reverse=saves)]
 
@@ -112,13 +121,15 @@ def _axis(context: Context, arm: OomRecipe, name: str, texts: list[str]) -> list
 def _settings(
     context: Context, study: OomStudy, search: SettingsSearch, name: str, arms: Arms
 ) -> Run:
+    """The search for the settings of a configuration that fit."""
     keys, recipes = "oom.search", _worst_case(study, search, arms)
     axes: dict[str, list[Any]] = {}
     for axis, texts in ({"release": ["true", "false"]} | search.settings).items():
         for recipe in recipes.values():
             axes[axis] = _axis(context, recipe, axis, texts)
     unordered = search.unordered and chosen(context, f"{keys}.unordered", search.unordered, [*axes])
-    if (count := math.prod(map(len, axes.values()))) > MOST_CASES:
+    count = math.prod(map(len, axes.values()))
+    if count > MOST_CASES:
         raise InputError(
             f"{context.place(keys)}.settings: they make {count:,} cases, and the limit is "
             f"{MOST_CASES:,}"
@@ -126,10 +137,10 @@ def _settings(
     # What the cases set for themselves stays out of the identity.
     least = {axis: values[0] for axis, values in axes.items() if axis != "release"}
     for arm, recipe in recipes.items():
-        own = least if isinstance(recipe, GrpoRecipe) else {"settings": recipe.settings | least}
-        recipes[arm] = recipe.model_copy(update=own)
-    fields = recipes | conditions_of(context, study, arms)
-    settings = Settings(**fields, axes=axes, unordered=sorted(unordered or ()))
+        change = least if isinstance(recipe, GrpoRecipe) else {"settings": recipe.settings | least}
+        recipes[arm] = recipe.model_copy(update=change)
+    conditions = conditions_of(context, study, arms)
+    settings = Settings(**recipes, **conditions, axes=axes, unordered=sorted(unordered or ()))
     tokens = count * max(map(arm_tokens, recipes.values()))
     return arms_run(context, settings, arms, f"the settings of {name} that fit", keys, tokens)
 

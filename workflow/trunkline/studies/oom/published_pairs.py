@@ -53,11 +53,12 @@ def _published() -> dict[str, dict[str, Any]]:
 
 
 def published_as(recipe: dict[str, Any]) -> str:
-    """Its `source_config_id` there, whatever the seed, or nothing."""
-    own = {name: field.default for name, field in GrpoSettings.model_fields.items()} | leaves(
-        recipe
-    )
-    for name, wanted in _published().items() if own["cap_mib"] in CAP_MIB else ():
-        if not own["full_length"] and all(own.get(k) == v for k, v in wanted.items()):
+    """The published `source_config_id` that has an arm's settings, or else the empty text."""
+    defaults = {name: field.default for name, field in GrpoSettings.model_fields.items()}
+    settings = defaults | leaves(recipe)
+    if settings["cap_mib"] not in CAP_MIB or settings["full_length"]:
+        return ""
+    for name, wanted in _published().items():
+        if all(settings.get(key) == value for key, value in wanted.items()):
             return name
     return ""

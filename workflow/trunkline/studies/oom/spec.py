@@ -27,9 +27,9 @@ SearchSteps = Annotated[Count, Field(ge=2)]
 
 class OomArms(Spec):
     release: Change = {}
-    """Keys of `base` for this arm alone."""
+    """Keys of `base` for the release arm alone."""
     resident: Change = {}
-    """The same for the other."""
+    """Keys of `base` for the resident arm alone."""
 
 
 class TrialSetup(Process):
@@ -45,7 +45,7 @@ class TrialSetup(Process):
 
 
 def _model(value: Any) -> Any:
-    """Sizes alone are our own Llama."""
+    """Choose the model's form. Sizes alone are our own Llama."""
     if isinstance(value, dict) and not {"hub", "folder", "architecture", "kv_heads"} & set(value):
         return Shape.model_validate(value)
     return model_by_source(value)
@@ -58,13 +58,14 @@ def _task(value: Any) -> Any:
 
 class GrpoSetup(GrpoSettings, TrialSetup):
     model: Annotated[FreshModel | Shape | HubName | FolderName, BeforeValidator(_model)]
-    """Pretrained, or random. Sizes without an `architecture` are Trunkline's own Llama."""
+    """A pretrained or a random model. Sizes with no `architecture` mean Trunkline's own Llama."""
     task: Annotated[Arithmetic | RowSource, BeforeValidator(_task)] = Arithmetic()
     """Sums, or problems such as GSM8K's and MATH's from `files` or the `hub`."""
 
     @model_validator(mode="after")
     def _answer_fits(self) -> Self:
-        if isinstance(task := self.task, RowSource):
+        task = self.task
+        if isinstance(task, RowSource):
             if task.messages_field or task.text_field:
                 raise ValueError('a task has only a "prompt_field" and a "completion_field"')
         elif self.response_length < task.answer_length:
@@ -86,7 +87,7 @@ def _pattern(text: str) -> str:
 
 class CommandSetup(TrialSetup):
     command: Words | None = None
-    """Its words, as a list or a line, with `{placeholders}`."""
+    """The command, as a list of words or as one line, with `{placeholders}`."""
     settings: dict[Annotated[str, Field(pattern=r"^[a-z_][a-z0-9_]*$")], Typed] = {}
     """Values for placeholders of your own."""
     sources: Names | None = None
@@ -94,36 +95,36 @@ class CommandSetup(TrialSetup):
     phases: dict[Text, Annotated[Text, AfterValidator(_pattern)]] = {}
     """Phases, each with a regular expression for the line of the log that opens it."""
     cap_mib: Count | None = None
-    """For each GPU, or else the whole card. On a CPU, required."""
+    """The memory of each GPU that a trial may use, by default all. On a CPU it is required."""
     steps: Count = 2
-    """Fills `{steps}`."""
+    """The value of the placeholder `{steps}`."""
     full_length: bool = False
-    """Fills `{full_length}`."""
+    """The value of the placeholder `{full_length}`."""
     timeout_seconds: Positive = 3600.0
     """• A trial that takes longer is no result."""
     hang_seconds: Positive = 60.0
     """• After one process has run out of memory, this much silence ends the others."""
 
 
-class Search(Spec):
+class OomSearch(Spec):
     configurations: Names | None = None
-    """Those to search, or else the first."""
+    """The names of the configurations to search. By default, the first."""
     steps: SearchSteps = SEARCH_STEPS
-    """Of each trial, which has responses of the full length."""
+    """The steps of each trial. All its responses have the full length."""
 
 
-class BoundarySearch(Search):
+class BoundarySearch(OomSearch):
     step_mib: Count | None = None
-    """Caps are multiples of this, or else of a hundredth of `cap_mib`."""
+    """The caps that are tried are multiples of this. By default, a hundredth of `cap_mib`."""
     up_to_mib: Count | None = None
-    """Or else `cap_mib`, and on a CPU four times that."""
+    """The largest cap to try. By default `cap_mib`, and on a CPU four times that."""
     repeats: Count = 2
     """More trials on each side of the boundary."""
 
 
-class SettingsSearch(Search):
+class SettingsSearch(OomSearch):
     settings: Annotated[dict[Text, Annotated[list[Typed], LISTED, DISTINCT]], Field(min_length=1)]
-    """Lists of values. Without `release`, both arms are tried."""
+    """A list of values for each setting to vary. Without `release`, both arms are tried."""
     unordered: Names | None = None
     """Settings of which a larger value need not take more memory."""
     headroom_percent: Annotated[NonNegative, Field(lt=100)] = 5.0
@@ -134,13 +135,13 @@ class OomStudy(Spec):
     base: Change
     """The set-up that all trials start from: Trunkline's own GRPO, or a command."""
     configurations: Annotated[dict[Text, Change], Field(min_length=1)] = {"baseline": {}}
-    """Set-ups, each with some keys of `base`. Their names are •."""
+    """Set-ups by name, each with some keys of `base`. Renaming one trains nothing."""
     seeds: Seeds = [42]
-    """Each configuration has a pair for each. Searches use the lowest."""
+    """Each configuration gets one pair for each of these seeds. Searches use the lowest."""
     threads: Count = 1
     """CPU threads for each rank."""
     pairs: bool = True
-    """• False leaves only the searches."""
+    """• Whether to run the pairs. False leaves only the searches."""
     boundary: BoundarySearch | None = None
     """Search for the least memory that each arm needs."""
     search: SettingsSearch | None = None

@@ -41,7 +41,7 @@ def configuration_labels(pairs: pd.DataFrame) -> dict[str, str]:
 
 
 def sign_test(wins: int, losses: int) -> float:
-    """Exact and two-sided. On the counts of discordant pairs it is McNemar's test."""
+    """The exact two-sided p-value. On the counts of discordant pairs it is McNemar's test."""
     tail = sum(math.comb(wins + losses, k) for k in range(min(wins, losses) + 1))
     return min(1.0, 2 * tail / (1 << (wins + losses)))
 
@@ -56,9 +56,9 @@ def clustered(values: "pd.Series[Any]", pairs: pd.DataFrame) -> dict[str, Any]:
         # Configurations that all agree give no spread to resample, which is not certainty.
         low = high = t_low = t_high = math.nan
     else:
-        generator, own = np.random.default_rng(0), means.to_numpy()
+        generator, sample = np.random.default_rng(0), means.to_numpy()
         drawn = [
-            own[generator.integers(count, size=(100, count))].mean(1)
+            sample[generator.integers(count, size=(100, count))].mean(1)
             for _ in range(RESAMPLES // 100)
         ]
         ends = np.quantile(drawn, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], method="inverted_cdf")
@@ -80,7 +80,7 @@ def _counts(pairs: pd.DataFrame) -> dict[str, Any]:
 
 
 def _order_effect(values: "pd.Series[Any]", pairs: pd.DataFrame) -> dict[str, Any]:
-    """Within each configuration that has both orders: release first, less resident first."""
+    """The mean with release first less that with resident first, within configurations."""
     means = values.astype(float).groupby([pairs["source_config_id"], pairs["sequence"]]).mean()
     sides = means.unstack().reindex(columns=ORDERS)
     effects = sides[ORDERS[0]] - sides[ORDERS[1]]
@@ -99,9 +99,8 @@ def _by_phase(pairs: pd.DataFrame) -> list[dict[str, Any]]:
             ("peaks", pairs.loc[finished, f"{arm}_dominant_phase"]),
         ):
             for phase, count in phases[phases != ""].value_counts().items():
-                found.setdefault(str(phase), dict.fromkeys(PHASE_COUNTS, 0))[f"{arm}_{kind}"] = (
-                    count
-                )
+                counts = found.setdefault(str(phase), dict.fromkeys(PHASE_COUNTS, 0))
+                counts[f"{arm}_{kind}"] = count
     return [{"phase": phase, **counts} for phase, counts in sorted(found.items())]
 
 
@@ -119,10 +118,10 @@ def pair_statistics(pairs: pd.DataFrame) -> dict[str, Any]:
         "sign_test_p": sign_test(found["rescued"], found["harmed"]),
         "seeds_disagree": int(((by_configuration(pairs) > 0).sum(axis=1) > 1).sum()),
         **{name: clustered(values, pairs) for name, values in differences.items()},
-        "by_order": [{"order": name} | _counts(own) for name, own in ordered.groupby("sequence")],
+        "by_order": [{"order": name} | _counts(rows) for name, rows in ordered.groupby("sequence")],
         "order_effect": {
             name: _order_effect(values, pairs) for name, values in differences.items()
         },
-        "by_tier": [{"tier": name} | _counts(own) for name, own in tiers],
+        "by_tier": [{"tier": name} | _counts(rows) for name, rows in tiers],
         "by_phase": _by_phase(pairs),
     }

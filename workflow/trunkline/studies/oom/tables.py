@@ -84,8 +84,8 @@ def _of_pair(run: Named) -> Rows:
     yield "oom_pairs", _pair_row(run)
     for name, key in ARMS.items():
         arm, recipe = record.result[key], record.recipe[key]
-        own = (record.identity, names["configuration"], recipe["seed"], name)
-        row = dict(zip(ARM_KEYS, own, strict=True)) | headroom.figures(arm, recipe["cap_mib"])
+        keys = (record.identity, names["configuration"], recipe["seed"], name)
+        row = dict(zip(ARM_KEYS, keys, strict=True)) | headroom.figures(arm, recipe["cap_mib"])
         rewards = arm.get("rewards", [None])
         more = {"first_reward": rewards[0], "last_reward": rewards[-1]}
         more |= {"evidence": arm.get("evidence"), "published_as": published_as(recipe)}
@@ -108,15 +108,15 @@ def _of_boundary(run: Named) -> Rows:
         last = max(failed, key=lambda trial: trial["cap_mib"], default={})
         row |= {"fails_at_mib": last.get("cap_mib"), "failed_phase": last.get("failed_phase")}
         row |= {"growing": any(trial.get("growing") for trial in trials), "trials": len(trials)}
-        own = {"cap_mib": record.recipe[key]["cap_mib"], "identity": record.identity}
-        yield "oom_boundary", found | row | own
+        source = {"cap_mib": record.recipe[key]["cap_mib"], "identity": record.identity}
+        yield "oom_boundary", found | row | source
 
 
 def _of_search(run: Named) -> Rows:
     record, names = run
-    own = {"source_config_id": names["configuration"], "identity": record.identity}
+    source = {"source_config_id": names["configuration"], "identity": record.identity}
     for row in headroom.judged(record.recipe, record.result, names["headroom_percent"]):
-        yield "oom_search", row | names | own
+        yield "oom_search", row | names | source
 
 
 def oom_tables(stored: Stored) -> dict[str, pd.DataFrame]:

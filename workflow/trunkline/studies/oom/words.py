@@ -43,7 +43,7 @@ def pair_blocks(
     name: Callable[[Any], str] = escape,
     bold: str = "**",
 ) -> Iterator[str]:
-    """In Markdown, unless the last three arguments say otherwise."""
+    """The statistics of some pairs in words: Markdown, unless the last three arguments differ."""
     found, counts = pair_statistics(pairs), by_configuration(pairs)
     yield (
         f"{bold}Release rescued {found['rescued']} of {count(len(counts), 'configuration')} and "
@@ -51,11 +51,11 @@ def pair_blocks(
     )
 
     def failures(configuration: str) -> str:
-        own = pairs[pairs["source_config_id"] == configuration]
+        seeds = pairs[pairs["source_config_id"] == configuration]
         return "; ".join(
             f"{arm}: {name(kind)}"
             for arm in ("release", "resident")
-            for kind in sorted(set(own[f"{arm}_failure_kind"]) - {""})
+            for kind in sorted(set(seeds[f"{arm}_failure_kind"]) - {""})
         )
 
     labels = configuration_labels(pairs)
@@ -70,24 +70,29 @@ def pair_blocks(
         "the configurations, so quote the sign test."
     )
     rows = [
-        _interval_row(prefix + label, form, own[key])
-        for prefix, own in (("", found), ("order effect on ", found["order_effect"]))
+        _interval_row(prefix + label, form, effects[key])
+        for prefix, effects in (("", found), ("order effect on ", found["order_effect"]))
         for key, (label, form) in DIFFERENCES.items()
-        if own[key]["configurations"]
+        if effects[key]["configurations"]
     ]
     yield table(["difference", "configurations", "mean", "95% bootstrap", "95% t"], rows)
-    yield (
+    explanation = (
         "Both intervals are over configurations, and peak and time count only where both arms "
         "finished. An order effect is a difference with release first, less that with resident "
         "first."
-    ) + " With so few configurations the bootstrap is too narrow, and t is the safer." * any(
-        1 < row[1] < FEW for row in rows
     )
+    if any(1 < configurations < FEW for _, configurations, *_ in rows):
+        explanation += (
+            " With so few configurations the bootstrap is too narrow, and t is the safer."
+        )
+    yield explanation
     for key in ("tier", "order"):
-        if len(groups := found[f"by_{key}"]) > 1:
+        groups = found[f"by_{key}"]
+        if len(groups) > 1:
             rows = [[name(g[key]), g["configurations"], *(g[o] for o in OUTCOMES)] for g in groups]
             yield table([key, "configurations", *OUTCOME_WORDS.values()], rows)
-    if phases := found["by_phase"]:
+    phases = found["by_phase"]
+    if phases:
         titles = ["phase", "release fails", "resident fails", "release peaks", "resident peaks"]
         yield table(titles, ([name(p["phase"]), *(p[key] for key in PHASE_COUNTS)] for p in phases))
 
@@ -103,8 +108,11 @@ def _boundary_words(row: dict[Any, Any]) -> str:
         words = f"fits from {size_words(row['fits_from_mib'])}"
         if not pd.isna(row["fails_at_mib"]):
             words += f" (it fails at {row['fails_at_mib']:,.0f}, in {escape(row['failed_phase'])})"
-    words += "" if row["confirmed"] else ", **but repeated trials disagreed**"
-    return f"{row['arm']} {words}" + ", **and its peak grows with each step**" * row["growing"]
+    if not row["confirmed"]:
+        words += ", **but repeated trials disagreed**"
+    if row["growing"]:
+        words += ", **and its peak grows with each step**"
+    return f"{row['arm']} {words}"
 
 
 def _search_blocks(name: str, cases: pd.DataFrame) -> Iterator[str]:
@@ -122,10 +130,12 @@ def _search_blocks(name: str, cases: pd.DataFrame) -> Iterator[str]:
             return f"fails in {escape(row['failed_phase'])}, step {row['failed_step']:.0f}"
         if row["growing"] is True:
             return f"fits, but grows by {row['growth_mib']:,.1f} MiB a step"
-        unknown = "; too few steps were marked to see growth" * pd.isna(row["growing"])
-        return (
-            "safe" if row["safe"] else "fits" if row["status"] == "completed" else "diverged"
-        ) + unknown
+        words = "fits" if row["status"] == "completed" else "diverged"
+        if row["safe"]:
+            words = "safe"
+        if pd.isna(row["growing"]):
+            words += "; too few steps were marked to see growth"
+        return words
 
     yield prose.table(
         ["settings", "headroom (MiB)", "seconds a step", "outcome"],
@@ -143,7 +153,8 @@ def _search_blocks(name: str, cases: pd.DataFrame) -> Iterator[str]:
 
 def oom_section(tables: Tables) -> Iterator[str]:
     yield "## Releasing rollout memory"
-    if len(pairs := tables("oom_pairs")):
+    pairs = tables("oom_pairs")
+    if len(pairs):
         yield from pair_blocks(pairs)
     for name, arms in optional(tables, "oom_boundary", "source_config_id"):
         yield f"**{escape(name)}**: {'; '.join(map(_boundary_words, arms.to_dict('records')))}."
@@ -151,7 +162,8 @@ def oom_section(tables: Tables) -> Iterator[str]:
         yield from _search_blocks(name, cases)
     caveats = ["- A short trial that fits does not show that a long job will."]
     for name, arms in optional(tables, "oom_arms", "source_config_id"):
-        if growing := sorted(set(arms.loc[arms["growing"].eq(True), "arm"])):
+        growing = sorted(set(arms.loc[arms["growing"].eq(True), "arm"]))
+        if growing:
             caveats.append(
                 f"- {escape(name)}: the peak of {' and '.join(growing)} grows with each step."
             )

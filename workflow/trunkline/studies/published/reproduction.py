@@ -27,12 +27,12 @@ Finding = tuple[str, Iterable[float]] | None
 
 def _best(tables: Tables, method: str) -> list[pd.DataFrame]:
     lines = by_line(tables("horizon_best"))
-    return [own for names, own in lines if names["method"] == method and len(own) > 1]
+    return [won for names, won in lines if names["method"] == method and len(won) > 1]
 
 
 def _falls(method: str, column: str, form: str) -> Callable[[Tables], Finding]:
     def find(tables: Tables) -> Finding:
-        ends = [(own[column].iloc[0], own[column].iloc[-1]) for own in _best(tables, method)]
+        ends = [(won[column].iloc[0], won[column].iloc[-1]) for won in _best(tables, method)]
         words = "; ".join(f"{first:{form}} to {last:{form}}" for first, last in ends)
         return words, [first - last for first, last in ends]
 
@@ -40,7 +40,7 @@ def _falls(method: str, column: str, form: str) -> Callable[[Tables], Finding]:
 
 
 def _awc8_over_sync(tables: Tables) -> list[pd.DataFrame]:
-    """For each model and optimizer, with sync as side a whichever the study names first."""
+    """The comparison of awc8 with sync for each model and optimizer, with sync as side a."""
     found = []
     for (a, b), rows in tables("horizon_comparison").groupby(["a", "b"], sort=False):
         methods = [str(label).split(", ")[0] for label in (a, b)]
@@ -50,7 +50,8 @@ def _awc8_over_sync(tables: Tables) -> list[pd.DataFrame]:
                 token_speedup=1 / rows["token_speedup"],
                 matched_a_lower=rows["matched_configs"] - rows["matched_a_lower"],
             )
-        found += [rows] * (sorted(methods) == ["awc8", "sync"])
+        if sorted(methods) == ["awc8", "sync"]:
+            found.append(rows)
     return found
 
 
@@ -70,7 +71,8 @@ def _gap_narrows(tables: Tables) -> Finding:
 
 
 def _more_tokens(tables: Tables) -> Finding:
-    if not (ratios := [1 / up for up in _column(_awc8_over_sync(tables), "token_speedup")]):
+    ratios = [1 / speedup for speedup in _column(_awc8_over_sync(tables), "token_speedup")]
+    if not ratios:
         return None
     return f"{min(ratios):.2f} to {max(ratios):.2f} times", np.log(ratios)
 
@@ -130,7 +132,8 @@ CLAIMS: dict[str, dict[str, Callable[[Tables], Finding]]] = {
 
 def _direction(claim: str, theirs: Finding, ours: Finding) -> list[str]:
     assert theirs
-    if not (ours and (signs := {np.sign(value) for value in ours[1]})):
+    signs = {np.sign(value) for value in ours[1]} if ours else set()
+    if not (ours and signs):
         return [claim, theirs[0], "", "no", "not tested"]
     verdicts = {1: "same direction", 0: "no change", -1: "opposite direction"}
     verdict = verdicts[signs.pop()] if len(signs) == 1 else "mixed"
@@ -143,8 +146,14 @@ def _value(claim: str, theirs: float, ours: float, allowed: float) -> list[str]:
     return [f"{claim}, within {allowed:.4f}", f"{theirs:.6f}", shown, BY_VALUE, verdict]
 
 
-def _run_by_run(theirs: pd.DataFrame, runs: pd.DataFrame) -> Iterator[list[str]]:
-    """The source was not deterministic, so the measure is its own noise between seeds."""
+def _run_by_run(published: Tables, tables: Tables) -> Iterator[list[str]]:
+    """A row for each run that has a published recipe.
+
+    The source was not deterministic, so the measure is its own noise between seeds.
+    """
+    theirs, runs = published("horizon_runs"), tables("horizon_runs")
+    if "published_recipe" not in runs:
+        return
     variances = theirs.groupby(RUN_KEYS[:-1])["loss"].var().groupby(RUN_KEYS[:2]).mean()
     ours = runs[runs["published_recipe"]].drop_duplicates(RUN_KEYS)[[*RUN_KEYS, "loss"]]
     both = theirs.merge(ours, on=RUN_KEYS, suffixes=("", "_ours"))
@@ -157,28 +166,38 @@ def _run_by_run(theirs: pd.DataFrame, runs: pd.DataFrame) -> Iterator[list[str]]
         )
 
 
-def _pair_by_pair(theirs: pd.DataFrame, tables: Tables) -> Iterator[list[str]]:
-    """By outcome alone: our engine is not vLLM, and the allocator's figures are not NVML's."""
+def _with_endings(pairs: pd.DataFrame) -> pd.DataFrame:
+    """The pairs with their outcome, and with words for it that name the failures."""
+    kinds = (pairs["release_failure_kind"] + " " + pairs["resident_failure_kind"]).str.split()
+    failures = kinds.map(lambda names: f" ({', '.join(names)})" if names else "")
+    outcome = outcomes(pairs).map(OUTCOME_WORDS)
+    return pairs.assign(outcome=outcome, words=outcome + failures)
 
-    def endings(pairs: pd.DataFrame) -> pd.DataFrame:
-        kinds = (pairs["release_failure_kind"] + " " + pairs["resident_failure_kind"]).str.split()
-        words = outcomes(pairs).map(OUTCOME_WORDS)
-        return pairs.assign(
-            outcome=words, words=words + kinds.map(lambda k: f" ({', '.join(k)})" * bool(k))
-        )
 
-    if (arms := if_there(tables, "oom_arms")) is None or arms.empty:
+def _pair_by_pair(published: Tables, tables: Tables) -> Iterator[list[str]]:
+    """A row for each pair that has published settings.
+
+    Only outcomes are compared: our engine is not vLLM, and the allocator's figures are not NVML's.
+    """
+    theirs, arms = published("oom_pairs"), if_there(tables, "oom_arms")
+    if arms is None or arms.empty:
         return
+    # A pair is a published one if both its arms are.
     named = arms.groupby("pair_id")["published_as"].agg(
-        lambda own: own.iloc[0] * (own.nunique() == 1)
+        lambda names: names.iloc[0] if names.nunique() == 1 else ""
     )
-    ours = endings(tables("oom_pairs"))
+    ours = _with_endings(tables("oom_pairs"))
     ours = ours.assign(source_config_id=ours["pair_id"].map(named))
     labels, keys = configuration_labels(theirs), ["source_config_id", "training_seed"]
-    for pair in endings(theirs).merge(ours, on=keys, suffixes=("", "_ours")).to_dict("records"):
+    both = _with_endings(theirs).merge(ours, on=keys, suffixes=("", "_ours"))
+    for pair in both.to_dict("records"):
         claim = f"the outcome of {labels[pair['source_config_id']]}, seed {pair['training_seed']}"
         verdict = "agrees" if pair["outcome"] == pair["outcome_ours"] else "differs"
         yield [claim, pair["words"], pair["words_ours"], BY_OUTCOME, verdict]
+
+
+# The sections whose single results can be set beside the published ones.
+ONE_BY_ONE = {"horizon": _run_by_run, "oom": _pair_by_pair}
 
 
 def reproduction_table(sections: Iterable[str], tables: Tables) -> pd.DataFrame:
@@ -188,8 +207,6 @@ def reproduction_table(sections: Iterable[str], tables: Tables) -> pd.DataFrame:
     for section in sections:
         for claim, find in CLAIMS.get(section, {}).items():
             rows.append(_direction(claim, find(published.__getitem__), find(tables)))
-        if section == "horizon" and "published_recipe" in (runs := tables("horizon_runs")):
-            rows += _run_by_run(published["horizon_runs"], runs)
-        if section == "oom":
-            rows += _pair_by_pair(published["oom_pairs"], tables)
+        if section in ONE_BY_ONE:
+            rows += ONE_BY_ONE[section](published.__getitem__, tables)
     return pd.DataFrame(rows, columns=COLUMNS)

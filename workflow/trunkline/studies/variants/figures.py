@@ -34,16 +34,19 @@ def draw_variants(table: pd.DataFrame, stem: Path, longest: pd.DataFrame | None 
         for number, note in enumerate(notes(pairs), 1)
         for line in textwrap.wrap(f"[{number}] {note}", NOTE_WIDTH)
     ]
-    lines = max((len(_outcome(own)) for _, own in pairs.groupby("variant")), default=1)
+    lines = max((len(_outcome(rows)) for _, rows in pairs.groupby("variant")), default=1)
     heights = [1.35 + max(0.28, 0.12 * lines) * pairs["variant"].nunique()]
     searches = pd.DataFrame() if longest is None else longest
-    heights += [0.55 + 0.2 * len(searches)] * bool(len(searches))
-    heights += [NOTE_INCHES * len(footnotes) + 0.05] * bool(footnotes)
+    if len(searches):
+        heights.append(0.55 + 0.2 * len(searches))
+    if footnotes:
+        heights.append(NOTE_INCHES * len(footnotes) + 0.05)
     with figure(stem, sum(heights), table) as canvas:
         parts = canvas.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
         _draw_pairs(parts[0], pairs)
         title = f"a: {wrap(table['arm_a'].iloc[0], 50)}      b: {wrap(table['arm_b'].iloc[0], 50)}"
-        if silent := len(table) - len(pairs):
+        silent = len(table) - len(pairs)
+        if silent:
             title += f"\n{silent} more pairs ran to their end, with no published figures"
         parts[0].suptitle(title, fontsize=8)
         if len(searches):
@@ -56,7 +59,7 @@ def _draw_pairs(part: SubFigure, pairs: pd.DataFrame) -> None:
     names, together = list(pairs["variant"].unique()), by_variant(pairs)
     pairs = pairs.assign(row=pairs["variant"].map(names.index))
     repeated = bool(together["final_loss_gap_low"].notna().any())
-    axes = part.subplots(1, 3 + repeated, sharey=True)
+    axes = part.subplots(1, 4 if repeated else 3, sharey=True)
     for axis, (column, label) in zip(axes, RATIOS.items(), strict=False):
         _draw_ratios(axis, pairs, together, column)
         axis.set_xlabel(label)
@@ -64,7 +67,9 @@ def _draw_pairs(part: SubFigure, pairs: pd.DataFrame) -> None:
         _draw_final_gaps(axes[2], pairs, together)
     _draw_gaps(axes[-1], pairs)
     marks = list(enumerate(notes(pairs).values(), 1))
-    labels = [wrap(name) + "".join(f" [{n}]" for n, own in marks if name in own) for name in names]
+    labels = [
+        wrap(name) + "".join(f" [{n}]" for n, noted in marks if name in noted) for name in names
+    ]
     axes[0].set_yticks(range(len(names)), labels)
     axes[0].set_ylim(len(names) - 0.5, -0.5)
     key = axes[-1].get_legend_handles_labels()[0]
@@ -130,7 +135,9 @@ def _outcome(pairs: pd.DataFrame) -> list[str]:
     if (pairs["verdict"] == "agrees").all():
         return ["agrees"]
     troubles = sorted({cause for causes in pairs["trouble"] for cause in causes})
-    return ["differs"] * bool((pairs["verdict"] == "differs").any()) + troubles
+    if (pairs["verdict"] == "differs").any():
+        return ["differs", *troubles]
+    return troubles
 
 
 def _draw_gaps(axis: Axes, pairs: pd.DataFrame) -> None:
@@ -155,8 +162,8 @@ def _draw_gaps(axis: Axes, pairs: pd.DataFrame) -> None:
     axis.xaxis.set_minor_locator(NullLocator())
     axis.set_xlim(min(10.0**lowest, *ticks) / 1.5, 10.0**highest * 1.5)
     axis.set_xlabel("Loss gap over\nsteps (nats)")
-    for row, own in pairs.groupby("row"):
-        words = "\n".join(_outcome(own))
+    for row, rows in pairs.groupby("row"):
+        words = "\n".join(_outcome(rows))
         colour = "black" if words == "agrees" else RED
         place = axis.get_yaxis_transform()
         axis.text(1.03, float(str(row)), words, transform=place, va="center", color=colour, size=7)

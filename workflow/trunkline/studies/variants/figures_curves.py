@@ -47,12 +47,12 @@ def _draw_variant(axis: Axes, pairs: pd.DataFrame, steps: pd.DataFrame) -> None:
     for pair in pairs.to_dict("records"):
         causes |= dict.fromkeys(trouble(pair))
         for arm, look in ARMS.items():
-            own = steps[(steps["seed"] == pair["seed"]) & (steps["arm"] == arm)].dropna(
+            curve = steps[(steps["seed"] == pair["seed"]) & (steps["arm"] == arm)].dropna(
                 subset="loss"
             )
-            axis.plot(own["step"], own["loss"], marker="." if len(own) == 1 else "", **look)
+            axis.plot(curve["step"], curve["loss"], marker="." if len(curve) == 1 else "", **look)
             if pair[f"status_{arm}"] != "completed":
-                axis.plot(own["step"].tail(1), own["loss"].tail(1), zorder=3, **ENDED)
+                axis.plot(curve["step"].tail(1), curve["loss"].tail(1), zorder=3, **ENDED)
     if steps["loss"].isna().all():
         axis.set(xticks=[], yticks=[])
     low, high = axis.get_ylim()

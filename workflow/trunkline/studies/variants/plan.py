@@ -1,6 +1,6 @@
 """The pairs and searches of the variants section."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trunkline.base.errors import InputError
@@ -35,17 +35,19 @@ def plan_variants(context: Context, study: VariantsStudy) -> Section:
     for name, arms in changes.items():
         names = {"variant": name, **described}
         runs += seed_pairs(context, study, f"variants.changes.{name}", name, arms, names)
-    if search := study.longest:
+    search = study.longest
+    if search:
         for name in chosen(context, "variants.longest.changes", search.changes, list(changes)):
             run = _longest(context, study, search, name, changes[name])
             runs.append((run, {"variant": name, **described}))
-    return section_of(runs, [arm for arms in changes.values() for arm in arms.values()])
+    return section_of(runs, [arm for arms in changes.values() for arm in arms.values()], "variant")
 
 
 def _variant_arms(context: Context, study: VariantsStudy, name: str) -> Arms:
     keys, change, arms = f"variants.changes.{name}", study.changes[name], {}
     for arm, difference in study.arms:
-        if shadowed := set(leaves(change)) & set(leaves(difference)):
+        shadowed = set(leaves(change)) & set(leaves(difference))
+        if shadowed:
             raise InputError(
                 f'{context.place(keys)}: "{min(shadowed)}" is also set by variants.arms.{arm}'
             )
@@ -56,10 +58,16 @@ def _variant_arms(context: Context, study: VariantsStudy, name: str) -> Arms:
 
 
 def _describe(difference: Mapping[str, Any]) -> str:
-    def words(key: str, value: Any) -> list[str]:
-        if not (isinstance(value, Mapping) and value):
-            return [key if value == {} else f"{key}={'null' if value is None else value}"]
-        return [word for inner, item in value.items() for word in words(f"{key}.{inner}", item)]
+    """What sets an arm apart, as in `loss=nll, lora.rank=4`."""
+
+    def words(key: str, value: Any) -> Iterator[str]:
+        if not isinstance(value, Mapping):
+            yield f"{key}={'null' if value is None else value}"
+        elif not value:
+            yield key
+        else:
+            for inner, item in value.items():
+                yield from words(f"{key}.{inner}", item)
 
     return ", ".join(word for item in difference.items() for word in words(*item)) or "the base"
 
@@ -67,7 +75,9 @@ def _describe(difference: Mapping[str, Any]) -> str:
 def _longest(
     context: Context, study: VariantsStudy, search: LongestSearch, name: str, arms: Arms
 ) -> Run:
-    keys, up_to, recipes, tokens = "variants.longest", search.up_to, [], 0
+    """The search for the longest rows that each arm of one set-up fits."""
+    keys, up_to = "variants.longest", search.up_to
+    recipes, tokens = [], 0
     for arm in arms.values():
         recipe = arm.recipe
         assert isinstance(recipe, FinetuneRecipe)

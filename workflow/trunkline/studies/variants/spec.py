@@ -16,13 +16,13 @@ from trunkline.spec.base import (
 
 class LongestSearch(Spec):
     changes: Names | None = None
-    """The set-ups to search, or else the first."""
+    """The names of the set-ups to search. By default, the first."""
     cap_mib: Count | None = None
-    """Or else the arm's, or the whole GPU."""
+    """The memory that a trial may use. By default the arm's cap, or else the whole GPU."""
     step: Annotated[Count, Field(ge=2)] = 256
     """Lengths are multiples of this."""
     up_to: Count = 131_072
-    """Or the model's limit, if that is less."""
+    """The greatest length to try. The model's own limit applies too."""
 
     @model_validator(mode="after")
     def _one_length_at_least(self) -> Self:
@@ -35,18 +35,18 @@ class Arms(Spec):
     a: Change
     """Keys of `base` for the first arm."""
     b: Change
-    """Those for the second."""
+    """Keys of `base` for the second arm."""
 
 
 class VariantsStudy(Spec):
     base: Change
     """The set-up that all pairs start from."""
     arms: Arms = Arms(a={"loss": "nll"}, b={"loss": "chunked_nll"})
-    """What is compared."""
+    """The two arms `a` and `b`, each with the keys of `base` that set it apart."""
     changes: Annotated[dict[Text, Change], Field(min_length=1)] = {"baseline": {}}
-    """Set-ups, each with some keys of `base`. Their names are •."""
+    """Set-ups by name, each with some keys of `base`. Renaming one trains nothing."""
     seeds: Seeds = [42]
-    """Each change has a pair for each."""
+    """Each set-up gets one pair for each of these seeds."""
     threads: Count = 1
     """CPU threads for each rank."""
     longest: LongestSearch | None = None

@@ -48,8 +48,9 @@ def _notes(record: Record, verdict: str) -> Iterator[str]:
             yield f"{ranks} ranks shared {arm['cores']} cores"
         if verdict == "differs" and arm.get("dropout"):
             yield 'dropout can explain a difference, and "dropout: false" rules it out'
-        if own := recipe.get("environment"):
-            yield "ran with " + ", ".join(map(" ".join, own["libraries"].items()))
+        if recipe.get("environment"):
+            libraries = recipe["environment"]["libraries"]
+            yield "ran with " + ", ".join(map(" ".join, libraries.items()))
 
 
 def _pair_row(run: Named) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def _pair_row(run: Named) -> dict[str, Any]:
     row |= compare(result["a"], result["b"], {recipe[arm]["precision"] for arm in "ab"})
     for name in "ab":
         arm = result[name]
-        own = {
+        cells = {
             "status": arm["status"],
             "peak_mib": arm.get("peak_mib"),
             "steps": len(arm.get("losses", ())),
@@ -68,7 +69,7 @@ def _pair_row(run: Named) -> dict[str, Any]:
             "tokens_per_second": tokens_per_second(arm),
             **row_counts(arm),
         }
-        row |= {f"{column}_{name}": value for column, value in own.items()}
+        row |= {f"{column}_{name}": value for column, value in cells.items()}
     return row | {"note": "; ".join(dict.fromkeys(_notes(record, row["verdict"])))}
 
 

@@ -26,6 +26,7 @@ def _relative_gap(a: Any, b: Any) -> float:
 
 
 def compare(a: dict[str, Any], b: dict[str, Any], precisions: set[str]) -> dict[str, Any]:
+    """The cells that compare two arms' results, with the verdict on their first step."""
     if {a["status"], b["status"]} != {"completed"}:
         return {"verdict": "incomplete"}
     gaps = [abs(x - y) for x, y in zip(a["losses"], b["losses"], strict=False)]

@@ -10,19 +10,29 @@ from trunkline.stats.intervals import LEVEL
 from trunkline.studies.finetune.words import rows_lost
 from trunkline.studies.variants.over_seeds import ENDS, RATIOS, by_variant
 
+TITLES = (
+    *("variant", "pairs finished", "peak memory", "time"),
+    *("final loss, b - a", "largest loss gap", "verdict"),
+)
+NO_VERDICT = "No first gradient was published, so no pair can be given a verdict."
 ENDINGS = {"oom": "out of memory"}
 LIMITS = {"memory": "", "up_to": " or more", "model": " (the model's limit)"}
 
 
 def trouble(pair: dict[Any, Any]) -> list[str]:
-    """What kept a pair from finishing."""
+    """What kept each arm of a pair from finishing, in words."""
     found = []
     for arm in "ab":
-        if (status := pair[f"status_{arm}"]) != "completed":
-            failed = pair[f"failed_step_{arm}"]
-            step = pair[f"steps_{arm}"] if pd.isna(failed) else failed
-            when = f" at step {step:.0f}" if step else " on loading" * (status == "oom")
-            found.append(f"{arm}: {ENDINGS.get(status, status)}{when}")
+        status, failed = pair[f"status_{arm}"], pair[f"failed_step_{arm}"]
+        if status == "completed":
+            continue
+        words = f"{arm}: {ENDINGS.get(status, status)}"
+        step = pair[f"steps_{arm}"] if pd.isna(failed) else failed
+        if step:
+            words += f" at step {step:.0f}"
+        elif status == "oom":
+            words += " on loading"
+        found.append(words)
     return found
 
 
@@ -57,65 +67,57 @@ def _rows_lost(pairs: pd.DataFrame) -> Iterator[str]:
         yield f"- {', '.join(map(escape, names))}: {rows_lost(*counts)}"
 
 
+def _verdicts(pairs: pd.DataFrame) -> str:
+    counts = pairs["verdict"].value_counts()
+    words = ", ".join(f'"{verdict}" for {count(n, "pair")}' for verdict, n in counts.items())
+    return f"A verdict compares the first step's loss and gradient. It is {words}."
+
+
+def _variant_cells(row: dict[Any, Any], pairs: pd.DataFrame) -> list[str]:
+    seeds = pairs[pairs["variant"] == row["variant"]].to_dict("records")
+    causes = "; ".join(dict.fromkeys(cause for pair in seeds for cause in trouble(pair)))
+    return [
+        escape(row["variant"]),
+        f"{row['finished']} of {row['pairs']}",
+        *(_with_interval(row, column, ".3f") for column in RATIOS),
+        _with_interval(row, "final_loss_gap", "+.2g"),
+        number(row["max_loss_gap"], ".3g"),
+        f"{row['verdict']} ({causes})" if causes else row["verdict"],
+    ]
+
+
+def _longest_blocks(searches: pd.DataFrame) -> Iterator[str]:
+    if searches.empty:
+        return
+    yield "The longest rows that fit, in tokens, with no padding and a target everywhere:"
+    rows = (
+        [escape(row["variant"]), row["arm"], number(row["cap_mib"], ",.0f"), longest_words(row)]
+        for row in searches.to_dict("records")
+    )
+    yield table(["variant", "arm", "cap (MiB)", "longest"], rows)
+
+
+def _caveats(pairs: pd.DataFrame, together: pd.DataFrame) -> Iterator[str]:
+    for note, names in notes(pairs).items():
+        yield f"- {', '.join(map(escape, names))}: {escape(note)}."
+    if (together["finished"] > 1).any():
+        yield f"- Brackets are {LEVEL:.0%} t intervals over the seeds' finished pairs."
+    if (together["finished"] == 1).any():
+        yield "- A ratio from one seed has no interval. Times vary with other load."
+    yield from _rows_lost(pairs)
+
+
 def variants_section(tables: Tables) -> Iterator[str]:
     pairs = tables("variants")
-    verdicts, together = pairs["verdict"].value_counts(), by_variant(pairs)
-    yield "## Variants"
+    together = by_variant(pairs)
     published = (pairs["identity"].astype("str").fillna("") == "").all()
-    judged = (
-        "No first gradient was published, so no pair can be given a verdict."
-        if published
-        else "A verdict compares the first step's loss and gradient. It is "
-        + ", ".join(f'"{verdict}" for {count(n, "pair")}' for verdict, n in verdicts.items())
-        + "."
-    )
+    judged = NO_VERDICT if published else _verdicts(pairs)
+    yield "## Variants"
     yield (
         f"Arm a is {escape(pairs['arm_a'].iloc[0])}, and arm b is "
         f"{escape(pairs['arm_b'].iloc[0])}. Ratios are b over a. {judged}"
     )
-
-    def verdict(row: dict[Any, Any]) -> str:
-        own = pairs[pairs["variant"] == row["variant"]].to_dict("records")
-        causes = "; ".join(dict.fromkeys(cause for pair in own for cause in trouble(pair)))
-        return str(row["verdict"]) + f" ({causes})" * bool(causes)
-
-    yield table(
-        [
-            *("variant", "pairs finished", "peak memory", "time"),
-            *("final loss, b - a", "largest loss gap", "verdict"),
-        ],
-        (
-            [
-                *(escape(row["variant"]), f"{row['finished']} of {row['pairs']}"),
-                *(_with_interval(row, column, ".3f") for column in RATIOS),
-                _with_interval(row, "final_loss_gap", "+.2g"),
-                *(number(row["max_loss_gap"], ".3g"), verdict(row)),
-            ]
-            for row in together.to_dict("records")
-        ),
-    )
-    if published:
-        return
-    if len(searches := tables("variants_longest")):
-        yield "The longest rows that fit, in tokens, with no padding and a target everywhere:"
-        yield table(
-            ["variant", "arm", "cap (MiB)", "longest"],
-            (
-                [
-                    escape(row["variant"]),
-                    row["arm"],
-                    number(row["cap_mib"], ",.0f"),
-                    longest_words(row),
-                ]
-                for row in searches.to_dict("records")
-            ),
-        )
-    caveats = [
-        f"- {', '.join(map(escape, names))}: {escape(note)}."
-        for note, names in notes(pairs).items()
-    ]
-    if (together["finished"] > 1).any():
-        caveats.append(f"- Brackets are {LEVEL:.0%} t intervals over the seeds' finished pairs.")
-    if (together["finished"] == 1).any():
-        caveats.append("- A ratio from one seed has no interval. Times vary with other load.")
-    yield "\n".join([*caveats, *_rows_lost(pairs)])
+    yield table(TITLES, (_variant_cells(row, pairs) for row in together.to_dict("records")))
+    if not published:
+        yield from _longest_blocks(tables("variants_longest"))
+        yield "\n".join(_caveats(pairs, together))

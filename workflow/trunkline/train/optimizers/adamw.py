@@ -17,7 +17,10 @@ class AdamW:
     """`packed` weights have a leading worker axis."""
 
     def __init__(
-        self, weights: Iterable[tuple[str, Tensor]], settings: parts.Optimizer, packed: bool = False
+        self,
+        weights: Iterable[tuple[str, Tensor]],
+        settings: parts.OptimizerSettings,
+        packed: bool = False,
     ) -> None:
         self.settings = settings
         self.weights = {name: weight for name, weight in weights if weight.requires_grad}

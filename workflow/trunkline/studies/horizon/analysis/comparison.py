@@ -28,7 +28,7 @@ def compared_pairs(lines: list[Scaling]) -> Iterator[tuple[Scaling, Scaling]]:
 
 
 def paired_gaps(won: pd.DataFrame, a: Scaling, b: Scaling) -> pd.DataFrame:
-    """With a row for each horizon at which both have a winner, and a column for each seed."""
+    """b's loss less a's, with a row for each horizon that both won and a column for each seed."""
     first, second = (
         matching(won, line.names).pivot(index="horizon", columns="seed", values="loss")
         for line in (a, b)
@@ -37,7 +37,7 @@ def paired_gaps(won: pd.DataFrame, a: Scaling, b: Scaling) -> pd.DataFrame:
 
 
 def tokens_to_match(a: Scaling, b: Scaling, tokens: float, loss: float) -> tuple[float, str]:
-    """What b needs for the loss that a has after `tokens`, and how far to trust that."""
+    """The tokens that b needs for the loss that a has after `tokens`, and a note on trust."""
     if a.fit and b.fit and not (a.doubtful or b.doubtful):
         target, curve = float(a.fit.curve(np.array(tokens))), b.fit.curve
         if target <= curve.E:
@@ -58,7 +58,7 @@ def _speed(won: pd.DataFrame, line: Scaling) -> float:
 
 
 def _matched(runs: pd.DataFrame, a: Scaling, b: Scaling, horizon: float) -> dict[str, int]:
-    """Among the configurations that both sides ran with every seed."""
+    """How many configurations both sides ran with every seed, and in how many a was lower."""
     tuned = tuned_columns(runs)
     first, second = (
         mean_losses(matching(runs, line.names | {"horizon": horizon}), tuned) for line in (a, b)

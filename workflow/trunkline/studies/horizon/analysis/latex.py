@@ -35,7 +35,8 @@ def winners_table(best: pd.DataFrame) -> str:
     lines = [[*(TITLES.get(name) or escape(name) for name in names), "validation loss"]]
     for row in best.to_dict("records"):
         cells = {name: escape(row[name]) for name in names} | {"tokens": f"{row['tokens']:,}"}
-        cells["lr"] += r"$^\dagger$" * bool(row["at_grid_edge"])
+        if row["at_grid_edge"]:
+            cells["lr"] += r"$^\dagger$"
         spread = "" if pd.isna(row["loss_sd"]) else rf" \pm {row['loss_sd']:.4f}"
         lines.append([*cells.values(), f"${row['loss_mean']:.4f}{spread}$"])
     head, *body = (" & ".join(line) + r" \\" for line in lines)

@@ -20,7 +20,8 @@ def lr_optimum(stage: pd.DataFrame, winner: dict[str, Any]) -> float:
     others = {name: value for name, value in winner.items() if name != "lr"}
     runs = matching(stage, others)
     rates = sorted(set(runs["lr"]))
-    if not 0 < (at := rates.index(winner["lr"])) < len(rates) - 1:
+    at = rates.index(winner["lr"])
+    if not 0 < at < len(rates) - 1:
         return math.nan
     three = runs[runs["lr"].isin(rates[at - 1 : at + 2])]
     losses = three.pivot(index="lr", columns="seed", values="loss").dropna(axis=1).mean(axis=1)
@@ -40,7 +41,8 @@ def lr_trend(best: pd.DataFrame) -> dict[str, float]:
     x, y = (np.log(known[name].to_numpy(float)) for name in ("tokens", "lr_optimum"))
     x, y = x - x.mean(), y - y.mean()
     trend["lr_exponent"] = slope = float(x @ y / (x @ x))
-    if degrees := len(known) - 2:
+    degrees = len(known) - 2
+    if degrees:
         error = math.sqrt(((y - slope * x) ** 2).sum() / degrees / (x @ x))
         half = t_quantile(degrees) * error
         trend |= {"lr_exponent_low": slope - half, "lr_exponent_high": slope + half}

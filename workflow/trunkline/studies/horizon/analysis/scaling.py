@@ -27,6 +27,8 @@ POOR_PREDICTION = 0.25
 
 
 class Scaling:
+    """One line's winners over its horizons, with their fit if there can be one."""
+
     def __init__(self, names: Names, won: pd.DataFrame) -> None:
         """`won` has the tokens, seed and loss of the winning runs."""
         self.names, self.label = names, line_label(names)

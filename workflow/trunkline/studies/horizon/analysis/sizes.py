@@ -30,12 +30,15 @@ POOR_PREDICTION = 0.02
 
 
 class Sizes:
+    """One line's winners over several model sizes, with their fit if there can be one."""
+
     def __init__(
         self, names: Names, runs: pd.DataFrame, shared: bool = False, objective: Objective = "huber"
     ) -> None:
         self.names, self.label = names, line_label(names)
         self.shared, self.objective = shared, objective
-        runs = runs.sort_values(columns := ["params", "tokens", "loss"])
+        columns = ["params", "tokens", "loss"]
+        runs = runs.sort_values(columns)
         self.params, self.tokens, self.losses = runs[columns].to_numpy(float).T
         self.flops = FLOPS_PER_PARAMETER_AND_TOKEN * self.params * self.tokens
         self.costliest = self.flops == self.flops.max()
@@ -50,14 +53,17 @@ class Sizes:
     @cached_property
     def holdout_error(self) -> float:
         """Predicted less measured, for the run with the most compute, by a fit without it."""
-        if not (fit := self._fit(~self.costliest)):
+        fit = self._fit(~self.costliest)
+        if not fit:
             return math.nan
         return float((fit.surface(self.params, self.tokens) - self.losses)[self.costliest].mean())
 
     def notes(self) -> list[str]:
         if not self.fit:
             return [shortfall(self.params, self.tokens, self.shared)]
-        notes = ["a parameter is at its bound"] * self.fit.at_bound
+        notes = []
+        if self.fit.at_bound:
+            notes.append("a parameter is at its bound")
         if not self.fit.resampled:
             notes.append("an interval needs twice as many runs as the fit has parameters")
         if abs(self.holdout_error) > POOR_PREDICTION * self.losses[self.costliest].mean():
@@ -76,7 +82,7 @@ class Sizes:
         return {"params": params, "tokens": tokens} | losses
 
     def row(self, flops: float | None = None) -> dict[str, Any]:
-        """The split is for this much compute, or else for that of the costliest run."""
+        """The fit's row, with the best split of `flops`, or else of the costliest run's compute."""
         row: dict[str, Any] = {"points": len(self.losses), "sizes": len(set(self.params))}
         row["note"] = "; ".join(self.notes())
         if not self.fit:
@@ -96,14 +102,15 @@ class Sizes:
         row |= {"params_exponent": surface.params_exponent, "flops": budget}
         row |= {"optimal_tokens": tokens, "optimal_loss": float(surface(params, tokens))}
         shortest = pd.Series(self.tokens).groupby(self.params).transform("min").to_numpy()
-        if rest := self._fit(self.tokens > shortest):
+        rest = self._fit(self.tokens > shortest)
+        if rest:
             for name in ("E", "alpha", "beta"):
                 row[f"{name}_without_shortest"] = getattr(rest.surface, name)
         return row
 
 
 def sizes(best: pd.DataFrame) -> list[Sizes]:
-    """For each method and optimizer that has winners with several models."""
+    """A `Sizes` for each method and optimizer that has winners with several models."""
     if "model" not in best:
         return []
     lines = by_line(best.drop(columns="model").rename(columns={"loss_mean": "loss"}))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -17,10 +17,21 @@ from trunkline.studies.horizon.columns import matching
 from trunkline.tables.recorded import Recorded
 
 POINT = ["params", "tokens"]
+# The keys that every row of `trunkline fit` has, with or without a fit.
+KEYS = ("E", "A", "alpha", "alpha_low", "alpha_high", "holdout_error")
+
+
+class GroupFit(NamedTuple):
+    """One group's fit, with what else its rows say."""
+
+    line: Scaling | Sizes
+    notes: list[str]
+    # The trend of the best lr, for a fit over tokens.
+    lr_trend: dict[str, float]
 
 
 def _winning(runs: pd.DataFrame, tuned: list[str]) -> pd.DataFrame:
-    """At each size and budget, the runs of the best configuration. Repeats count as seeds."""
+    """The runs of the best configuration at each size and budget. Repeats count as seeds."""
     repeat = runs.groupby(["params", "horizon", *tuned, "seed"]).cumcount().astype(str)
     runs = runs.assign(seed=runs["seed"].astype(str) + "/" + repeat, lr_optimum=math.nan)
     has_rates = "lr" in tuned and runs["lr"].dtype == float and (runs["lr"] > 0).all()
@@ -45,28 +56,56 @@ def _mixed_by(recorded: Recorded, runs: pd.DataFrame) -> str | None:
     return None
 
 
-def table_fits(
-    recorded: Recorded, shared: bool, objective: Objective
-) -> Iterator[tuple[Scaling | Sizes, dict[str, Any]]]:
-    """Each group's fit, with what else its rows say: the trend of the best lr, and `notes`."""
-    for group, runs in recorded.runs.groupby("group", sort=False):
-        names, mixed = {"method": str(group)}, _mixed_by(recorded, runs)
-        won, failed = _winning(runs, recorded.tuned), int(runs["loss"].isna().sum())
-        notes = [f"{failed} of {len(runs)} rows have no loss"] * bool(failed)
-        if (sizes := won["params"].nunique()) > 1:
-            notes += [f'rows of one size and budget differ in "{mixed}"'] * bool(mixed)
-            if sizes == 2 and not shared:
-                notes.append("try --shared-exponent, or --group with the column of sizes")
-            if "seed" in recorded.used:
-                won = won.groupby(POINT)["loss"].mean().reset_index()
-            yield Sizes(names, won, shared, objective), {"notes": notes}
-        elif mixed:
+def _group_fit(
+    recorded: Recorded, group: str, runs: pd.DataFrame, shared: bool, objective: Objective
+) -> GroupFit:
+    names, mixed = {"method": group}, _mixed_by(recorded, runs)
+    won = _winning(runs, recorded.tuned)
+    notes = []
+    failed = int(runs["loss"].isna().sum())
+    if failed:
+        notes.append(f"{failed} of {len(runs)} rows have no loss")
+    sizes = won["params"].nunique()
+    if sizes <= 1:
+        if mixed:
             raise InputError(
                 f'{recorded.table.origin}: rows with the same tokens differ in "{mixed}". Name it '
                 "with --group to fit each value, --tuned to take the best, or --seed to average."
             )
-        else:
-            yield Scaling(names, won), lr_trend(won.drop_duplicates("horizon")) | {"notes": notes}
+        return GroupFit(Scaling(names, won), notes, lr_trend(won.drop_duplicates("horizon")))
+    if mixed:
+        notes.append(f'rows of one size and budget differ in "{mixed}"')
+    if sizes == 2 and not shared:
+        notes.append("try --shared-exponent, or --group with the column of sizes")
+    if "seed" in recorded.used:
+        won = won.groupby(POINT)["loss"].mean().reset_index()
+    return GroupFit(Sizes(names, won, shared, objective), notes, {})
+
+
+def table_fits(recorded: Recorded, shared: bool, objective: Objective) -> Iterator[GroupFit]:
+    """Each group's fit. With `shared`, a fit over sizes has one exponent."""
+    for group, runs in recorded.runs.groupby("group", sort=False):
+        yield _group_fit(recorded, str(group), runs, shared, objective)
+
+
+def fit_row(
+    found: GroupFit, tokens: float | None, params: float | None, flops: float | None
+) -> dict[str, Any]:
+    """A fit as a row, with a prediction at `tokens` and `params`, and the best split of `flops`."""
+    line = found.line
+    row: dict[str, Any] = {"group": line.label, **dict.fromkeys(KEYS)}
+    if isinstance(line, Sizes):
+        row |= {"B": None, "beta": None} | line.row(flops)
+    else:
+        row |= line.row()
+    row["note"] = "; ".join(filter(None, [row["note"], *found.notes]))
+    row |= found.lr_trend
+    if line.fit and tokens:
+        if isinstance(line, Scaling):
+            row["prediction"] = line.prediction(tokens)
+        elif params:
+            row["prediction"] = line.prediction(params, tokens)
+    return row
 
 
 def matches(lines: list[Scaling]) -> Iterator[dict[str, Any]]:

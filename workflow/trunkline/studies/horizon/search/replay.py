@@ -5,7 +5,7 @@ A run that the table lacks is charged and gives no loss. Otherwise its source's 
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,29 @@ from trunkline.tables.recorded import Recorded
 FEWEST_STEPS = 50
 
 
+class Stage(TypedDict):
+    """What a policy did at one horizon of one group."""
+
+    group: str
+    horizon: float
+    runs: int
+    # The winning settings by name, or None if nothing won.
+    winner: dict[str, Any] | None
+    # The pick's mean loss over all seeds, less the lowest that was recorded.
+    regret: float
+
+
+class ReplayReport(TypedDict):
+    runs: int
+    tokens: int
+    tokens_recorded: int
+    unrecorded: int
+    max_regret: float
+    horizons: list[Stage]
+
+
 def _forks(tokens: "pd.Series[float]", decay_percent: int) -> "pd.Series[float]":
+    """Where runs of these lengths would fork, in tokens, for a table that does not say."""
     step = max(1, math.gcd(*map(int, tokens.unique())))
     step = step if tokens.min() >= FEWEST_STEPS * step else 1
     return tokens // step * (100 - decay_percent) // 100 * step
@@ -37,16 +59,17 @@ def _runs(recorded: Recorded, decay_percent: int) -> pd.DataFrame:
         fork=table.numbers(fork).fillna(0) if fork else _forks(runs["tokens"], decay_percent),
     )
     keys = ["group", "horizon", *recorded.tuned, "seed"]
-    for row in runs.index[runs.duplicated(keys)]:
+    repeated = runs.index[runs.duplicated(keys)]
+    if len(repeated):
         raise InputError(
-            f"{table.place(row)}: a second run with the same horizon, settings and seed. Name the "
-            "column that tells them apart, with --group, --tuned or --seed."
+            f"{table.place(repeated[0])}: a second run with the same horizon, settings and seed. "
+            "Name the column that tells them apart, with --group, --tuned or --seed."
         )
     return tuning_runs(runs)
 
 
 class Replay:
-    """Of one group."""
+    """A search over the recorded runs of one group."""
 
     def __init__(self, runs: pd.DataFrame, tuned: list[str], first_seed: Any) -> None:
         self.runs, self.tuned = runs, tuned
@@ -63,8 +86,10 @@ class Replay:
         return float(self.known[candidate][0]) if candidate in self.known else math.nan
 
     def tokens(self, candidates: Iterable[Candidate]) -> int:
-        """Each run continues its trunk from the fork before it."""
-        total, reached = 0.0, {}  # type: ignore[var-annotated]
+        """The tokens that these runs take, if each continues its trunk from the fork before it."""
+        total = 0.0
+        # How far each trunk has been trained.
+        reached: dict[tuple[Any, ...], float] = {}
         for candidate in sorted(candidates):
             _, tokens, fork = (
                 self.known[candidate]
@@ -75,11 +100,11 @@ class Replay:
             reached[candidate[:2]] = fork
         return round(total)
 
-    def stage(self, horizon: float) -> dict[str, Any]:
-        """Regret is the pick's mean loss over all seeds, less the lowest that was recorded."""
+    def stage(self, group: str, horizon: float) -> Stage:
         asked = sum(candidate.horizon == horizon for candidate in self.search.asked)
-        stage = {"horizon": horizon, "runs": asked, "winner": None, "regret": math.nan}
-        if (winner := self.search.winners.get(horizon)) is None:
+        stage = Stage(group=group, horizon=horizon, runs=asked, winner=None, regret=math.nan)
+        winner = self.search.winners.get(horizon)
+        if winner is None:
             return stage
         scores = mean_losses(self.runs[self.runs["horizon"] == horizon], self.tuned)
         losses = dict(zip(scores[self.tuned].itertuples(False, None), scores["loss"], strict=True))
@@ -102,21 +127,22 @@ def replays(
             )
         first = seeds[first_seed]
     found = {
-        str(g): Replay(own, recorded.tuned, first) for g, own in runs.groupby("group", sort=False)
+        str(g): Replay(rows, recorded.tuned, first) for g, rows in runs.groupby("group", sort=False)
     }
     for replay in found.values():
         prune(replay.search, policy, need_winners=True)
     return found
 
 
-def report(recorded: Recorded, found: dict[str, Replay]) -> dict[str, Any]:
+def report(recorded: Recorded, found: dict[str, Replay]) -> ReplayReport:
     table, each = recorded.table, found.values()
     spent = sum(replay.tokens(replay.known) for replay in each)
     # Our own tables have the forks. Their start is where a run's last job took over.
-    if (start := table.like(["start_tokens"])) and not table.like(["fork_tokens"]):
+    start = table.like(["start_tokens"])
+    if start and not table.like(["fork_tokens"]):
         spent = round((recorded.runs["tokens"] - table.numbers(start[0]).fillna(0)).sum())
     stages = [
-        {"group": group} | replay.stage(horizon)
+        replay.stage(group, horizon)
         for group, replay in found.items()
         for horizon in replay.search.horizons
     ]
