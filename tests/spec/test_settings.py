@@ -1,0 +1,79 @@
+"""What follows from the list of settings, for every setting in it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.support.studies import ROOT, horizon, plan
+from trunkline.spec import recipes
+from trunkline.spec.parts import OptimizerSettings
+from trunkline.spec.settings import BY_NAME, SETTINGS
+from trunkline.studies.horizon.published_recipe import is_published
+from trunkline.studies.planner import make_plan, read_study
+
+TWO_VALUES = {
+    "lr": [0.1, 0.2],
+    "beta1": [0, 0.9],
+    "beta2": [0, 0.9],
+    "eps": [1e-8, 1e-6],
+    "weight_decay": [0, 0.1],
+    "clip": [1, 2],
+    "batch_size": [2, 4],
+    "micro_batch": [1, 2],
+    "schedule": ["cosine", "wsd"],
+    "warmup_steps": [0, 1],
+    "decay_percent": [0, 10],
+    "final_percent": [0, 10],
+    "layers": [1, 2],
+    "width": [8, 16],
+    "heads": [1, 2],
+    "ffn_width": [8, 16],
+    "context": [8, 16],
+    "precision": ["bf16", "fp32"],
+    "loss": ["chunked_nll", "nll"],
+    "loss_chunk": [8, 16],
+    "model_function": ["lab:model", "llama"],
+    "optimizer_function": ["adamw", "lab:optimizer"],
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS, ids=lambda setting: setting.name)
+def test_a_setting_reaches_the_identity_and_the_speed_as_it_says(setting):
+    Path("lab.py").write_text("def model(): pass\ndef optimizer(model): pass\n")
+    values = TWO_VALUES[setting.name]
+    schedule = {"kind": "cosine" if setting.name == "final_percent" else "wsd"}
+    study = horizon(horizons=[1], schedule=schedule, grid={setting.name: values})
+    section = plan(study).sections["horizon"]
+    assert [names["settings"][setting.name] for _, names in section.rows] == values
+    first, second = (run.job for run in section.runs)
+    assert first.identity != second.identity
+    assert (first.rate_key != second.rate_key) == setting.changes_speed
+
+
+def test_a_setting_that_acts_after_the_fork_stays_out_of_the_trunk(monkeypatch):
+    study = horizon(horizons=[1], grid={"decay_percent": [10, 20]})
+    first, second = (run.job.recipe for run in plan(study).runs)
+    assert first.trunk != second.trunk
+    monkeypatch.setattr(recipes, "AFTER_FORK", [replace(BY_NAME["decay_percent"], after_fork=True)])
+    assert first.trunk == second.trunk
+
+
+def test_an_unknown_field_of_the_optimizer_changes_the_speed_key():
+    class Muon(OptimizerSettings):
+        kind: str = "muon"
+
+    class WithMuon(recipes.PretrainRecipe):
+        optimizer: Muon
+
+    job = plan(horizon()).runs[0].job
+    muon = WithMuon(**dict(job.recipe) | {"optimizer": Muon()})
+    assert job.model_copy(update={"recipe": muon}).rate_key != job.rate_key
+
+
+def test_a_recipe_with_an_unknown_field_is_not_a_published_one():
+    others = dict.fromkeys(["variants", "finetune", "oom"], "null")
+    recipe = make_plan(*read_study([ROOT / "config/full.yaml"], others)).runs[0].job.recipe.plain()
+    assert is_published(recipe)
+    assert not is_published(recipe | {"z_loss": 1e-4})
+    assert not is_published(recipe | {"optimizer": recipe["optimizer"] | {"kind": "muon"}})
