@@ -13,7 +13,7 @@ from trunkline.spec.setting import Setting
 SPARKLE = Setting("sparkle", bool, False, "model", "Make the weights sparkle.")
 """
 KIND = '''
-from trunkline.plan.kind import Figure, Kind, Step
+from trunkline.plan.kind import Figure, Kind, TableRule
 from trunkline.plan.section import Section
 from trunkline.spec.base import Seeds, Spec
 from trunkline.studies.finetune.spec import FinetuneStudy
@@ -58,7 +58,7 @@ LUCK = Kind(
     description="One fine-tune with several seeds.",
     spec=LuckStudy,
     plan=plan,
-    tables=Step("luck_tables", tables, ("luck",)),
+    tables=TableRule("luck_tables", tables, ("luck",)),
     figures=(Figure("luck", "The last loss of each seed.", ("luck",), draw),),
     words=words,
 )

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import checkpoint
 from tests.support.studies import finetune, from_folder, identities, opened, plan, variants
 from trunkline.base.errors import InputError
-from trunkline.train.causal_lm import summed_loss
+from trunkline.train.causal_lm import Scored, summed_loss
 from trunkline.train.loop import Batch
 
 
@@ -124,7 +124,8 @@ def test_the_attention_setting_chooses_the_kernel():
 
 def test_packed_rows_in_one_row_as_flash_attn_takes_them_give_the_same_loss():
     run = opened(finetune(packing=True, max_length=256))
-    scored, (batch,) = run.new_trainer(1).wrapper, run.batches(1)
+    scored = Scored(run.new_trainer(1).model, run.recipe, run.hits)
+    (batch,) = run.batches(1)
     flat = run.recipe.model_copy(update={"attention": "flash_attention_2"})
     torch.testing.assert_close(*(summed_loss(scored, r, None, batch) for r in (run.recipe, flat)))
 

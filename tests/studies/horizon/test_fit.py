@@ -32,7 +32,7 @@ def fitted(content, **columns):
     path = Path("runs.csv")
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     recorded = recorded_runs(read_foreign(path), Choice(**columns))
-    return [line for line, _ in table_fits(recorded, False, "huber")]
+    return [fit.line for fit in table_fits(recorded, False, "huber")]
 
 
 def test_the_published_sweep_with_a_prediction_and_a_figure():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trunkline.base.errors import InputError
 from trunkline.base.folders import RESULTS
-from trunkline.plan.kind import Figure, Kind, Step
+from trunkline.plan.kind import Figure, Kind, TableRule
 from trunkline.studies.kinds import KINDS
 
 SUMMARY = "summary"
@@ -21,7 +21,7 @@ def all_tables(kinds: Iterable[Kind]) -> list[Path]:
     return [path for kind in kinds for path in tables(kind, kind.table_names)]
 
 
-def step_outputs(kind: Kind, step: Step) -> list[Path]:
+def step_outputs(kind: Kind, step: TableRule) -> list[Path]:
     return tables(kind, step.tables) + [kind.folder / text for text in step.texts]
 
 

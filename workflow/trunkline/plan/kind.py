@@ -38,7 +38,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Step:
+class TableRule:
     """One rule that writes tables."""
 
     rule: str
@@ -78,13 +78,13 @@ class Kind:
     spec: Any
     plan: Callable[[Context, Any], Section]
     # Takes a `Stored`.
-    tables: Step
+    tables: TableRule
     # The summary shows the first.
     figures: tuple[Figure, ...]
     # Takes a `TableFolder`, and gives its part of the summary in blocks, the heading first.
     words: Callable[[Any], Iterable[str]]
     # A second step, which takes a `TableFolder` and needs no store.
-    analysis: Step | None = None
+    analysis: TableRule | None = None
     trains: bool = True
     # Other kinds whose sections' `inputs` its tables show.
     also_reads: tuple[str, ...] = ()
@@ -102,7 +102,7 @@ class Kind:
         return self.folder != RESULTS
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[TableRule, ...]:
         return (self.tables, self.analysis) if self.analysis else (self.tables,)
 
     @property

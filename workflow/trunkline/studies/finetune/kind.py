@@ -1,6 +1,6 @@
 """The finetune section as a kind of study."""
 
-from trunkline.plan.kind import Figure, Kind, Step, later
+from trunkline.plan.kind import Figure, Kind, TableRule, later
 from trunkline.studies.finetune.spec import FinetuneStudy
 
 FINETUNE = Kind(
@@ -8,7 +8,7 @@ FINETUNE = Kind(
     description="One fine-tune without a partner.",
     spec=FinetuneStudy,
     plan=later(f"{__package__}.plan:plan_finetune"),
-    tables=Step(
+    tables=TableRule(
         rule="finetune_tables",
         make=later(f"{__package__}.tables:finetune_tables"),
         tables=("finetune", "finetune_steps", "finetune_audit"),

@@ -1,6 +1,6 @@
 """The horizon section as a kind of study."""
 
-from trunkline.plan.kind import Figure, Kind, Step, later
+from trunkline.plan.kind import Figure, Kind, TableRule, later
 from trunkline.studies.horizon.spec import HorizonStudy
 
 
@@ -13,12 +13,12 @@ HORIZON = Kind(
     description="A sweep over growing token budgets.",
     spec=HorizonStudy,
     plan=later(f"{__package__}.plan:plan_horizon"),
-    tables=Step(
+    tables=TableRule(
         rule="horizon_runs",
         make=later(f"{__package__}.tables:horizon_tables"),
         tables=("horizon_runs", "horizon_decisions", "horizon_curves", "horizon_audit"),
     ),
-    analysis=Step(
+    analysis=TableRule(
         rule="horizon_fit",
         make=later(f"{__package__}.analysis.sweep:analyse"),
         reads=("horizon_runs",),

@@ -1,6 +1,6 @@
 """The imported section as a kind of study."""
 
-from trunkline.plan.kind import Figure, Kind, Step, later
+from trunkline.plan.kind import Figure, Kind, TableRule, later
 from trunkline.studies.imported.spec import ImportedStudy
 
 IMPORTED = Kind(
@@ -8,7 +8,7 @@ IMPORTED = Kind(
     description="• Runs that were trained elsewhere, by name.",
     spec=ImportedStudy,
     plan=later(f"{__package__}.plan:plan_imported"),
-    tables=Step(
+    tables=TableRule(
         rule="imported_tables",
         make=later(f"{__package__}.tables:imported_tables"),
         tables=("imported_runs", "imported_curves", "imported_audit"),

@@ -1,6 +1,6 @@
 """The oom section as a kind of study."""
 
-from trunkline.plan.kind import Figure, Kind, Step, later
+from trunkline.plan.kind import Figure, Kind, TableRule, later
 from trunkline.studies.oom.spec import OomStudy
 
 OOM = Kind(
@@ -8,7 +8,7 @@ OOM = Kind(
     description="Paired GRPO trials under a memory cap.",
     spec=OomStudy,
     plan=later(f"{__package__}.plan:plan_oom"),
-    tables=Step(
+    tables=TableRule(
         rule="oom_tables",
         make=later(f"{__package__}.tables:oom_tables"),
         tables=(

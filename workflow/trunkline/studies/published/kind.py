@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from trunkline.base.folders import RESULTS
-from trunkline.plan.kind import Kind, Step, later
+from trunkline.plan.kind import Kind, TableRule, later
 from trunkline.studies.horizon.kind import HORIZON
 from trunkline.studies.published.figures import figures_from
 from trunkline.studies.published.spec import PublishedStudy
 
 assert HORIZON.analysis
-TABLES = Step(
+TABLES = TableRule(
     rule="published_tables",
     make=later(f"{__package__}.tables:result_tables"),
     tables=("horizon_runs", "horizon_audit", "variants", "variants_summary", "oom_pairs"),

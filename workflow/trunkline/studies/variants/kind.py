@@ -1,6 +1,6 @@
 """The variants section as a kind of study."""
 
-from trunkline.plan.kind import Figure, Kind, Step, later
+from trunkline.plan.kind import Figure, Kind, TableRule, later
 from trunkline.studies.finetune.kind import FINETUNE
 from trunkline.studies.variants.spec import VariantsStudy
 
@@ -9,7 +9,7 @@ VARIANTS = Kind(
     description="One change, compared pairwise under many set-ups.",
     spec=VariantsStudy,
     plan=later(f"{__package__}.plan:plan_variants"),
-    tables=Step(
+    tables=TableRule(
         rule="variants_tables",
         make=later(f"{__package__}.tables:variants_tables"),
         tables=(
