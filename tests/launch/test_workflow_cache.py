@@ -34,6 +34,16 @@ def project(original, tmp_path):
     return original.copy(tmp_path / "it's a $copy")
 
 
+def test_a_trunks_horizons_share_a_process_and_a_log(project):
+    project.set_study(study(horizons=[1, 2, 4, 5], seeds=[42, 43]))
+    assert len(project.run(RUNS)) == 6
+    assert sorted(job.count("horizon=") for job in project.started) == [2, 4]
+    runs = project.table("horizon_runs").query("seed == 43")
+    logs = [next(project.root.glob(f"results/logs/{key}.*.log")) for key in runs["identity"]]
+    (log,) = {path.resolve() for path in logs}
+    assert log.read_text().count("continuing from step") == 3
+
+
 def test_a_second_run_does_nothing(original):
     for arguments in ([], ["-n"], [FIGURE]):
         assert original.run(*arguments) == []

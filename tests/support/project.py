@@ -47,7 +47,8 @@ class Project:
         assert done.returncode == 0, done.stdout
         subprocess.run([root / "env/bin/trunkline", "init", "my study"], cwd=root, check=True)
         project.root /= "my study"
-        assert f"Location: {packages}" in project.call("pip", "show", "trunkline").stdout
+        where = [project.python, "-c", "import trunkline; print(trunkline.__file__)"]
+        assert subprocess.check_output(where, cwd=root, text=True).startswith(str(packages))
         return project
 
     def copy(self, root):
@@ -84,12 +85,13 @@ class Project:
         return {path: (path.stat().st_ino, path.read_bytes()) for path in records}
 
     def run(self, *arguments, **variables):
-        """Run Snakemake. Sets `output`, and returns the labels of the training jobs it started."""
+        """Run Snakemake. Sets `output`, and returns the labels of the runs that it started."""
         before = self.entries()
         done = self.call("snakemake", *arguments, **variables)
         self.output = done.stdout
         assert done.returncode == 0, done.stdout
-        trained = sorted(re.findall(r"^Job \d+: train (.*) \(log: ", done.stdout, re.MULTILINE))
+        self.started = re.findall(r"^Job \d+: train (.*) \(log: ", done.stdout, re.MULTILINE)
+        trained = sorted(label for job in self.started for label in job.split(", then "))
         after = self.entries()
         assert before.items() <= after.items(), "a stored run was changed or lost"
         if "-n" not in arguments:

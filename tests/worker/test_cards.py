@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from filelock import FileLock
 
+from tests.support.studies import finetune, horizon, job_file, plan, prepared, trunkline, variants
 from trunkline.base.cards import peak_flops, visible_cards
+from trunkline.launch.head import HeadLaunch
 
 HOLDER = """
 import os, pathlib, sys
@@ -46,6 +49,24 @@ def test_jobs_get_different_cards_and_a_killed_one_gives_its_own_back(start):
     holders["4"].kill()
     holders["GPU-7a"].kill()
     assert cards_of(waiting) == "4,GPU-7a"
+
+
+@pytest.mark.parametrize(
+    ("study", "at_once"),
+    [(horizon(), 4), (horizon(ranks=2), 2), (finetune(), 4), (variants(), 1)],
+    ids=["sweep", "two ranks", "fine-tune", "pair"],
+)
+def test_snakemake_is_told_to_start_a_job_for_every_card(monkeypatch, study, at_once):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    planned = plan(study, device="cuda", hardware="h100")
+    assert 16 // HeadLaunch(planned).threads(planned.runs[0].identity, 16) == at_once
+
+
+def test_a_job_takes_a_card_that_is_free(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    path = job_file(prepared(horizon(), device="cuda").runs[0].job)
+    with FileLock(path.with_name("card-0.lock")):
+        assert "on GPU 7\n" in trunkline("run", path).stdout
 
 
 def test_a_job_that_wants_too_many_does_not_wait_for_ever(start):

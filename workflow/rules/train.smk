@@ -20,6 +20,7 @@ rule prepare:
         "RAYON_NUM_THREADS={threads} trunkline run {params.job:q} --log {log:q} &> {log:q}"
 
 
+# A trunk's missing horizons share a process, since starting one can take as long as a short run.
 rule train:
     input:
         lambda wildcards: launch.prerequisites(wildcards.identity),
@@ -31,9 +32,9 @@ rule train:
         ENVIRONMENT
     threads: job_threads
     params:
-        job=str(LAUNCHES / "{launch}/{identity}.json"),
-        label=job_label,
+        jobs=lambda wildcards: launch.chain_files(wildcards.identity),
+        label=lambda wildcards: launch.chain_label(wildcards.identity),
     message:
         "train {params.label} (log: {log})"
     shell:
-        "trunkline run {params.job:q} --log {log:q} &> {log:q}"
+        "trunkline run {params.jobs:q} --log {log:q} &> {log:q}"

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from trunkline.worker.runner import run_job
+from trunkline.worker.local import run_on_this_machine
 from trunkline.worker.task import run_task
 
 
-def run(job_file: Path, log: Path | None = None) -> None:
-    """Do what a job file asks, unless the store already has it."""
-    run_job(job_file, log)
+def run(job_files: list[Path], log: Path | None = None) -> None:
+    """Do what the job files ask, in turn, unless the store already has it."""
+    run_on_this_machine(job_files, log)
 
 
 def task(task_file: Path, receipt: Path, minutes: float, log: Path | None = None) -> None:

@@ -8,6 +8,7 @@ Rules ask for receipts only of runs that the store lacks: nothing that Snakemake
 
 import atexit
 import contextlib
+import functools
 import os
 import secrets
 import shutil
@@ -15,11 +16,13 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from trunkline.base.cards import visible_cards
 from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.base.folders import WORK
 from trunkline.launch import outputs
 from trunkline.launch.manifests import Manifests, current_path, manifests, outdated_parts
 from trunkline.launch.outputs import SUMMARY
+from trunkline.plan.section import Run, Section, chains
 from trunkline.spec.jobs import FinetuneJob, Job, PretrainJob, write_job
 from trunkline.store.entries import write_json
 from trunkline.studies.kinds import KINDS
@@ -34,9 +37,11 @@ class HeadLaunch:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.folder = LAUNCHES / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        self.missing = {run.identity: run for run in plan.runs if not run.cached}
-        self.jobs: dict[str, Job] = {key: run.job for key, run in self.missing.items()}
-        self.jobs |= plan.to_prepare
+        self.jobs: dict[str, Job] = dict(plan.to_prepare)
+        # What each process trains in turn, by the identity of its first run.
+        self.chains: dict[str, list[Run]] = {}
+        for section in plan.sections.values():
+            self._take_runs(section)
         # The parts of the results that Snakemake has asked for.
         self.asked: set[str] = set()
         # The receipts of each stage of pruning that has been reached.
@@ -58,11 +63,23 @@ class HeadLaunch:
         for part, manifest in parts.items():
             write_json(self.folder / f"{part}.json", manifest, indent=None)
 
+    def _take_runs(self, section: Section) -> None:
+        self.jobs |= {run.identity: run.job for run in section.missing}
+        self.chains |= {chain[0].identity: chain for chain in chains(section.missing)}
+
+    @functools.cached_property
+    def _cards(self) -> int:
+        return max(1, len(visible_cards()))
+
     def threads(self, identity: str, cores: int) -> int:
         """The cores that a job takes. One that takes all of them has the machine to itself."""
         job = self.jobs[identity]
-        shares = isinstance(job, PretrainJob | FinetuneJob) and job.device == "cpu"
-        return job.devices if shares else cores
+        if not isinstance(job, PretrainJob | FinetuneJob):
+            return cores
+        if job.device == "cpu":
+            return job.devices
+        # Each card's share of them, so that Snakemake starts a job for every card.
+        return max(1, cores // self._cards) * job.ranks
 
     def targets(self) -> list[Path]:
         """Every file of the study's results."""
@@ -74,16 +91,22 @@ class HeadLaunch:
         return files
 
     def prerequisites(self, identity: str) -> list[str]:
-        """The receipts that a run waits for: its parent's if it has one, or else its data's."""
-        run = self.missing[identity]
-        if run.parent:
-            return [f"{self.folder}/{run.parent}.stored"]
-        return [f"{self.folder}/{key}.prepared" for key in run.data if key in self.plan.to_prepare]
+        """The receipts of the data that a chain waits for."""
+        data = self.chains[identity][0].data
+        return [f"{self.folder}/{key}.prepared" for key in data if key in self.plan.to_prepare]
+
+    def chain_files(self, identity: str) -> list[str]:
+        """The job files of a chain's runs."""
+        return [f"{self.folder}/{run.identity}.json" for run in self.chains[identity]]
+
+    def chain_label(self, identity: str) -> str:
+        return ", then ".join(run.job.label for run in self.chains[identity])
 
     def receipts(self, part: str) -> list[Path]:
-        """The receipts of a part's missing runs."""
+        """The receipts of a part's missing runs, one for each chain."""
         self._require(part)
-        return [self.folder / f"{run.identity}.stored" for run in self.plan.parts[part].missing]
+        firsts = (chain[0] for chain in chains(self.plan.parts[part].missing))
+        return [self.folder / f"{run.identity}.stored" for run in firsts]
 
     def is_staged(self, part: str) -> bool:
         """Whether a part has to wait for `settle`."""
@@ -105,13 +128,12 @@ class HeadLaunch:
     def _take_stage(self, section: str) -> None:
         """Add the runs that a section asks for in its new stage."""
         for run in self.plan.parts[section].missing:
-            if run.identity in self.missing:
+            if run.identity in self.jobs:
                 raise InfrastructureError(
                     f"{run.job.place}: {run.job.label} has run, and is not in the store. "
                     "Start the workflow again."
                 )
-            self.missing[run.identity] = run
-            self.jobs[run.identity] = run.job
+        self._take_runs(self.plan.parts[section])
 
     def stage_receipts(self, stage: int) -> list[Path]:
         return self._stages[stage]

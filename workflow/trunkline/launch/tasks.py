@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trunkline.launch.site import Site
-from trunkline.plan.section import Run, Section
+from trunkline.plan.section import Run, Section, chains
 from trunkline.spec.base import digest
 from trunkline.spec.jobs import ArmsJob, DataJob, FetchJob, Job, PretrainJob
 from trunkline.spec.recipes import Dataset, HubSource, Rows
@@ -40,13 +40,8 @@ def bundles(runs: list[Run], size: int) -> Iterator[list[Run]]:
 
     A job has whole trunks, or a piece of one. Any other mix makes trunks wait on each other.
     """
-    chains: list[list[Run]] = []
-    for run in runs:
-        if run.parent is None:
-            chains.append([])
-        chains[-1].append(run)
     together: list[Run] = []
-    for chain in chains:
+    for chain in chains(runs):
         if len(chain) > size:
             yield from (chain[first : first + size] for first in range(0, len(chain), size))
             continue

@@ -1,6 +1,6 @@
 """The plan of one section of a study."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +19,16 @@ class Run:
     parent: str | None = None
     tokens_from_scratch: int = 0
     tokens_to_train: int = 0
+
+
+def chains(runs: Iterable[Run]) -> list[list[Run]]:
+    """Missing runs, in a section's order, cut into lists in which each continues the one before."""
+    found: list[list[Run]] = []
+    for run in runs:
+        if run.parent is None:
+            found.append([])
+        found[-1].append(run)
+    return found
 
 
 class Unpaid(NamedTuple):

@@ -3,15 +3,13 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from trunkline.base.cards import VISIBLE, visible_cards
 from trunkline.base.progress import say
-from trunkline.spec.jobs import read_job
-from trunkline.worker.runner import run_job
 
 POLL_SECONDS = 0.2
 
@@ -45,10 +43,3 @@ def free_cards(count: int, folder: Path) -> Iterator[None]:
             os.environ[VISIBLE] = ",".join(cards[number] for number in numbers)
             say(f"on GPU {os.environ[VISIBLE]}")
         yield
-
-
-def run_on_this_machine(job_file: Path, log: Path | None) -> None:
-    """Do a job of a launch without Slurm, on GPUs that no other job of it has."""
-    job = read_job(job_file)
-    with free_cards(job.ranks, job_file.parent) if job.device == "cuda" else nullcontext():
-        run_job(job_file, log)
