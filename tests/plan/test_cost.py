@@ -7,6 +7,8 @@ import pytest
 from tests.support.studies import horizon, plan
 from trunkline.plan import cost
 from trunkline.plan.utilization import mfu
+from trunkline.store.store import Record
+from trunkline.studies.horizon.tables import runs_table
 
 PUBLISHED = {"layers": 8, "width": 320, "heads": 5, "ffn_width": 896, "context": 1024}
 H100 = "NVIDIA H100 80GB HBM3"
@@ -42,3 +44,12 @@ def test_the_share_of_the_peak_counts_every_card_and_the_precision():
     assert share(precision="bf16", ranks=2) == pytest.approx(share(precision="bf16") / 2)
     assert share(precision="fp32") == pytest.approx(2e6 * 153_878_400 / 67e12)
     assert share("a card of next year") is None
+
+
+def test_the_table_of_runs_holds_the_share_of_the_peak():
+    section = plan(published(precision="bf16"), device="cuda").sections["horizon"]
+    recipe, (identity, names) = section.runs[0].job.recipe, section.rows[0]
+    result = {"status": "completed", "loss": 4.0, "passes": None, "start_tokens": 0}
+    result |= {"tokens": recipe.tokens, "train_seconds": recipe.tokens / 2e6}
+    table = runs_table([(Record(identity, recipe.plain(), result, {"device_name": H100}), names)])
+    assert list(table["mfu"]) == pytest.approx([2e6 * 153_878_400 / 989e12])

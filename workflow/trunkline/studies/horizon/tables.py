@@ -7,6 +7,7 @@ import pandas as pd
 
 from trunkline.plan.kind import Stored
 from trunkline.plan.section import Section
+from trunkline.plan.utilization import mfu
 from trunkline.report.findings import findings_table
 from trunkline.spec.recipes import PretrainRecipe
 from trunkline.spec.settings import SETTING_COLUMNS
@@ -38,6 +39,7 @@ def _row(record: Record, names: dict[str, Any]) -> dict[str, Any]:
     recipe, result = PretrainRecipe.model_validate(record.recipe), record.result
     trained = result["tokens"] - result["start_tokens"]
     timed = result["status"] == "completed" and trained >= STEPS_FOR_A_RATE * recipe.batch_tokens
+    speed = trained / result["train_seconds"] if timed else None
     return {
         "identity": record.identity,
         "horizon": recipe.horizon,
@@ -46,16 +48,17 @@ def _row(record: Record, names: dict[str, Any]) -> dict[str, Any]:
         **_named(names),
         "params": recipe.parameters,
         "fork_tokens": recipe.rates.fork * recipe.batch_tokens,
-        "tokens_per_second": trained / result["train_seconds"] if timed else None,
+        "tokens_per_second": speed,
         "winner_seed": names["winner_seed"],
         "published_recipe": is_published(record.recipe),
+        "mfu": mfu(recipe, speed, record.provenance["device_name"]),
     }
 
 
 def runs_table(runs: Iterable[Named]) -> pd.DataFrame:
     """A row for each run, line by line."""
     table = leading([_row(record, names) for record, names in runs], COLUMNS)
-    table = table.astype(dict.fromkeys(("loss", "passes", "tokens_per_second"), float))
+    table = table.astype(dict.fromkeys(("loss", "passes", "tokens_per_second", "mfu"), float))
     order = ["horizon", *tuned_columns(table), "seed"]
     table = pd.concat([rows.sort_values(order) for _, rows in by_line(table)], ignore_index=True)
     return table.assign(horizon=whole_where_possible(table["horizon"]))
