@@ -105,4 +105,6 @@ def figure(stem: Path, height: float, table: pd.DataFrame | None = None) -> Iter
             )
         stem.parent.mkdir(parents=True, exist_ok=True)
         canvas.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
+        # The PNG keeps the PDF's layout, which takes longer to find than either takes to draw.
+        canvas.set_layout_engine(None)
         canvas.savefig(stem.with_suffix(".png"), dpi=200)

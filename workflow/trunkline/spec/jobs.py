@@ -3,6 +3,7 @@
 A job holds its recipe and what stays out of the identity: paths, threads, intervals and names.
 """
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -370,10 +371,14 @@ def write_job(path: Path, job: Job) -> None:
     path.write_text(job.model_dump_json(indent=1), encoding="utf-8")
 
 
+@functools.cache
+def job_validator() -> TypeAdapter[Job]:
+    return TypeAdapter(Annotated[Job, Field(discriminator="kind")])
+
+
 def read_job(path: Path) -> Job:
-    adapter: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
     try:
-        return adapter.validate_json(path.read_bytes())
+        return job_validator().validate_json(path.read_bytes())
     except FileNotFoundError:
         raise InputError(
             f"{path}: no such job file. The workflow writes it in its onstart hook, "

@@ -1,5 +1,6 @@
 """Where and with what a result was made."""
 
+import functools
 import os
 import platform
 import subprocess
@@ -54,6 +55,7 @@ def cpu_name() -> str:
     return next(names, platform.machine())
 
 
+@functools.cache
 def _commit() -> str | None:
     # An installed wheel may lie inside somebody else's repository.
     if not (assets.ROOT / ".git").exists():
@@ -66,10 +68,16 @@ def _commit() -> str | None:
     return done.stdout.strip() or None
 
 
+@functools.cache
+def _loaded_versions() -> dict[str, str]:
+    """The versions that this process runs with."""
+    return {"python": platform.python_version(), **versions(LIBRARIES)}
+
+
 def provenance(device_name: str) -> Provenance:
     return {
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "libraries": {"python": platform.python_version(), **versions(LIBRARIES)},
+        "libraries": dict(_loaded_versions()),
         "commit": _commit(),
         "device_name": device_name,
         "host": platform.node(),
