@@ -20,7 +20,6 @@ TRUNKLINE = (sys.executable, "-m", "trunkline")
 # Ten times the work may take this many times as long, for each unit, and still count as linear.
 LINEAR = 1.2
 BARE = """
-import contextlib
 import json
 PARENTS = json.load(open("parents.json"))
 
@@ -45,7 +44,7 @@ rule train:
 
 
 def _plan_both_ways(seeds: int) -> None:
-    """Write the published sweep as a study, and as a bare Snakefile with the same jobs."""
+    """Write the published sweep as a study, and as a bare Snakefile with a job for each run."""
     runs = prepared(published_sweep(seeds=list(range(seeds)), threads=1)).runs
     parents = {run.identity: [f"receipts/{run.parent}"] if run.parent else [] for run in runs}
     Path("parents.json").write_text(json.dumps(parents))

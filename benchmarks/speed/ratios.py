@@ -88,10 +88,13 @@ def result_of(ratio: Ratio, rounds: Sequence[Round]) -> Result:
 
 
 def measure(
-    one_round: Callable[[], Round], ratios: Sequence[Ratio], patience: float = PATIENCE_SECONDS
+    one_round: Callable[[], Round],
+    ratios: Sequence[Ratio],
+    patience: float = PATIENCE_SECONDS,
+    fewest_rounds: int = FEWEST_ROUNDS,
 ) -> list[Result]:
     give_up = time.monotonic() + patience
-    rounds = [one_round() for _ in range(FEWEST_ROUNDS)]
+    rounds = [one_round() for _ in range(fewest_rounds)]
     while True:
         results = [result_of(ratio, rounds) for ratio in ratios]
         if all(result.is_precise for result in results) or time.monotonic() > give_up:

@@ -23,9 +23,11 @@ Group = Callable[[], Iterable[Result]]
 def cpu_groups() -> list[Group]:
     # A GPU's node need not have what these import.
     import overhead
+    import since_release
 
     beside_peers = [peers.pretraining, peers.finetuning, peers.loss_head, peers.decentralized]
-    return [*beside_peers, overhead.dry_runs, overhead.job_start, overhead.reporting]
+    beside_training = [overhead.dry_runs, overhead.job_start, overhead.reporting]
+    return [*beside_peers, *beside_training, since_release.default_sweep]
 
 
 def chosen_groups(names: list[str]) -> list[Group]:
