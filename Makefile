@@ -7,7 +7,7 @@ TORCH_INDEX ?=
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/python -m pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 TORCH_FOLDER := import os, torch; print(os.path.dirname(torch.__path__[0]))
 

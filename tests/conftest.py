@@ -14,17 +14,28 @@ for name in ("SLURM_JOB_ID", "SNAKEMAKE_PROFILE"):
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # Each process of pytest holds torch and Transformers, which are slow to search for cycles.
 gc.set_threshold(50_000)
 
-SLOWEST = ("tiny_study", "workflow_cache", "slurm", "faults", "own_code", "parallel")
+# Those that wait for Slurm come first, so that the others can use the cores meanwhile.
+SLOWEST = ("slurm_faults", "slurm", "packed", "workflow_cache", "parallel", "examples", "commands")
+SLOWEST += ("install", "tiny_study", "faults", "oom_searches", "grpo", "budget", "arms", "pairs")
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that none runs alone at the end."""
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST)
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture(autouse=True)
 def _own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each run begins with a collection, which would else go through every imported library."""
+    gc.collect()
+    gc.freeze()

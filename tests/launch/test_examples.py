@@ -9,11 +9,14 @@ from tests.support.project import Project
 from tests.support.studies import OUTSIDE
 
 
+def study_flags(name, changes):
+    overrides = ["--config", *changes] if changes else []
+    return ["--configfile", f"config/examples/{name}.yaml", *overrides]
+
+
 def run(tmp_path, name, *changes):
     project = Project.create(tmp_path / "project")
-    project.run(
-        "--configfile", f"config/examples/{name}.yaml", *(["--config", *changes] * bool(changes))
-    )
+    project.run(*study_flags(name, changes))
     return project
 
 
@@ -24,6 +27,7 @@ def outside(name):
     return OUTSIDE / name
 
 
+@pytest.mark.long
 def test_the_whole_matrix_agrees_in_less_memory(tmp_path):
     pairs = run(tmp_path, "variants-cpu").table("variants").set_index("variant")
     finished = pairs.drop(["peft-4096", "peft-8192"])
@@ -53,23 +57,34 @@ def test_a_grpo_pair_runs_on_smollm2_and_gsm8k(tmp_path):
     assert pair.release_success
 
 
-def test_the_searches_print_the_fastest_safe_settings(tmp_path):
-    project = run(tmp_path, "oom-searches")
+FEWER_TRIALS = (
+    "oom={pairs: false, boundary: {step_mib: 32, steps: 2, repeats: 1}, "
+    "search: {steps: 3, settings: {actor_micro_batch: [8, 32], engine_fraction: 0.3}}}"
+)
+# One rate, and as many horizons, which are shorter.
+SHORTER_RUNS = "horizon={grid: {lr: 0.02}, horizons: [0.5, 1, 1.5, 2], evaluation_tokens: 5k}"
+
+
+def cut_and_whole(change):
+    """An example as `make test` runs it, and as it is shipped, which takes minutes."""
+    cases = [pytest.param([change], id="cut"), pytest.param([], id="whole", marks=pytest.mark.long)]
+    return pytest.mark.parametrize("changes", cases)
+
+
+@cut_and_whole(FEWER_TRIALS)
+def test_the_searches_print_the_fastest_safe_settings(tmp_path, changes):
+    project = run(tmp_path, "oom-searches", *changes)
     (best,) = project.table("oom_search").query("fastest_safe")["settings"]
     assert f"the fastest safe settings are {best}" in project.output
 
 
+@cut_and_whole(SHORTER_RUNS)
 @pytest.mark.parametrize(("name", "lines"), [("muon", 2), ("hf-trainer", 1)])
-def test_an_example_with_own_code_chains_and_learns(tmp_path, name, lines):
-    project = run(tmp_path, name)
-    assert (
-        project.call(
-            "trunkline", "check", "--configfile", f"config/examples/{name}.yaml"
-        ).returncode
-        == 0
-    )
+def test_an_example_with_own_code_chains_and_learns(tmp_path, name, lines, changes):
+    project = run(tmp_path, name, *changes)
+    assert project.call("trunkline", "check", *study_flags(name, changes)).returncode == 0
     runs, best = project.table("horizon_runs"), project.table("horizon_best")
-    assert list(runs["start_tokens"] > 0) == list(runs["horizon"] > 2)
+    assert list(runs["start_tokens"] > 0) == list(runs["horizon"] > runs["horizon"].min())
     assert (best["loss_mean"].diff() < 0).sum() == 3 * lines
 
 

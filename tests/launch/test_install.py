@@ -12,9 +12,8 @@ import jsonschema
 import pytest
 import yaml
 
-from tests.support.project import Project
-from tests.support.starts import warm_servers
-from tests.support.studies import ROOT
+from tests.support.project import FIGURE, Project
+from tests.support.studies import ROOT, horizon
 from tests.support.studies import trunkline as command
 from trunkline.launch.conda import lent_package
 from trunkline.studies.horizon.analysis.latex import winners_table
@@ -29,12 +28,12 @@ TINY = ("--configfile", "config/tiny.yaml")
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
 def test_an_install_from_a_git_url_plans_and_runs(tmp_path):
     project = Project.installed(tmp_path, f"git+{ROOT.as_uri()}")
-    figure = project.root / "results/figures/horizon.pdf"
-    with warm_servers(project.python):
-        assert len(project.run(*TINY, "-n")) == 12
-        assert not figure.exists()
-        assert len(project.run(*TINY)) == 12
-        assert figure.exists()
+    assert len(project.run(*TINY, "-n")) == 12
+    assert not (project.root / FIGURE).exists()
+    # The tiny study is run from a wheel, which holds the same files.
+    project.set_study(horizon())
+    assert len(project.run(FIGURE)) == 2
+    assert (project.root / FIGURE).exists()
 
 
 def test_a_conda_job_is_lent_the_package_with_its_version_and_no_library():

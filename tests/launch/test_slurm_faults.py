@@ -8,7 +8,7 @@ import pytest
 from tests.support.project import RUNS
 from tests.support.slurm import needs_slurm, slurm
 from tests.support.starts import until
-from tests.support.studies import horizon, outcome, train
+from tests.support.studies import horizon, outcome, prepared, train
 from trunkline.store.attempts import all_attempts
 
 pytestmark = needs_slurm
@@ -29,6 +29,7 @@ def test_a_run_longer_than_the_time_limit_finishes_over_several_jobs(site, gate,
     )
     # Held until its time is up, so that no machine is fast enough for a single job.
     gate.close_at(20)
+    prepared(STUDY, store=str(site.store.root))
     site.start(RUNS, "--retries=0", **gate.variables)
     site.finish()
     assert site.outcomes() == uninterrupted
@@ -44,6 +45,7 @@ def test_the_warning_a_requeue_and_scancel_all_end_in_the_uninterrupted_result(
     site.configure(STUDY, pilot=False)
     faults = {20: ["scancel", "--signal=URG"], 40: ["scontrol", "requeue"], 60: ["scancel"]}
     gate.close_at(*faults)
+    prepared(STUDY, store=str(site.store.root))
     site.start(RUNS, **gate.variables)
     for step, fault in faults.items():
         gate.wait_at(step, site.head)

@@ -10,6 +10,7 @@ import pytest
 
 import trunkline
 from tests.support.project import OFFLINE, Project
+from tests.support.starts import warm_servers
 from tests.support.studies import ROOT
 
 TINY = ("--configfile", "config/tiny.yaml")
@@ -29,8 +30,9 @@ def project(tmp_path_factory):
     root = tmp_path_factory.mktemp("tiny")
     subprocess.run([sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", root, ROOT], check=True)
     project = Project.installed(root, *root.glob("*.whl"))
-    assert len(project.run(*TINY)) == 12
-    return project
+    with warm_servers(project.python):
+        assert len(project.run(*TINY)) == 12
+        yield project
 
 
 @pytest.mark.parametrize("folder", ["results", "results/published"])

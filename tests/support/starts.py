@@ -58,7 +58,6 @@ def _server(python, variables):
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        start_new_session=True,
     )
     assert server.wait() == 0, server.stdout.read()
     try:

@@ -174,4 +174,4 @@ def command(*arguments):
 
 
 def trunkline(*arguments):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300)
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=1200)

@@ -119,6 +119,8 @@ def test_a_step_has_no_operation_that_would_make_a_gpus_host_wait(method):
 @pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="no C++ compiler")
 def test_compiled_jobs_share_their_kernels_and_match_the_eager_ones(cold, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    # Otherwise each job first compiles and loads a probe for every set of vector instructions.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
     changes, kernels = {"methods": "awc2", "horizons": [0.3, 0.5]}, []
     planned = prepared(horizon(compile=True, **changes))
     for run in planned.runs:

@@ -13,6 +13,7 @@ import zlib
 from importlib.machinery import PathFinder
 
 PACKAGES = ("trunkline", "snakemake")
+SCRIPTS = ("hf_trainer.py",)
 # Python, malloc or a library reads these once, so a fork could not heed other values.
 READ_AT_START = ("PYTHON", "LANG", "LC_", "MALLOC_", "MKL_DISABLE_", "HF_", "TRITON_")
 # The server sets these anew in each fork.
@@ -35,25 +36,31 @@ def inherited_files():
     return [number for number in numbers if os.path.lexists(f"/proc/self/fd/{number}")]
 
 
-def hand_over(folder):
-    """Returns only if no server fits, and Python then starts as usual."""
+def what_to_run():
+    """What the command line asks for, if that is one of our modules or a listed script."""
     words = sys.orig_argv[1:]
     if words[:1] == ["-P"]:
         words = words[1:]
-    if len(words) < 2 or words[0] != "-m" or words[1].partition(".")[0] not in PACKAGES:
+    match words:
+        case ["-m", module, *arguments] if module.partition(".")[0] in PACKAGES:
+            path = sys.path if sys.flags.safe_path else [os.getcwd(), *sys.path]
+            return {"module": module, "arguments": arguments, "path": path}
+        case [script, *arguments] if os.path.basename(script) in SCRIPTS:
+            path = [os.path.dirname(os.path.realpath(script)), *sys.path]
+            return {"module": None, "script": script, "arguments": arguments, "path": path}
+    return None
+
+
+def hand_over(folder):
+    """Returns only if no server fits, and Python then starts as usual."""
+    request = what_to_run()
+    if not request:
         return
     address = socket_path(folder)
     if not os.path.exists(address):
         return
     files = inherited_files()
-    request = {
-        "module": words[1],
-        "arguments": words[2:],
-        "path": sys.path if sys.flags.safe_path else [os.getcwd(), *sys.path],
-        "variables": dict(os.environ),
-        "directory": os.getcwd(),
-        "files": files,
-    }
+    request |= {"variables": dict(os.environ), "directory": os.getcwd(), "files": files}
     server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     server.connect(address)
     socket.send_fds(server, [marshal.dumps(request)], files)

@@ -25,19 +25,30 @@ from warm_client import socket_path
 # What the package imports only when it needs it.
 LIBRARIES = (
     "peft",
+    "transformers.trainer",
     "torch.distributed.fsdp",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
     "transformers.models.qwen2.modeling_qwen2",
     "matplotlib.backends.backend_agg",
     "matplotlib.backends.backend_pdf",
+    "PIL.JpegImagePlugin",
+    "bs4.dammit",
     "pulp",
+    "pyarrow.pandas_compat",
+    "smart_open",
     "rich.table",
     "snakemake.cli",
     "snakemake.workflow",
     "snakemake_executor_plugin_slurm",
 )
 MOST_REQUEST_BYTES, MOST_FILES = 2**18, 64
+
+
+def build_validators(model):
+    model.model_rebuild()
+    for subclass in model.__subclasses__():
+        build_validators(subclass)
 
 
 def preload():
@@ -49,6 +60,11 @@ def preload():
             # A fork that needs this module meets the same error, and its test shows it.
             with suppress(Exception):
                 importlib.import_module(name)
+    with suppress(Exception):
+        # Finding Snakemake's plugins and building the validators take a second at each start.
+        sys.modules["snakemake.cli"].get_argument_parser()
+        build_validators(sys.modules["trunkline.spec.base"].Spec)
+        sys.modules["trunkline.spec.jobs"].job_validator()
     gc.freeze()
     gc.enable()
 
@@ -124,12 +140,17 @@ def become_client(request, files):
     sys.modules["torch"].default_generator.seed()
 
 
-def run(module):
-    """As `python -m` does. Returns the exit code."""
+def run(request):
+    """Run a module or a script as Python does. Returns the exit code."""
+    module = request["module"]
+    # Python warns of a module that runs when it has been imported.
     if not hasattr(sys.modules.get(module), "__path__"):
         sys.modules.pop(module, None)
     try:
-        runpy.run_module(module, run_name="__main__", alter_sys=True)
+        if module:
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(request["script"], run_name="__main__")
     except SystemExit as ending:
         if isinstance(ending.code, int | None):
             return ending.code or 0
@@ -164,7 +185,7 @@ def main(folder):
     preload()
     request, files = serve(listener)
     become_client(request, files)
-    code = run(request["module"])
+    code = run(request)
 
 
 if __name__ == "__main__":
