@@ -122,6 +122,8 @@ def test_planning_imports_nothing_heavy_and_training_needs_no_snakemake():
     write(horizon() | variants({"data": {"files": [str(CHAT)]}}) | oom())
     script = """
 import pathlib, sys
+# Every job loads all the commands.
+import trunkline.cli.main
 from trunkline.studies.planner import make_plan, read_study
 make_plan(*read_study([pathlib.Path("study.yaml")], {}))
 print(sorted({"torch", "pandas", "numpy"} & set(sys.modules)))
