@@ -30,5 +30,10 @@ onstart:
 
 
 onsuccess:
-    for line in launch.advice():
+    for line in (*launch.advice(), *launch.end()):
+        logger.info(line)
+
+
+onerror:
+    for line in launch.end():
         logger.info(line)

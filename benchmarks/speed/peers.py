@@ -8,7 +8,7 @@ from measuring import Contenders
 from ratios import Ratio, Result, measure
 
 from trunkline.base.cards import peak_flops
-from trunkline.trial.launcher import PINNED_ALLOCATOR
+from trunkline.base.steering import PINNED_ALLOCATOR
 
 # Where there is none, the GPU's groups are rehearsed on the CPU at a small size.
 GPU = "cuda" if torch.cuda.is_available() else "rehearsal"

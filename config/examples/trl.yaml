@@ -9,6 +9,7 @@ oom:
       --steps {steps} --full-length {full_length} --micro-batch {micro_batch}
       --cache-tokens {cache_tokens}
     settings: {model: HuggingFaceTB/SmolLM2-135M-Instruct, micro_batch: 4, cache_tokens: 1024}
+    hub_models: ["{model}"]
     libraries: [trl]
     cap_mib: 3000
     timeout_seconds: 900

@@ -15,7 +15,11 @@ oom:
     # verl prints its metrics only as a step ends, so all that its log can tell apart is start-up.
     # For every phase, have its trainer write to the marker file: see docs/oom.md.
     phases: {training: Training Progress}
+    hub_models: ["{model}"]
+    # Slurm sets ROCR_VISIBLE_DEVICES beside CUDA's own, which verl refuses. And Ray would count all
+    # of a node's CPUs, so `cpus` is the job's: ranks times threads.
     command: >-
+      env -u ROCR_VISIBLE_DEVICES
       {python} -m verl.trainer.main_ppo
       algorithm.adv_estimator=grpo
       data.train_files=data/{dataset}/train.parquet
@@ -48,13 +52,16 @@ oom:
       actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu={reference_micro_batch}
       trainer.n_gpus_per_node={ranks}
       trainer.nnodes=1
+      ray_kwargs.ray_init.num_cpus={cpus}
       trainer.total_training_steps={steps}
       trainer.val_before_train=false
       trainer.test_freq=-1
       trainer.save_freq=-1
       trainer.resume_mode=disable
       trainer.logger=[console]
-    settings: {actor_micro_batch: 16, old_micro_batch: 8, reference_micro_batch: 8, param_offload: false}
+    settings:
+      {actor_micro_batch: 16, old_micro_batch: 8, reference_micro_batch: 8, param_offload: false,
+       cpus: 16}
     risk_tier: near_boundary
   configurations:
     1.5b-gsm8k:

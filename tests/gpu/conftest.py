@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import sys
 import warnings
 
 import pytest
@@ -59,6 +60,13 @@ def run_in_this_process(launcher, spawn, folder):
     arm.run_rank(read_trial(folder), folder, 0, 0)
 
 
+def train_in_this_process(job, job_file, folder):
+    from trunkline.worker.rank import train_here
+
+    train_here(job, folder)
+    sys.modules.pop("lab", None)
+
+
 @pytest.fixture(autouse=True)
 def _own_directory(tmp_path, monkeypatch):
     """`make gpu-check` loads no conftest above this one, since a node lacks what that needs."""
@@ -74,6 +82,7 @@ def pretended(monkeypatch):
     for name in LIBRARIES:
         importlib.import_module(name)
     monkeypatch.setattr(Launcher, "_start", run_in_this_process)
+    monkeypatch.setattr("trunkline.worker.watched_rank.train_watched", train_in_this_process)
     for module in (softmax, log_probs):
         monkeypatch.setattr(module, "has_kernel", lambda _: False)
     with pretended_card() as card:

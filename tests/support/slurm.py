@@ -42,21 +42,37 @@ def pytest_configure(config):
 
     @config.add_cleanup
     def stop():
-        if (folder / "pid").exists():
-            subprocess.run([LOCAL_SLURM, "stop", folder], check=True)
+        for started in folder.glob("*/pid"):
+            subprocess.run([LOCAL_SLURM, "stop", started.parent], check=True)
         shutil.rmtree(folder)
+
+
+def _started(name, offset, **variables):
+    folder = Path(os.environ[CLUSTER_VARIABLE], name)
+    # Two checkouts can be tested at once. The system hands out no ports in this range.
+    port = 20_000 + 10 * (os.getpid() % 1200) + offset
+    with FileLock(folder.with_suffix(".starting")):
+        if not (folder / "pid/slurmctld").exists():
+            variables |= {"LS_PORT": str(port)}
+            subprocess.run([LOCAL_SLURM, "start", folder], check=True, env=os.environ | variables)
+    return folder
 
 
 @pytest.fixture(scope="session")
 def cluster():
-    folder = Path(os.environ[CLUSTER_VARIABLE])
-    # Two checkouts can be tested at once. The system hands out no ports in this range.
-    port = 20_000 + 3 * (os.getpid() % 4000)
-    with FileLock(folder / "starting"):
-        if not (folder / "pid/slurmctld").exists():
-            variables = os.environ | {"LS_PORT": str(port)}
-            subprocess.run([LOCAL_SLURM, "start", folder], check=True, env=variables)
-    return folder
+    return _started("plain", 0)
+
+
+@pytest.fixture(scope="session")
+def large_cluster():
+    """With a database, QOS limits and preemption. `local-slurm` has its names."""
+    if not all(
+        shutil.which(name, path=SYSTEM_PATH) for name in ("slurmdbd", "mariadbd", "mariadb")
+    ):
+        pytest.skip(
+            "no database for Slurm (Debian: slurmdbd mariadb-server-core mariadb-client-core)"
+        )
+    return _started("site", 3, LS_SITE="1")
 
 
 def slurm(*command):

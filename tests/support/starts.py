@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from trunkline.trial.launcher import PINNED_ALLOCATOR
+from trunkline.base.steering import PINNED_ALLOCATOR
 
 STARTUP = Path(__file__).with_name("startup")
 SOCKETS, GATE = "TEST_WARM_SOCKETS", "TEST_STEP_GATE"
@@ -30,6 +30,8 @@ def pytest_configure(config):
         return
     paths = [str(STARTUP), os.getenv("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    # A job's watch would take that folder for code of the study's.
+    os.environ["TRUNKLINE_IGNORE"] = str(STARTUP)
     stack = ExitStack()
     config.add_cleanup(stack.close)
     os.environ[SOCKETS] = stack.enter_context(tempfile.TemporaryDirectory(prefix="warm-"))

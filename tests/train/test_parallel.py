@@ -17,10 +17,10 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import checkpoint
 from tests.support.studies import finetune, from_folder, prepared
+from trunkline.base.steering import PINNED_ALLOCATOR
 from trunkline.data.rows import ChatRows
 from trunkline.spec.jobs import write_job
 from trunkline.store.prepared import shard_path
-from trunkline.trial.launcher import PINNED_ALLOCATOR
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
 

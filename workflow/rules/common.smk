@@ -4,7 +4,7 @@ import sys
 from trunkline.base.errors import InputError, exit_on_error
 from trunkline.base.folders import RESULTS
 from trunkline.base.startup import large_imports
-from trunkline.launch import conda, internals, outputs, resources as slurm
+from trunkline.launch import conda, internals, outputs, plugin, resources as slurm
 from trunkline.launch.cluster import ClusterLaunch, JobSide
 from trunkline.launch.head import LAUNCHES, HeadLaunch
 from trunkline.launch.manifests import current_path
@@ -29,6 +29,8 @@ def start_launch():
     plan = make_plan(*read_study(*internals.take_config(workflow)))
     site = first_site(internals.profile_folders())
     started = ClusterLaunch(plan, site) if site else HeadLaunch(plan)
+    if site:
+        plugin.adapt_head(site, started)
     for line in started.outlook():
         logger.info(line)
     return started
@@ -39,6 +41,8 @@ with exit_on_error(), large_imports():
 
 if isinstance(launch, (ClusterLaunch, JobSide)):
     internals.quote_for_the_shell()
+if isinstance(launch, JobSide):
+    plugin.adapt_job()
 
 
 wildcard_constraints:
@@ -87,6 +91,7 @@ def settle(part):
 
 
 def last_stage(wildcards):
+    internals.force_files(workflow, launch.to_remake)
     settle(wildcards.part)
     return []
 

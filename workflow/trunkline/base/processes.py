@@ -27,7 +27,8 @@ Child = tuple[Sequence[str], Mapping[str, str]] | Callable[[], None]
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
-    return [sys.executable, "-m", module, *map(str, arguments)]
+    # With -P, no file in the working directory can pass for a library.
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
 def thread_limits(threads: int) -> dict[str, str]:
@@ -134,12 +135,12 @@ class _Fork:
 Running = subprocess.Popen[bytes] | _Fork
 
 
-def _start(child: Child) -> Running:
+def _start(child: Child, before_exec: Callable[[], None] | None) -> Running:
     if callable(child):
         return _Fork(child)
     command, variables = child
     environment = {**os.environ, PARENT_VARIABLE: str(os.getpid()), **variables}
-    return subprocess.Popen(command, env=environment)
+    return subprocess.Popen(command, env=environment, preexec_fn=before_exec)
 
 
 def _watch(running: Mapping[str, Running]) -> dict[str, int]:
@@ -163,12 +164,17 @@ def _watch(running: Mapping[str, Running]) -> dict[str, int]:
         time.sleep(POLL_SECONDS)
 
 
-def supervise(children: Mapping[str, Child], mailbox: Path, place: str) -> None:
+def supervise(
+    children: Mapping[str, Child],
+    mailbox: Path,
+    place: str,
+    before_exec: Callable[[], None] | None = None,
+) -> None:
     """Run named children side by side. If one fails, end all and raise its cause."""
     running: dict[str, Running] = {}
     try:
         for name, child in children.items():
-            running[name] = _start(child)
+            running[name] = _start(child, before_exec)
         failed = _watch(running)
     finally:
         for process in running.values():

@@ -8,6 +8,7 @@ import typer
 from trunkline.base.errors import exit_on_error
 from trunkline.cli import (
     check,
+    doctor,
     export,
     fit,
     init,
@@ -35,6 +36,7 @@ for command in (
     *(upkeep.verify, upkeep.gc, upkeep.forget, fit.fit, replay.replay, pairs.pairs, export.export),
 ):
     app.command()(command)
+app.command()(doctor.doctor)
 app.command("import")(logs.import_)
 app.command()(logs.audit)
 app.command()(logs.plot)
@@ -42,6 +44,7 @@ app.command()(logs.plot)
 for step in (
     run.run,
     run.task,
+    doctor.probe,
     steps.tabulate,
     steps.analyse,
     steps.draw,

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from trunkline.base.errors import InputError
-from trunkline.spec.load import overlay, parse_yaml
+from trunkline.spec.load import parse_overrides
 from trunkline.studies.planner import read_study
 from trunkline.studies.study import Study
 
@@ -25,13 +25,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs."
 
 
 def chosen_study(configfiles: list[Path] | None, overrides: list[str] | None) -> tuple[Study, str]:
-    changes: dict[str, Any] = {}
-    for entry in overrides or []:
-        key, equals, value = entry.partition("=")
-        if not equals:
-            raise InputError(f'--config: expected KEY=VALUE, not "{entry}"')
-        changes = overlay(changes, {key: parse_yaml(value, f"--config {key}")})
-    return read_study(configfiles or [], changes)
+    return read_study(configfiles or [], parse_overrides(overrides or []))
 
 
 def only_match(prefix: str, identities: list[str]) -> str | None:

@@ -11,6 +11,7 @@ from trunkline.plan.section import Section
 from trunkline.spec.jobs import Job, PretrainJob
 from trunkline.store.attempts import attempts
 from trunkline.store.store import Store
+from trunkline.store.waits import current_wait
 from trunkline.studies.planner import make_plan
 
 # A job in one of these states gets a line of its own.
@@ -26,6 +27,7 @@ class JobStatus(TypedDict):
     attempts: int
     device_hours: float
     # These are of its last attempt, and None for a job that is done or has not been tried.
+    # The cause can also be what Slurm did with it since.
     progress: dict[str, Any] | None
     cause: str | None
     log: str | None
@@ -45,10 +47,14 @@ class SectionStatus(TypedDict):
 def _job_status(store: Store, job: Job, done: bool) -> JobStatus:
     tried = attempts(store, job.identity)
     last = vars(tried[-1]) if tried and not done else {}
+    state = "done" if done else FROM_ATTEMPT.get(last.get("state", ""), "waiting")
+    wait = None if state in ("done", "running") else current_wait(store, job.identity)
+    if wait:
+        state, last = "failed" if wait.reason == "rejected" else "waiting", {"cause": wait.cause}
     return JobStatus(
         identity=job.identity,
         label=job.label,
-        state="done" if done else FROM_ATTEMPT.get(last.get("state", ""), "waiting"),
+        state=state,
         attempts=len(tried),
         device_hours=sum(attempt.device_hours for attempt in tried),
         progress=last.get("progress"),
@@ -73,13 +79,15 @@ def _section_status(store: Store, section: Section) -> SectionStatus:
         failed=counts["failed"],
         waiting=counts["waiting"],
         device_hours=sum(job["device_hours"] for job in runs + before),
-        jobs=[job for job in before if job["state"] in SHOWN] + runs,
+        jobs=[job for job in before if job["state"] in SHOWN or job["cause"]] + runs,
     )
 
 
 def _line(job: JobStatus) -> str:
     where = f"job {job['job_id']} on {job['host']}" if job["job_id"] else f"on {job['host']}"
-    line = f"  {job['state']:8}{job['identity'][:12]}  {job['label']} ({where})"
+    line = f"  {job['state']:8}{job['identity'][:12]}  {job['label']}"
+    if job["host"]:
+        line += f" ({where})"
     if job["state"] == "failed":
         return f"{line}\n{'':10}{job['cause']}\n{'':10}log: {job['log'] or 'none'}"
     at = job["progress"]
@@ -97,6 +105,10 @@ def _print_section(name: str, section: SectionStatus, unit: str) -> None:
     for job in section["jobs"]:
         if job["state"] in SHOWN:
             print(_line(job))
+    causes = Counter(job["cause"] for job in section["jobs"] if job["state"] == "waiting")
+    for cause, count in causes.items():
+        if cause:
+            print(f"  waiting {count:,} {'job' if count == 1 else 'jobs'}: {cause}")
 
 
 def status(

@@ -1,6 +1,7 @@
 """`trunkline verify`, `gc` and `forget`: looking after a store."""
 
-from contextlib import suppress
+import os
+from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,13 +17,15 @@ from trunkline.cli.options import (
     print_json,
     size,
 )
-from trunkline.spec.recipes import trunk_of
+from trunkline.spec.recipes import PretrainRecipe
+from trunkline.store.attempts import running_uses
 from trunkline.store.entries import DamagedEntryError, remove_entry
 from trunkline.store.query import select
+from trunkline.store.states import RunStates
 from trunkline.store.store import Store
 from trunkline.store.verify import check_store
 from trunkline.studies.garbage import contenders, find_garbage
-from trunkline.studies.planner import make_plan
+from trunkline.studies.planner import Plan, make_plan
 from trunkline.studies.study import Study
 
 
@@ -48,6 +51,25 @@ def verify(
         raise typer.Exit(1)
 
 
+def _project_of(study_file: Path) -> Path:
+    """The folder that a study is run from: the nearest above it that has a Snakefile."""
+    for folder in study_file.parents:
+        if folder == Path.cwd() or (folder / "Snakefile").is_file():
+            return folder
+    raise InputError(
+        f"--also: no folder above {study_file} has a Snakefile, so it is not known where that "
+        "study's paths start. Name the file in its project."
+    )
+
+
+def _other_plan(study_file: Path, store: Store) -> Plan:
+    """The plan of another study on this store, with its paths, code and pins read where it runs."""
+    path = Path(os.path.abspath(study_file))  # noqa: PTH100
+    study, origin = chosen_study([path], None)
+    with chdir(_project_of(path)):
+        return make_plan(study.model_copy(update={"store": str(store.root)}), origin)
+
+
 def gc(
     configfile: ConfigFiles = None,
     config: Overrides = None,
@@ -60,9 +82,7 @@ def gc(
     """List what the study can no longer use. Results are never among it."""
     study, origin = chosen_study(configfile, config)
     store = _existing_store(study)
-    others = (chosen_study([path], None) for path in also or [])
-    plans = [make_plan(study, origin)]
-    plans += [make_plan(s.model_copy(update={"store": study.store}), name) for s, name in others]
+    plans = [make_plan(study, origin), *(_other_plan(path, store) for path in also or [])]
     unpinned = {name for plan in plans for name in plan.unpinned}
     if unpinned:
         raise InputError(f"{origin}: what is in use is not known until {min(unpinned)} is pinned")
@@ -94,14 +114,28 @@ def _matching(store: Store, study: tuple[Study, str], where: list[str], whole: b
     return [identity for identity in found if identity in planned]
 
 
-def _drop(store: Store, identity: str) -> None:
-    """Remove a run from the store, and for a sweep's run its trunk's states too."""
+def _trunk_states(store: Store, identity: str) -> list[Path]:
+    """The states that a stored run would go on from, if it were trained again.
+
+    Later ones are those of longer runs, which may be far along.
+    """
     recipe: dict[str, Any] = {}
     with suppress(DamagedEntryError):
         recipe = store.read(identity).recipe
-    store.drop(identity)
-    if recipe.get("kind") == "pretrain":
-        remove_entry(store.states_path(trunk_of(recipe)))
+    if recipe.get("kind") != "pretrain":
+        return []
+    return [s.path for s in RunStates(store, PretrainRecipe.model_validate(recipe)).usable()]
+
+
+def _check_not_in_use(store: Store, states: list[Path]) -> None:
+    in_use = running_uses(store)
+    for state in states:
+        attempt = in_use.get(state.parent.name)
+        if attempt:
+            raise InputError(
+                f'forget: "{attempt.label}" is running on {attempt.host}, and needs the states of '
+                "the same trunk. Nothing was dropped. Wait for it, or stop it."
+            )
 
 
 def forget(
@@ -118,7 +152,7 @@ def forget(
     config: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Drop stored runs and their trunks' states, so that the next start trains them anew."""
+    """Drop stored runs and the states that led to them, so that the next start trains them anew."""
     if (identity is None) == (not where):
         raise InputError("forget: give either an ID or --where KEY=VALUE")
     study = chosen_study(configfile, config)
@@ -129,10 +163,18 @@ def forget(
         found = list(filter(None, [only_match(identity, store.identities())]))
     if not found:
         raise InputError(f'no run "{identity or " and ".join(where or [])}" in {store.root}')
+    states = sorted({state for match in found for state in _trunk_states(store, match)})
+    _check_not_in_use(store, states)
     if not dry_run:
         for match in found:
-            _drop(store, match)
+            store.drop(match)
+        for state in states:
+            remove_entry(state)
     if as_json:
-        print_json({"would_forget" if dry_run else "forgotten": found})
-    else:
-        print(*(f"{'would forget' if dry_run else 'forgot'} {match}" for match in found), sep="\n")
+        print_json(
+            {"would_forget" if dry_run else "forgotten": found, "states": [*map(str, states)]}
+        )
+        return
+    print(*(f"{'would forget' if dry_run else 'forgot'} {match}" for match in found), sep="\n")
+    for state in states:
+        print(f"{'would remove' if dry_run else 'removed'} {state.relative_to(store.root)}")

@@ -16,7 +16,7 @@ from trunkline.data.order import content_key
 from trunkline.data.stream import token_type
 from trunkline.data.tokenizer import Encoder, ensure_tokenizer
 from trunkline.spec.jobs import DataJob
-from trunkline.spec.recipes import Pretrained, Rows
+from trunkline.spec.recipes import TEMPLATE_DATE, Pretrained, Rows
 
 # A conversation's tokens, and for each whether it is the assistant's.
 Rendered = tuple[list[int], list[bool]]
@@ -132,7 +132,10 @@ class _ChatTemplate:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=prompt
+                    messages,
+                    tokenize=False,
+                    add_generation_prompt=prompt,
+                    strftime_now=TEMPLATE_DATE.strftime,
                 )
             )
         except Exception as error:  # A template can raise whatever it likes.

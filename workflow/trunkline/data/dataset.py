@@ -7,43 +7,94 @@ files. We take them in a fixed permutation, several at a time, and sort each blo
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trunkline.base.errors import InfrastructureError, InputError, TrunklineError, first_line
+from trunkline.base.errors import InputError, TrunklineError, first_line
 from trunkline.base.extras import optional
 from trunkline.data.blocks import BLOCK_BYTES, Block, Cursor
-from trunkline.data.documents import check_unchanged, text_of
+from trunkline.data.documents import PARQUET_ROWS, check_unchanged, text_of
 from trunkline.data.order import content_key, permutation
+from trunkline.inputs.hub import hub_failure
 from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import Dataset, Rows
 
 FILES_AT_ONCE = 8
 FILE_ORDER_SEED = 42
+READ_BYTES = 2**20
+MOST_LISTED = 30
 TRAINING_START = {"wave": 0, "rows": 0}
 
 
-@contextmanager
-def opened(job: DataJob, corpus: Dataset | Rows, split: str) -> Iterator[Any]:
-    """A split as a stream, whose errors name the dataset."""
+def _subset_error(datasets: Any, job: DataJob, corpus: Dataset | Rows) -> InputError | None:
+    """The error for a `subset` that is missing or unknown, if that is why a dataset is refused."""
+    name, revision = str(job.folder or corpus.hub), None if job.folder else corpus.revision
+    subsets = []
+    with suppress(Exception):  # Then the error that led here says more.
+        subsets = datasets.get_dataset_config_names(name, revision=revision)
+    if corpus.subset in subsets or len(subsets) < (1 if corpus.subset else 2):
+        return None
+    listed = ", ".join(subsets[:MOST_LISTED]) + (", ..." if len(subsets) > MOST_LISTED else "")
+    cause = f'has no subset "{corpus.subset}"' if corpus.subset else 'needs a "subset"'
+    return InputError(f"{job.place}: {name} {cause}. It has: {listed}.")
+
+
+def _builder(job: DataJob, corpus: Dataset | Rows) -> Any:
     datasets = optional("datasets", "data", job.place)
     datasets.disable_progress_bars()
-    name = str(job.folder or corpus.hub)
-    revision = None if job.folder else corpus.revision
+    name, revision = str(job.folder or corpus.hub), None if job.folder else corpus.revision
     try:
-        yield datasets.load_dataset(
-            name, corpus.subset, split=split, revision=revision, streaming=True
-        )
+        return datasets.load_dataset_builder(name, corpus.subset, revision=revision)
+    except ValueError as error:
+        raise _subset_error(datasets, job, corpus) or error from None
+
+
+@contextmanager
+def opened(job: DataJob, corpus: Dataset | Rows) -> Iterator[Any]:
+    """A dataset's builder. Any error in reading from it names the dataset."""
+    name = str(job.folder or corpus.hub)
+    try:
+        yield _builder(job, corpus)
     except TrunklineError:
         raise
     except Exception as error:  # The library and its network client share no class of errors.
-        given = job.folder or isinstance(error, ValueError | FileNotFoundError)
-        kind = InputError if given else InfrastructureError
-        raise kind(f"{job.place}: cannot read {name}: {first_line(error)}") from None
+        if job.folder or isinstance(error, ValueError | FileNotFoundError):
+            raise InputError(f"{job.place}: cannot read {name}: {first_line(error)}") from None
+        raise hub_failure(error, f"read {name}", job.place) from None
+
+
+def _parquet_rows(url: str, field: str) -> Iterator[dict[str, Any]]:
+    """One column of a parquet file, read only as far as it is used.
+
+    `datasets` reads far ahead and keeps all of that (apache/arrow#39808).
+    """
+    from fsspec.core import url_to_fs
+    from pyarrow import parquet
+
+    system, path = url_to_fs(url)
+    with system.open(path, "rb", block_size=READ_BYTES) as source:
+        file = parquet.ParquetFile(source, buffer_size=READ_BYTES, pre_buffer=False)
+        # Without the field, a whole row lets the error say what there is.
+        columns = [field] if field in file.schema_arrow.names else None
+        for batch in file.iter_batches(PARQUET_ROWS, columns=columns, use_threads=False):
+            yield from batch.to_pylist()
+
+
+def _files(builder: Any, split: str, field: str) -> list[Iterable[dict[str, Any]]]:
+    """The rows of each of a split's files, none of which is opened yet."""
+    config = builder.config
+    if builder.name == "parquet" and split in config.data_files and not config.filters:
+        return [_parquet_rows(url, field) for url in config.data_files[split]]
+    stream = builder.as_streaming_dataset(split)
+
+    def rows(number: int) -> Iterator[dict[str, Any]]:
+        yield from stream.shard(stream.num_shards, number)
+
+    return [rows(number) for number in range(stream.num_shards)]
 
 
 class Document(NamedTuple):
@@ -62,11 +113,12 @@ class Streamed:
     def _documents(self, split: str, first_wave: int = 0, skip: int = 0) -> Iterator[Document]:
         """A split from so many rows into a wave, which is the files that are read at one time."""
         place = f"{self.job.place}: {self.name}"
-        with opened(self.job, self.corpus, split) as stream:
-            order = permutation(stream.num_shards, FILE_ORDER_SEED).tolist()
+        with opened(self.job, self.corpus) as builder:
+            files = _files(builder, split, self.corpus.text_field)
+            order = permutation(len(files), FILE_ORDER_SEED).tolist()
             for wave in range(first_wave, math.ceil(len(order) / FILES_AT_ONCE)):
                 chosen = order[wave * FILES_AT_ONCE : (wave + 1) * FILES_AT_ONCE]
-                turns = itertools.zip_longest(*(stream.shard(len(order), i) for i in chosen))
+                turns = itertools.zip_longest(*(files[number] for number in chosen))
                 rows = (row for turn in turns for row in turn if row is not None)
                 for count, row in enumerate(itertools.islice(rows, skip, None), skip + 1):
                     text = text_of(row, self.corpus.text_field, place)

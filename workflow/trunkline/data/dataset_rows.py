@@ -21,7 +21,8 @@ def fetched_path(job: DataJob) -> Path:
 
 
 def _streamed(job: DataJob, corpus: Rows) -> Iterator[dict[str, Any]]:
-    with opened(job, corpus, corpus.split) as stream:
+    with opened(job, corpus) as builder:
+        stream = builder.as_streaming_dataset(corpus.split)
         yield from itertools.islice(stream, job.recipe.choice.max_rows)
 
 

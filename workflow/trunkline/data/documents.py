@@ -15,10 +15,9 @@ from typing import Any
 from trunkline.base.errors import InputError
 from trunkline.base.extras import optional
 from trunkline.base.textfile import open_bytes, open_text
-from trunkline.inputs.files import stamp
 from trunkline.spec.jobs import KnownFile, SourceFile
 from trunkline.spec.load import short_path
-from trunkline.store.entries import file_digest
+from trunkline.store.entries import file_digest, stamp
 
 # A text file is cut into passages, so that even a single book can be shuffled and split.
 PASSAGE_CHARACTERS = 8192

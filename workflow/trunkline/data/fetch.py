@@ -1,18 +1,24 @@
 """The step that fetches from the Hub, so that no other one needs a network."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
-from trunkline.base.errors import InfrastructureError, InputError, first_line
+from trunkline.base.errors import InputError
 from trunkline.base.progress import say
 from trunkline.data.tokenizer import fetch_tokenizer
+from trunkline.inputs.hub import hub_failure
 from trunkline.spec.combinations import model_sizes
 from trunkline.spec.jobs import FetchJob
+from trunkline.spec.recipes import HubSource
 from trunkline.store.rates import save_rate
 from trunkline.store.store import Store
 
 # No pickled weights, and none of the copies in other formats that a repository may hold.
 MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
+# A user's command may also want the tokenizer, the templates and the model's own code.
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.safetensors"]
+OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "consolidated*"]
 
 
 def fetch(job: FetchJob) -> None:
@@ -24,11 +30,18 @@ def fetch(job: FetchJob) -> None:
     from huggingface_hub import snapshot_download
 
     say(f"fetching the weights of {source.hub}, unless they are here")
+    wanted = SMALL_FILES if job.whole else MODEL_FILES
     try:
-        folder = snapshot_download(source.hub, revision=source.revision, allow_patterns=MODEL_FILES)
+        folder = snapshot_download(
+            source.hub,
+            revision=source.revision,
+            allow_patterns=wanted,
+            ignore_patterns=OTHER_FORMATS,
+        )
     except Exception as error:  # The client's network errors share no class across its versions.
-        cause = first_line(error)
-        raise InfrastructureError(f"{job.place}: cannot fetch {source.hub}: {cause}") from None
+        raise hub_failure(error, f"fetch {source.hub}", job.place) from None
+    if job.whole:
+        return
     files = list(Path(folder).glob("model*.safetensors"))
     if not files:
         raise InputError(f"{job.place}: {source.hub} has no weights in the safetensors format")
@@ -36,3 +49,27 @@ def fetch(job: FetchJob) -> None:
     # A bound, for the jobs' memory: two bytes is the least that a weight takes.
     parameters = sum(file.stat().st_size for file in files) // 2
     save_rate(store, source.identity, model_sizes(config) | {"parameters": parameters})
+
+
+def pinned_cache(models: Sequence[HubSource], folder: Path) -> dict[str, str]:
+    """The variables under which a command finds these models by name, at their pinned commits.
+
+    `folder` becomes a cache with links into the real one, in which `main` is the pinned commit.
+    It has the real one's datasets, and no other model.
+    """
+    if not models:
+        return {}
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    cache = Path(HF_HUB_CACHE).absolute()
+    for model in models:
+        name = f"models--{model.hub.replace('/', '--')}"
+        (folder / name / "refs").mkdir(parents=True)
+        for reference in {"main", *(path.name for path in (cache / name).glob("refs/*"))}:
+            (folder / name / "refs" / reference).write_text(model.revision)
+        for part in (cache / name).iterdir():
+            if part.name != "refs":
+                (folder / name / part.name).symlink_to(part)
+    for dataset in cache.glob("datasets--*"):
+        (folder / dataset.name).symlink_to(dataset)
+    return {"HF_HUB_CACHE": str(folder), "HF_HUB_OFFLINE": "1"}

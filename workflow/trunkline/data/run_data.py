@@ -4,7 +4,7 @@ from trunkline.base.errors import InputError
 from trunkline.data.documents import check_unchanged
 from trunkline.data.stream import Samples, Split, Stream, file_part
 from trunkline.spec.jobs import PretrainJob, samples_to_prepare
-from trunkline.store.prepared import require_prepared
+from trunkline.store.prepared import check_untouched, require_prepared
 from trunkline.store.store import Store
 
 
@@ -33,8 +33,11 @@ class RunData:
         return Stream.prepared(self.path, self.meta, split)
 
     def check_files(self) -> None:
-        """Check a user's tokens, which are read in place, before anything is stored."""
+        """Check all that is read in place, before anything is stored: tokens, and large sources."""
         check_unchanged([file for files in self.job.token_files.values() for file in files])
+        if self.job.snapshot:
+            check_unchanged(self.job.snapshot.in_place)
+        check_untouched(self.path, self.meta)
 
     def counts(self, start: int) -> dict[str, float | None]:
         """What a result says of its data, for a job that took over at step `start`."""

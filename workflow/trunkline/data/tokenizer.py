@@ -9,9 +9,11 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from trunkline.base.errors import InfrastructureError, InputError, first_line
+from trunkline.base.errors import InputError, first_line
 from trunkline.base.progress import say
 from trunkline.data.documents import check_unchanged
+from trunkline.inputs.hub import hub_failure
+from trunkline.inputs.models import refuse_adapter
 from trunkline.spec.jobs import DataJob, Folder
 from trunkline.spec.recipes import HubSource, Pretrained, Recipe, TrainedTokenizer
 from trunkline.store.entries import check_entry, new_entry, read_json, write_json
@@ -101,6 +103,7 @@ def located(spec: Pretrained, local: Folder | None) -> tuple[str, dict[str, Any]
         return spec.hub, {"revision": spec.revision, "trust_remote_code": False}
     assert local
     check_unchanged(local.files)
+    refuse_adapter(local.path, "the model")
     return str(local.path), {"trust_remote_code": False}
 
 
@@ -112,9 +115,10 @@ def _fetch(spec: Pretrained, local: Folder | None, folder: Path, place: str) -> 
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     except Exception as error:  # A damaged file fails in whichever library reads it.
-        kind = InputError if local else InfrastructureError
-        cause = first_line(error)
-        raise kind(f"{place}: cannot fetch the tokenizer of {name}: {cause}") from None
+        action = f"fetch the tokenizer of {name}"
+        if local:
+            raise InputError(f"{place}: cannot {action}: {first_line(error)}") from None
+        raise hub_failure(error, action, place) from None
     if tokenizer.eos_token_id is None:
         raise InputError(f"{place}: the tokenizer of {name} has no end-of-text token")
     tokenizer.save_pretrained(folder)

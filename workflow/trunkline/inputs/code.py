@@ -1,26 +1,36 @@
-"""A user's source files: found through their imports, known by their code, and never run here."""
+"""A user's source files: found through their imports, known by their code, and never run here.
+
+Reading code cannot find all that it will load. The job's watch refuses whatever is missed here.
+"""
 
 import ast
 import functools
+import hashlib
 import importlib.machinery
 import site
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
+from trunkline.inputs.files import Digests
 from trunkline.spec.base import digest
 from trunkline.spec.load import short_path
+from trunkline.store.entries import stamp
 from trunkline.store.provenance import versions
 
 # As for every sweep, the versions of these are recorded and stay out of the identity.
 UNCOUNTED = {"torch", "numpy", "trunkline"}
+# A larger file is not copied, and is known by its bytes.
 MOST_BYTES = 64 * 2**20
+# In a snapshot, this holds the files that belong under none of its roots.
+OUTSIDE = ".outside"
 HAS_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -42,13 +52,16 @@ class CodeFile:
     """One file of a user's, as it was when the study was planned."""
 
     path: Path
-    content: bytes
+    stamp: list[int]
+    sha256: str
+    # None for a large file.
+    content: bytes | None
 
     @functools.cached_property
     def tree(self) -> ast.Module:
         try:
             with warnings.catch_warnings(action="ignore"):
-                return ast.parse(self.content)
+                return ast.parse(self.content or b"")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             cause = getattr(error, "msg", error)
             line = getattr(error, "lineno", 0) or 1
@@ -57,12 +70,36 @@ class CodeFile:
     @functools.cached_property
     def meaning(self) -> str:
         """A digest that no comment, docstring or layout of Python code changes."""
+        if self.content is None:
+            return self.sha256
         return digest(_canonical(self.tree) if self.path.suffix == ".py" else self.content.hex())
+
+
+class CodeFiles:
+    """Reads each file only once, so that an edit cannot split a study."""
+
+    def __init__(self, digests: Digests, most_bytes: int = MOST_BYTES) -> None:
+        self._digests, self._most_bytes = digests, most_bytes
+        self._read: dict[Path, CodeFile] = {}
+
+    def read(self, path: Path) -> CodeFile:
+        if path not in self._read:
+            before = stamp(path)
+            if path.stat().st_size > self._most_bytes:
+                self._read[path] = CodeFile(path, before, self._digests.of(path), None)
+            else:
+                content = path.read_bytes()
+                sha256 = hashlib.sha256(content).hexdigest()
+                self._read[path] = CodeFile(path, before, sha256, content)
+        return self._read[path]
 
 
 def _installed(path: Path) -> bool:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return "site-packages" in path.parts or any(map(path.is_relative_to, folders))
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    # Another interpreter's standard library.
+    is_standard = (path / "os.py").is_file() or path.name == "lib-dynload"
+    return in_packages or is_standard or any(map(path.is_relative_to, folders))
 
 
 def _module_files(root: Path, parts: list[str]) -> list[Path] | None:
@@ -80,31 +117,21 @@ def _module_files(root: Path, parts: list[str]) -> list[Path] | None:
     return found or None
 
 
-def _elsewhere(top: str) -> Path | None:
-    """The root of a user's package that is on the path, as after `pip install -e`."""
-    if top in sys.stdlib_module_names or top in UNCOUNTED:
-        return None
+def _elsewhere(top: str) -> list[Path]:
+    """The roots of a user's package that is on our own path, as after `pip install -e`."""
     try:
         spec = util.find_spec(top)
     except (ImportError, ValueError):
-        return None
-    if not spec or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-        return None
-    origin = Path(spec.origin or "").absolute()
-    if _installed(origin):
-        return None
-    is_package = bool(spec.submodule_search_locations)
-    return origin.parent.parent if is_package else origin.parent
-
-
-def _places_to_look(top: str, script: Path | None) -> Iterator[tuple[Path, Path]]:
-    """Each folder that could hold a user's module, with the root of its files in a snapshot."""
-    if script:
-        yield script, Path.cwd()
-    yield Path.cwd(), Path.cwd()
-    root = _elsewhere(top)
-    if root:
-        yield root, root
+        return []
+    if not spec:
+        return []
+    if spec.submodule_search_locations:
+        places = [Path(folder) for folder in spec.submodule_search_locations]
+    elif isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+        places = [Path(spec.origin or "")]
+    else:
+        return []
+    return [place.absolute().parent for place in places if not _installed(place.absolute())]
 
 
 def _imports(tree: ast.Module, package: list[str]) -> Iterator[list[str]]:
@@ -127,33 +154,57 @@ def _distributions() -> dict[str, list[str]]:
 class Code:
     """Some files with all of the user's own that they import, by their place in a snapshot."""
 
-    def __init__(self, read: dict[Path, CodeFile], place: str) -> None:
-        # Shared by the whole study, so that each file is read only once.
-        self._read, self.place = read, place
+    def __init__(
+        self, reader: CodeFiles, path: Sequence[Path] = (), editable: Sequence[Path] = ()
+    ) -> None:
+        """For a command: `path` is its interpreter's, and `editable` its libraries' folders."""
+        self._reader, self._editable = reader, editable
+        self.path = [folder for folder in path if not _installed(folder)]
         self.files: dict[str, CodeFile] = {}
+        self.roots = [Path.cwd()]
         self._others: set[str] = set()
 
     def add_file(self, path: Path, root: Path, script: Path | None = None) -> CodeFile:
         """Add a file and all that it imports. The folder `script` is searched first."""
-        if not path.is_relative_to(root) or ".." in path.parts:
-            raise InputError(f'{self.place}: "{path}" must lie in the working directory')
-        if path not in self._read:
-            if path.stat().st_size > MOST_BYTES:
-                raise InputError(f'{self.place}: "{short_path(path)}" is over the limit of 64 MiB')
-            self._read[path] = CodeFile(path, path.read_bytes())
-        file = self._read[path]
-        name = path.relative_to(root).as_posix()
+        file = self._reader.read(path)
+        if ".." in path.parts:
+            path = path.resolve()
+        if path.is_relative_to(root):
+            name = path.relative_to(root).as_posix()
+        else:
+            name, script = f"{OUTSIDE}{path}", script or path.parent
         if name in self.files:
             return file
         self.files[name] = file
+        if root not in self.roots:
+            self.roots.append(root)
         if path.suffix == ".py":
-            for parts in _imports(file.tree, name.split("/")[:-1]):
-                self.add_module(parts, script)
+            self._add_imports(file, name.split("/")[:-1], script)
         return file
+
+    def _add_imports(self, file: CodeFile, package: list[str], script: Path | None) -> None:
+        imports: Iterable[list[str]] = ()
+        # It may be written for another Python. Where its code has to be read, `meaning` fails.
+        with suppress(InputError):
+            imports = _imports(file.tree, package)
+        for parts in imports:
+            self.add_module(parts, script)
+
+    def _places_to_look(self, top: str, script: Path | None) -> Iterator[tuple[Path, Path]]:
+        """Each folder that could hold a user's module, with the root of its files in a snapshot."""
+        here = Path.cwd()
+        if script:
+            yield script, here
+        yield here, here
+        if top in sys.stdlib_module_names or top in UNCOUNTED or not top.isidentifier():
+            return
+        further = [(root, root) for root in _elsewhere(top)]
+        further += [(f, here if f.is_relative_to(here) else f) for f in self.path]
+        yield from (place for place in further if place[0] / top not in self._editable)
 
     def add_module(self, parts: list[str], script: Path | None = None) -> CodeFile | None:
         """Add a module if it is the user's, and return its file. Any other counts as a library."""
-        for folder, root in _places_to_look(parts[0], script):
+        for folder, root in self._places_to_look(parts[0], script):
             paths = _module_files(folder, parts)
             if paths:
                 files = [self.add_file(path, root, script) for path in paths]

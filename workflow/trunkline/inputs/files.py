@@ -12,7 +12,7 @@ from trunkline.base.errors import InputError, TrunklineError
 from trunkline.base.textfile import COMPRESSED
 from trunkline.spec.jobs import Format, SourceFile
 from trunkline.spec.sources import DataSource
-from trunkline.store.entries import file_digest, write_json
+from trunkline.store.entries import file_digest, stamp, write_json
 
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 NOT_TEXT = {".zip", ".tar", ".tgz", ".bz2", ".xz", ".parquet", ".arrow", ".pdf"}
@@ -21,12 +21,6 @@ JSON_LINES = {".jsonl", ".ndjson", ".json"}
 REMEMBER_BYTES = 2**20
 # A file's clock is coarse, so one that has just changed can change again under the same stamp.
 SETTLED_SECONDS = 2.0
-
-
-def stamp(path: Path) -> list[int]:
-    """What changes whenever a file does."""
-    status = path.stat()
-    return [status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino]
 
 
 class Digests:

@@ -6,13 +6,16 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from trunkline.base.errors import InputError
 from trunkline.spec.arms import Interpreter, Process
 from trunkline.spec.recipes import Environment
-from trunkline.store.provenance import NOT_INSTALLED
+from trunkline.store import installed
+from trunkline.store.installed import NOT_INSTALLED
+from trunkline.store.provenance import check_versions
 
 # What Trunkline's own code imports in an arm's process. Trunkline itself is lent to it.
 NEEDED = ("pydantic", "filelock", "PyYAML", "safetensors", "numpy")
@@ -21,17 +24,25 @@ TRAINING_LIBRARIES = (
     *("verl", "vllm", "sglang", "ray"),
 )
 TIMEOUT_SECONDS = 60
-QUERY = f"""
-import json, platform, sys
-from importlib import metadata
-found = {{"python": platform.python_version()}}
-for name in sys.argv[1:]:
-    try:
-        found[name] = metadata.version(name)
-    except metadata.PackageNotFoundError:
-        found[name] = {NOT_INSTALLED!r}
-print(json.dumps(found))
-"""
+
+
+class Installed(NamedTuple):
+    """What `store.installed` has found in an interpreter."""
+
+    versions: dict[str, str]
+    editable: list[str]
+    path: list[str]
+
+
+class CommandEnvironment(NamedTuple):
+    """What an outside command runs on."""
+
+    environment: Environment
+    python: Path | None
+    # The folders of its editable libraries, whose code counts through their versions.
+    editable: list[Path]
+    # Where its interpreter looks for modules.
+    path: list[Path]
 
 
 def find_python(name: str, place: str) -> Path:
@@ -42,10 +53,9 @@ def find_python(name: str, place: str) -> Path:
     return Path(found).absolute()
 
 
-@functools.cache
 def _ask(python: str, variables: tuple[tuple[str, str], ...], names: tuple[str, ...]) -> str:
-    """The last line that an interpreter prints for `QUERY`, or why it did not run."""
-    command = [python, "-c", QUERY, *names]
+    """The last line that an interpreter prints for `store.installed`, or why it did not run."""
+    command = [python, "-c", Path(installed.__file__).read_text(encoding="utf-8"), *names]
     environment = os.environ | dict(variables)
     try:
         done = subprocess.run(
@@ -57,21 +67,35 @@ def _ask(python: str, variables: tuple[tuple[str, str], ...], names: tuple[str, 
     return text.rpartition("\n")[2]
 
 
-def versions_in(
-    python: Path | None, variables: Mapping[str, str], names: Iterable[str], place: str
-) -> dict[str, str]:
-    """The versions of Python and of these libraries in an interpreter.
+# Planning asks the same for many arms.
+_ask_once = functools.cache(_ask)
+
+
+def _installed_in(
+    python: Path | None,
+    variables: Mapping[str, str],
+    names: Iterable[str],
+    place: str,
+    ask: Callable[..., str] = _ask_once,
+) -> Installed:
+    """Ask an interpreter about these libraries.
 
     It runs under the variables, since PYTHONPATH can put other libraries first.
     """
     program = str(python or sys.executable)
     wanted = tuple(sorted(set(names) - {"python"}))
-    answer = _ask(program, tuple(sorted(variables.items())), wanted)
+    answer = ask(program, tuple(sorted(variables.items())), wanted)
     try:
-        return dict(json.loads(answer))
+        return Installed(**json.loads(answer))
     except (ValueError, TypeError):
         cause = answer or "it printed nothing"
         raise InputError(f"{place}: {program} does not run as Python: {cause}") from None
+
+
+def check_environment(planned: Environment, python: Path | None, place: str) -> None:
+    """Refuse a job whose interpreter no longer has the libraries that were planned."""
+    now = _installed_in(python, planned.variables, planned.libraries, place, _ask)
+    check_versions(planned.libraries, now.versions, place)
 
 
 def require(found: Mapping[str, str], python: Path | None, place: str) -> None:
@@ -83,7 +107,7 @@ def require(found: Mapping[str, str], python: Path | None, place: str) -> None:
         )
 
 
-def command_environment(process: Interpreter, place: str) -> tuple[Environment, Path | None]:
+def command_environment(process: Interpreter, place: str) -> CommandEnvironment:
     """An outside command's environment and interpreter.
 
     The libraries that it names count, and those of the usual ones that it has.
@@ -91,10 +115,11 @@ def command_environment(process: Interpreter, place: str) -> tuple[Environment, 
     variables = process.variables
     named = set(process.libraries or ())
     python = find_python(process.python, place) if process.python else None
-    found = versions_in(python, variables, {*TRAINING_LIBRARIES, *named}, place)
+    found, editable, path = _installed_in(python, variables, {*TRAINING_LIBRARIES, *named}, place)
     require({name: found[name] for name in sorted(named)}, python, place)
     kept = {name: version for name, version in found.items() if version != NOT_INSTALLED}
-    return Environment(variables=variables, libraries=kept), python
+    environment = Environment(variables=variables, libraries=kept)
+    return CommandEnvironment(environment, python, [*map(Path, editable)], [*map(Path, path)])
 
 
 def arm_environment(
@@ -106,7 +131,7 @@ def arm_environment(
         return None, None
     python = find_python(process.python, place) if process.python else None
     counted = {"python", *libraries, *(process.libraries or ())}
-    found = versions_in(python, variables, {*counted, *needed}, place)
+    found = _installed_in(python, variables, {*counted, *needed}, place).versions
     require(found, python, place)
     kept = {name: version for name, version in found.items() if name in counted}
     return Environment(variables=variables, libraries=kept), python

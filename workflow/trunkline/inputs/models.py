@@ -1,12 +1,13 @@
 """A study's pretrained models: what identifies them, and what their configs say."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.inputs.files import Digests, described
-from trunkline.inputs.hub import Pins, hub_config
+from trunkline.inputs.hub import CONFIG, Pins, hub_file
 from trunkline.spec.base import digest
 from trunkline.spec.jobs import Folder
 from trunkline.spec.load import short_path
@@ -18,6 +19,8 @@ TOKENIZER = (
     *("tokenizer*", "*.model", "vocab*", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
 )
+GENERATION_CONFIG = "generation_config.json"
+TEMPLATES = ("tokenizer_config.json", "chat_template.jinja")
 
 
 class Models:
@@ -53,6 +56,7 @@ class Models:
         ):
             if not any(folder.glob(pattern)):
                 raise InputError(f'{place}: "{text}" has no {what}. Use save_pretrained.')
+        refuse_adapter(folder, place)
         model = self._source(folder, WEIGHTS)
         self._configs[model] = _read_config(folder / "config.json")
         return model, self._source(folder, TOKENIZER)
@@ -67,9 +71,47 @@ class Models:
     def config(self, model: object) -> dict[str, Any]:
         """A model's config, which is empty for random weights and if the Hub cannot be reached."""
         if isinstance(model, HubSource) and model not in self._configs:
-            path = hub_config(model)
+            path = hub_file(model, CONFIG)
             self._configs[model] = _read_config(path) if path else {}
         return self._configs[model] if isinstance(model, Pretrained) else {}
+
+    def _file(self, source: Pretrained, name: str) -> Path | None:
+        if isinstance(source, HubSource):
+            return hub_file(source, name)
+        path = self.folders[source.identity].path / name
+        return path if path.is_file() else None
+
+    def stop_tokens(self, model: object) -> list[int]:
+        """The ids that end a turn in a model's generation config, if it has more than its EOS."""
+        path = self._file(model, GENERATION_CONFIG) if isinstance(model, Pretrained) else None
+        if path is None:
+            return []
+        ids = _ids(_read_config(path).get("eos_token_id"))
+        is_only_eos = len(ids) == 1 and ids == _ids(self.config(model).get("eos_token_id"))
+        return [] if is_only_eos else ids
+
+    def template_has_date(self, tokenizer: Pretrained, stored: Path) -> bool:
+        """Whether a chat template asks for today's date. `stored` is the tokenizer's entry."""
+        paths: Iterable[Path | None] = (stored / name for name in TEMPLATES)
+        if not stored.is_dir():
+            paths = (self._file(tokenizer, name) for name in TEMPLATES)
+        return any(
+            b"strftime_now" in path.read_bytes() for path in paths if path and path.is_file()
+        )
+
+
+def refuse_adapter(folder: Path, place: str) -> None:
+    """Transformers would load an adapter that lies beside a model, and no identity holds it."""
+    if (folder / "adapter_config.json").exists():
+        raise InputError(
+            f'{place}: "{short_path(folder)}" holds an adapter (adapter_config.json) beside its '
+            "model. Move the adapter out, or merge it and save the result to a folder of its own."
+        )
+
+
+def _ids(given: Any) -> list[int]:
+    listed = given if isinstance(given, list) else [given]
+    return sorted({item for item in listed if isinstance(item, int)})
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.files import Digests, expand, stamp
+from trunkline.inputs.files import Digests, expand
 from trunkline.spec.base import digest
 from trunkline.spec.jobs import TokenFile
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import TokenFiles
 from trunkline.spec.sources import TextSource
+from trunkline.store.entries import stamp
 
 # llm.c's files open with 256 integers: a magic number, a version, and the count of tokens.
 LLMC_HEADER, LLMC_TYPES = 1024, {20240520: "<u2", 20240801: "<u4"}

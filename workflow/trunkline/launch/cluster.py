@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.launch import resources
-from trunkline.launch.head import LAUNCHES, HeadLaunch
+from trunkline.launch.head import ALONE, LAUNCHES, HeadLaunch
 from trunkline.launch.site import Site
+from trunkline.launch.submission import try_placement
 from trunkline.launch.tasks import Task, Tasks
 from trunkline.store.entries import write_json
+from trunkline.store.waits import Reason, note_submitted, note_wait
 from trunkline.studies.planner import Plan
 
 
@@ -33,6 +35,9 @@ class JobSide:
         return []
 
     def advice(self) -> list[str]:
+        return []
+
+    def end(self) -> list[str]:
         return []
 
     def task_label(self, launch: str, identity: str) -> str:
@@ -70,9 +75,27 @@ class ClusterLaunch(HeadLaunch):
         self._take_jobs()
 
     def begin(self) -> None:
+        self._try_placements()
         super().begin()
         self.begun = True
         self._asked.clear()
+
+    def _try_placements(self) -> None:
+        """Refuse a site that Slurm would, before anything is fetched or prepared."""
+        if not self.asked - ALONE:
+            return
+        tasks = (task for task in self.tasks.by_identity.values() if task.stage != "fetch")
+        places = (resources.task_placement(task, self.plan, self.site) for task in tasks)
+        for place in {str(place): place for place in places}.values():
+            try_placement(place, self.site)
+
+    def submitted(self, task: str) -> None:
+        for job in self.tasks.by_identity[task].jobs:
+            note_submitted(self.plan.store, job.identity)
+
+    def waits(self, task: str, reason: Reason, cause: str) -> None:
+        for job in self.tasks.by_identity[task].jobs:
+            note_wait(self.plan.store, job.identity, reason, cause)
 
     def _receipt(self, task: Task) -> Path:
         end = "fetched" if task.stage == "fetch" else f"{task.stage}.confirmed"

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from trunkline.base import assets
 from trunkline.base.folders import WORK
-from trunkline.store.provenance import NOT_INSTALLED, versions
+from trunkline.store.installed import NOT_INSTALLED
+from trunkline.store.provenance import versions
 
 TEMPLATE = assets.ROOT / "envs" / "jobs.yaml"
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from trunkline.base.cards import visible_cards
 from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.base.folders import WORK
-from trunkline.launch import outputs
+from trunkline.launch import outdated, outputs
 from trunkline.launch.manifests import Manifests, current_path, manifests, outdated_parts
 from trunkline.launch.outputs import SUMMARY
 from trunkline.plan.section import Run, Section, chains
@@ -29,6 +29,7 @@ from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
 
 LAUNCHES = WORK / "launches"
+ALONE = {name for name, kind in KINDS.items() if kind.stands_alone}
 
 
 class HeadLaunch:
@@ -166,18 +167,35 @@ class HeadLaunch:
         if part in KINDS and part not in self.plan.parts:
             raise InputError(f'{self.plan.origin}: this target needs the "{part}" section')
 
+    @functools.cached_property
+    def to_remake(self) -> list[Path]:
+        """The results that are outdated, now or since an earlier launch."""
+        return [
+            path for part in self.outdated for path in outputs.outputs(part)
+        ] + outdated.listed()
+
     def begin(self) -> None:
-        """Write the job files and remove outdated results, once Snakemake holds its lock."""
-        alone = {name for name, kind in KINDS.items() if kind.stands_alone}
-        cleared = self.outdated & alone & self.asked
-        if self.asked - alone:
+        """Write the job files and mark outdated results, once Snakemake holds its lock."""
+        parts = self.outdated & ALONE & self.asked
+        if self.asked - ALONE:
             self._write_jobs()
             absent = set(KINDS) - set(self.plan.parts)
-            cleared |= absent | (self.outdated - alone)
+            parts |= absent | (self.outdated - ALONE)
         # What another study left must not pass for this one's, even if this launch then fails.
-        for part in cleared:
-            for path in (current_path(part), *outputs.outputs(part)):
-                path.unlink(missing_ok=True)
+        outdated.mark(path for part in parts for path in outputs.outputs(part))
+        for part in parts:
+            current_path(part).unlink(missing_ok=True)
+
+    def end(self) -> Iterator[str]:
+        """Settle the outdated results, and say if any are left."""
+        outdated.settle()
+        of_the_study = [
+            path for part in {*KINDS, SUMMARY} - ALONE for path in outputs.outputs(part)
+        ]
+        outdated.remove_superseded(self.targets(), of_the_study)
+        left = outdated.listed()
+        if left:
+            yield f"{len(left)} files of earlier results are outdated: see {outdated.NOTICE}"
 
     def _write_jobs(self) -> None:
         if self.plan.unpinned:

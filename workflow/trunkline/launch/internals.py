@@ -8,12 +8,14 @@ import argparse
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from snakemake.cli import get_profile_dir
 from snakemake_interface_executor_plugins import utils as job_arguments
+
+from trunkline.spec.load import parse_overrides
 
 
 def is_head(workflow: Any) -> bool:
@@ -39,9 +41,12 @@ def take_config(workflow: Any) -> tuple[list[Path], dict[str, Any]]:
     """
     settings = workflow.config_settings
     files = list(settings.configfiles)
+    # As they were typed, since Snakemake's own reading drops quotes. Its API gives only values.
+    typed = any(word.startswith(("--config", "-C")) for word in sys.argv)
+    overrides = parse_overrides(settings.config_args or ()) if typed else dict(settings.config)
     settings.configfiles = []
     settings.config_args = None
-    return files, dict(settings.config)
+    return files, overrides
 
 
 def profile_folders() -> Iterator[Path]:
@@ -63,6 +68,11 @@ def force_rule(workflow: Any, name: str) -> None:
     Below an undecided checkpoint Snakemake compares nothing, and takes any old file for current.
     """
     workflow.dag.forcerules.add(workflow.get_rule(name))
+
+
+def force_files(workflow: Any, paths: Iterable[Path]) -> None:
+    """Make these files again wherever they are needed, whatever their times and inputs are."""
+    workflow.dag.forcefiles.update(map(str, paths))
 
 
 def quote_for_the_shell() -> None:

@@ -1,7 +1,8 @@
 """Manifests: for each part of the results, all that its files are made from.
 
-A part is up to date only if its manifest is unchanged and the store has all its runs. The test
-rests on content, so it holds whatever has become of time stamps and of `.snakemake/`.
+A part is up to date only if its manifest is unchanged, the store has all its runs, and none of its
+tables has been edited. The test rests on content, so it holds whatever has become of time stamps
+and of `.snakemake/`.
 """
 
 import functools
@@ -11,7 +12,8 @@ from typing import Any, TypedDict
 
 from trunkline.base import assets
 from trunkline.base.folders import WORK
-from trunkline.launch.outputs import SUMMARY
+from trunkline.base.written import was_edited
+from trunkline.launch.outputs import SUMMARY, outputs
 from trunkline.plan.kind import Kind, Stored
 from trunkline.spec.base import digest
 from trunkline.store.entries import file_digest
@@ -106,9 +108,15 @@ def current_path(part: str) -> Path:
 def outdated_parts(plan: Plan, parts: Manifests) -> set[str]:
     """The parts whose files have to be made again."""
     outdated = {name for name, section in plan.sections.items() if section.missing}
-    if outdated:
+    outdated |= {part for part, manifest in parts.items() if _current(part) != manifest}
+    outdated |= {part for part in parts if edited_tables(part)}
+    if any(part in KINDS and not KINDS[part].stands_alone for part in outdated):
         outdated.add(SUMMARY)
-    return outdated | {part for part, manifest in parts.items() if _current(part) != manifest}
+    return outdated
+
+
+def edited_tables(part: str) -> list[Path]:
+    return [path for path in outputs(part) if path.suffix == ".csv" and was_edited(path)]
 
 
 def _current(part: str) -> Any:

@@ -3,19 +3,20 @@
 import functools
 import math
 import re
-import subprocess
+import sys
 from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.launch.site import Site
+from trunkline.launch.submission import ask_slurm
 from trunkline.launch.tasks import Task
 from trunkline.plan.cost import MB, estimate
-from trunkline.spec.jobs import DataJob, Job, PairJob, PretrainJob, TrainingJob
+from trunkline.spec.jobs import DataJob, PretrainJob, TrainingJob
 from trunkline.studies.planner import Plan
 
 NAMES = (
     *("runtime", "mem_mb", "nodes", "mpi", "tasks", "tasks_per_gpu", "gpu", "gpu_model", "gres"),
-    *("slurm_account", "slurm_partition", "slurm_extra"),
+    *("slurm_account", "slurm_partition", "slurm_extra", "qos", "constraint", "clusters"),
 )
 TIME_MARGIN = 1.5
 START_SECONDS = 180
@@ -42,11 +43,7 @@ def parse_minutes(text: str) -> int | None:
 @functools.cache
 def partition_limit(partition: str | None) -> int:
     """The shortest time limit, in minutes, of these partitions or else of the default one."""
-    command = ["sinfo", "--noheader", "--format", "%P %l"]
-    try:
-        lines = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return LIMIT_IF_UNKNOWN
+    lines = ask_slurm("sinfo", "--noheader", "--format", "%P %l")
     limits = [
         parse_minutes(limit) or LIMIT_IF_UNKNOWN
         for name, limit in re.findall(r"^(\S+) (\S+)$", lines, re.MULTILINE)
@@ -55,11 +52,20 @@ def partition_limit(partition: str | None) -> int:
     return min(limits, default=LIMIT_IF_UNKNOWN)
 
 
-def _runs_a_command(job: Job) -> bool:
-    """Whether a user's program trains it, which Trunkline cannot spread over nodes."""
-    if isinstance(job, PairJob):
-        return bool(job.commands)
-    return isinstance(job, PretrainJob) and job.recipe.trainer is not None
+@functools.cache
+def qos_limit(qos: str | None) -> int:
+    """The longest job, in minutes, that a QOS allows."""
+    query = (
+        "sacctmgr",
+        "--noheader",
+        "--parsable2",
+        "show",
+        "qos",
+        f"name={qos}",
+        "format=MaxWall",
+    )
+    minutes = parse_minutes(ask_slurm(*query).strip()) if qos else None
+    return minutes or sys.maxsize
 
 
 def layout(task: Task, site: Site) -> tuple[int, int]:
@@ -67,7 +73,7 @@ def layout(task: Task, site: Site) -> tuple[int, int]:
     job = task.jobs[0]
     ranks = job.ranks
     nodes = math.ceil(ranks / site.gpus_per_node)
-    if nodes > 1 and _runs_a_command(job):
+    if nodes > 1 and job.runs_a_command:
         raise InputError(
             f"{job.place}.ranks: a command runs on one node, which has {site.gpus_per_node} GPUs"
         )
@@ -107,21 +113,19 @@ def _seconds_and_memory(task: Task, plan: Plan) -> tuple[float, float]:
     return seconds, memory
 
 
-def resources(task: Task, plan: Plan, site: Site, attempt: int, ask_slurm: bool) -> dict[str, Any]:
-    """All that a task asks of Slurm. With `ask_slurm`, its time is cut to the partition's limit."""
-    on_gpu = task.stage != "prepare" and plan.study.device == "cuda"
-    partition = (site.gpu_partition if on_gpu else None) or site.partition
-    nodes, ranks = layout(task, site)
-    seconds, memory = _seconds_and_memory(task, plan)
-    seconds = TIME_MARGIN * seconds + START_SECONDS + site.warning_seconds
-    memory = (SNAKEMAKE_MB + memory * ranks) * RETRY_MEMORY ** (attempt - 1)
-    limit = site.max_minutes or (partition_limit(partition) if ask_slurm else LIMIT_IF_UNKNOWN)
-    asked = {
-        "runtime": min(limit, math.ceil(seconds * RETRY_TIME ** (attempt - 1) / 60)),
-        "mem_mb": int(min(site.max_memory_mb or math.inf, 100 * math.ceil(memory / 100))),
+def placement(site: Site, on_gpu: bool, nodes: int = 1, ranks: int = 1) -> dict[str, Any]:
+    """Where a job is to run, with this many ranks on each node: all but its time and memory."""
+
+    def chosen(key: str) -> str | None:
+        return (getattr(site, f"gpu_{key}") if on_gpu else None) or getattr(site, key)
+
+    asked: dict[str, Any] = {
         "nodes": nodes,
         "slurm_account": site.account,
-        "slurm_partition": partition,
+        "slurm_partition": chosen("partition"),
+        "qos": chosen("qos"),
+        "constraint": chosen("constraint"),
+        "clusters": site.cluster,
         "slurm_extra": f"--requeue --signal=URG@{site.warning_seconds} {site.sbatch_flags or ''}",
     }
     if nodes > 1:
@@ -132,3 +136,24 @@ def resources(task: Task, plan: Plan, site: Site, attempt: int, ask_slurm: bool)
     elif on_gpu:
         asked |= {"gpu": ranks, "gpu_model": site.gpu_type}
     return asked
+
+
+def task_placement(task: Task, plan: Plan, site: Site) -> dict[str, Any]:
+    on_gpu = task.stage != "prepare" and plan.study.device == "cuda"
+    return placement(site, on_gpu, *layout(task, site))
+
+
+def resources(task: Task, plan: Plan, site: Site, attempt: int, submits: bool) -> dict[str, Any]:
+    """All that a task asks of Slurm. If it `submits`, its time is cut to the site's limits."""
+    asked = task_placement(task, plan, site)
+    _, ranks = layout(task, site)
+    seconds, memory = _seconds_and_memory(task, plan)
+    seconds = TIME_MARGIN * seconds + START_SECONDS + site.warning_seconds
+    memory = (SNAKEMAKE_MB + memory * ranks) * RETRY_MEMORY ** (attempt - 1)
+    limit = site.max_minutes or LIMIT_IF_UNKNOWN
+    if submits and not site.max_minutes:
+        limit = min(partition_limit(asked["slurm_partition"]), qos_limit(asked["qos"]))
+    return asked | {
+        "runtime": min(limit, math.ceil(seconds * RETRY_TIME ** (attempt - 1) / 60)),
+        "mem_mb": int(min(site.max_memory_mb or math.inf, 100 * math.ceil(memory / 100))),
+    }

@@ -1,20 +1,44 @@
 """What a cluster offers and prefers: `site.yaml`, beside a Snakemake profile."""
 
+import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, PrivateAttr, model_validator
 
 from trunkline.spec.base import Count, Spec, Text
 from trunkline.spec.load import read_yaml, short_path, validate
 
 
+def _one_name(text: str) -> str:
+    if re.search(r"[\s:,]", text):
+        raise ValueError(f'expected one name, with no space, colon or comma, not "{text}"')
+    return text
+
+
+def _as_words(text: str) -> str:
+    try:
+        shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"cannot be split into words: {str(error).lower()}") from None
+    return text
+
+
+Name = Annotated[Text, AfterValidator(_one_name)]
+
+
 class Site(Spec):
     account: Text | None = None
     partition: Text | None = None
+    qos: Text | None = None
+    constraint: Text | None = None
+    cluster: Name | None = None
     gpu_partition: Text | None = None
-    gpu_type: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    gpu_qos: Text | None = None
+    gpu_constraint: Text | None = None
+    gpu_type: Name | None = None
     gpu_flag: Literal["gpus", "gres"] = "gpus"
     gpus_per_node: Count = 4
     max_minutes: Count | None = None
@@ -23,7 +47,13 @@ class Site(Spec):
     prepare_cpus: Count = 4
     warning_seconds: Count = 120
     pilot: bool = True
-    sbatch_flags: Text | None = None
+    sbatch_flags: Annotated[Text, AfterValidator(_as_words)] | None = None
+    _origin: str = PrivateAttr("site.yaml")
+
+    @property
+    def origin(self) -> str:
+        """How a message names its file."""
+        return self._origin
 
     @model_validator(mode="after")
     def _time_to_work(self) -> Self:
@@ -36,7 +66,9 @@ def load_site(path: Path) -> Site:
     content = read_yaml(path) or {}
     if isinstance(content, dict):
         content = {key: value for key, value in content.items() if value is not None}
-    return validate(Site, content, short_path(path))
+    site = validate(Site, content, short_path(path))
+    site._origin = short_path(path)
+    return site
 
 
 def first_site(profiles: Iterable[Path]) -> Site | None:

@@ -8,7 +8,7 @@ from typing import Literal
 from trunkline.launch.site import Site
 from trunkline.plan.section import Run, Section, chains
 from trunkline.spec.base import digest
-from trunkline.spec.jobs import ArmsJob, DataJob, FetchJob, Job, PretrainJob
+from trunkline.spec.jobs import DataJob, FetchJob, Job, PretrainJob
 from trunkline.spec.recipes import Dataset, HubSource, Rows
 from trunkline.studies.planner import Plan
 
@@ -78,10 +78,12 @@ class Tasks:
             if isinstance(job.recipe.corpus, Dataset | Rows) and not job.folder:
                 return [self._add(Task("fetch", [job.as_fetch()]))]
             sources = [job.recipe.tokenizer]
-        elif isinstance(job, ArmsJob):
+        else:
             sources = [*job.hub_models]
         return [
-            self._add(Task("fetch", [FetchJob.of(job, source, weights=isinstance(job, ArmsJob))]))
+            self._add(
+                Task("fetch", [FetchJob.of(job, source, weights=not isinstance(job, DataJob))])
+            )
             for source in sources
             if isinstance(source, HubSource)
         ]

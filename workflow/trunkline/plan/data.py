@@ -11,6 +11,7 @@ from trunkline.plan.context import Context
 from trunkline.spec.base import digest
 from trunkline.spec.jobs import DataJob, Demand, SourceFile
 from trunkline.spec.recipes import (
+    TEMPLATE_DATE,
     Corpus,
     DataRecipe,
     Dataset,
@@ -58,16 +59,24 @@ def rows_job(
         corpus = Corpus(sha256=_content(files), text_field=None, validation_fraction=0.0)
     choice = RowChoice(**source.values(RowChoice))
     tokenizer_recipe = _tokenizer_recipe(context, keys, tokenizer, corpus, choice)
+    recipe = DataRecipe(kind=kind, corpus=corpus, tokenizer=tokenizer_recipe, choice=choice)
+    if isinstance(tokenizer_recipe, Pretrained) and _has_date(context, tokenizer_recipe):
+        recipe = recipe.model_copy(update={"template_date": TEMPLATE_DATE.isoformat()})
     return _job(
         context,
         keys,
         place,
-        DataRecipe(kind=kind, corpus=corpus, tokenizer=tokenizer_recipe, choice=choice),
+        recipe,
         files=files,
         folder=folder,
         vocab_size=tokenizer.vocab_size if isinstance(tokenizer, Tokenizer) else None,
         tokenizer_folder=context.models.folders.get(tokenizer_recipe.identity),
     )
+
+
+def _has_date(context: Context, tokenizer: Pretrained) -> bool:
+    stored = context.store.tokenizer_path(tokenizer.identity)
+    return context.once(tokenizer, lambda: context.models.template_has_date(tokenizer, stored))
 
 
 def stream_job(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypedDict
 
+from trunkline.base import steering
 from trunkline.base.errors import InputError
 from trunkline.plan.arms import PlannedArm, job_fields, most_tokens
 from trunkline.plan.context import Context
@@ -21,6 +22,7 @@ from trunkline.spec.recipes import (
 )
 from trunkline.store.provenance import versions
 
+MOST_PAIRS = 20_000
 # The arms "a" and "b".
 Arms = dict[str, PlannedArm]
 # A run, with the study's names for it.
@@ -33,6 +35,7 @@ class Conditions(TypedDict):
     hardware: str
     threads: int
     libraries: dict[str, str]
+    variables: dict[str, str]
 
 
 class PairedStudy(Protocol):
@@ -69,7 +72,29 @@ def arm_tokens(recipe: ArmRecipe) -> int:
 def conditions_of(context: Context, study: PairedStudy, arms: Arms) -> Conditions:
     libraries = versions(sorted({name for arm in arms.values() for name in arm.libraries}))
     hardware = context.study.hardware_label
-    return {"hardware": hardware, "threads": study.threads, "libraries": libraries}
+    variables = _inherited_variables(context.study.device, arms)
+    return Conditions(
+        hardware=hardware, threads=study.threads, libraries=libraries, variables=variables
+    )
+
+
+def _inherited_variables(device: str, arms: Arms) -> dict[str, str]:
+    """The shell's steering variables that reach an arm, since it does not set them itself."""
+    environments = (arm.recipe.environment for arm in arms.values())
+    replaced = set.intersection(*(set(e.variables if e else ()) for e in environments))
+    if device == "cpu":
+        replaced |= set(steering.PINNED_ALLOCATOR)
+    found = steering.inherited(steering.for_a_pair(device))
+    return {name: value for name, value in found.items() if name not in replaced}
+
+
+def check_size(context: Context, keys: str, setups: int, seeds: int) -> None:
+    """Refuse more pairs than anyone could run, before planning them takes hours."""
+    if setups * seeds > MOST_PAIRS:
+        raise InputError(
+            f"{context.place(keys)}: {setups:,} set-ups with {seeds:,} seeds make "
+            f"{setups * seeds:,} pairs, and the limit is {MOST_PAIRS:,}"
+        )
 
 
 def arms_run(

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
+from trunkline.store.provenance import Provenance
 from trunkline.store.store import Record
 
 COLUMNS = [
@@ -17,15 +18,22 @@ COLUMNS = [
 ]
 
 
+def _origin(made: Provenance) -> tuple[str, str, str]:
+    libraries = ", ".join(map(" ".join, made["libraries"].items()))
+    return made["device_name"], made["commit"] or "", libraries
+
+
 def provenance_table(sections: dict[str, Iterable[Record]]) -> pd.DataFrame:
-    """A row for each section, device, commit and set of libraries, with its count of runs."""
+    """A row for each section, device, commit and set of libraries, with its count of runs.
+
+    A run that went on from another job's state counts for each that trained a part of it.
+    """
     finished: dict[tuple[str, ...], list[str]] = {}
     for section, records in sections.items():
         for record in records:
             made = record.provenance
-            libraries = ", ".join(map(" ".join, made["libraries"].items()))
-            key = (section, made["device_name"], made["commit"] or "", libraries)
-            finished.setdefault(key, []).append(made["finished"])
+            for origin in dict.fromkeys(map(_origin, [*made.get("earlier", []), made])):
+                finished.setdefault((section, *origin), []).append(made["finished"])
     rows = (
         [section, len(times), *origin, min(times), max(times)]
         for (section, *origin), times in finished.items()

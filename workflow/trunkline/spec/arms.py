@@ -70,6 +70,13 @@ class Interpreter(Spec):
         return {name: value for name, value in self.env.items() if value is not None}
 
 
+class Program(Spec):
+    """What a user's command needs from the Hub."""
+
+    hub_models: Names | None = None
+    """The Hub models that it loads, each as NAME or NAME@REVISION. They are pinned and fetched."""
+
+
 class Process(Interpreter):
     """How an arm's processes are started."""
 

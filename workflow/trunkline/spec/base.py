@@ -30,6 +30,10 @@ SYNONYMS = {
 }
 
 
+class Quoted(str):
+    """Text that stood in quotes, so that it is no number even where any type would do."""
+
+
 def digest(value: Any) -> str:
     """The SHA-256 of a value's canonical JSON."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
@@ -121,9 +125,10 @@ def _distinct(values: list[Any]) -> list[Any]:
         raise ValueError("the list is empty")
     seen = set()
     for value in values:
-        if value in seen:
+        if value in seen or str(value) in seen:
             raise ValueError(f"{value} is listed twice")
-        seen.add(value)
+        # A table could not tell 1 from "1".
+        seen |= {value, str(value)}
     return values
 
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from trunkline.spec.base import Quoted
+
 FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 # Each part of a run that a function can replace: its setting, and what Trunkline itself has.
 BUILT_IN = {
@@ -31,9 +33,14 @@ def _function_or(part: str) -> AfterValidator:
 
 
 def _typed(value: Any) -> Any:
-    """Give an option's value one spelling, so that 1e-3 equals 0.001, and 20 equals 20.0."""
+    """Give an option's value one spelling, so that 1e-3 equals 0.001, and 20 equals 20.0.
+
+    Quoted text stays as it is.
+    """
     if isinstance(value, dict | list) or value is None:
         raise ValueError("expected a number, true, false or a word")
+    if isinstance(value, Quoted):
+        return str(value)
     word = str(value).lower()
     if word in ("true", "false"):
         return word == "true"

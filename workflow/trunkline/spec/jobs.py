@@ -11,12 +11,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, TypeAdapter, ValidationError
 
 from trunkline.base.errors import InputError
+from trunkline.base.steering import Steering, for_a_loss, for_a_pair
 from trunkline.base.textfile import COMPRESSED
 from trunkline.spec.base import Device, Spec, digest
 from trunkline.spec.options import Budget, Keep
 from trunkline.spec.recipes import (
     ArmRecipe,
     Boundary,
+    CommandRecipe,
     DataRecipe,
     Dataset,
     FinetuneRecipe,
@@ -83,21 +85,45 @@ class Folder(Spec):
     files: list[SourceFile]
 
 
-class Outside(Spec):
-    """What stays out of the identity of an outside command."""
+class PlannedFile(KnownFile):
+    """One of the files of a user's code. Its path has no links."""
 
-    directory: Path
-    sources: list[SourceFile]
-    timeout_seconds: float
-    hang_seconds: float
+    # Its name in the snapshot, and whether it is there. A large file is read where it lies.
+    name: str
+    copied: bool
 
 
 class Snapshot(Spec):
-    """A user's code as it was at planning."""
+    """A user's code as it was at planning, and what the job's watch has to know of the study."""
 
     path: Path
+    files: list[PlannedFile]
+    # The working directory, and the other folders whose files are at the top of the snapshot.
+    roots: list[Path]
+    # How a message names the keys that hold `sources` and `ignored`, and what those list.
+    place: str
+    sources: list[str]
+    ignored: list[str]
+    # The versions of the libraries that count, and the folders of those that are editable.
     libraries: dict[str, str]
-    python: Path | None
+    editable: list[Path] = []
+    python: Path | None = None
+
+    @property
+    def directory(self) -> Path:
+        return self.roots[0]
+
+    @property
+    def in_place(self) -> list[PlannedFile]:
+        return [file for file in self.files if not file.copied]
+
+
+class Outside(Spec):
+    """What stays out of the identity of an outside command."""
+
+    snapshot: Snapshot
+    timeout_seconds: float
+    hang_seconds: float
 
 
 class Allowance(Spec):
@@ -160,20 +186,44 @@ class BaseJob(Spec):
         """The owners of the states, and the data, that it needs."""
         return []
 
+    @property
+    def runs_a_command(self) -> bool:
+        """Whether a user's program trains it."""
+        return False
+
+    @property
+    def steering(self) -> Steering:
+        return Steering("", {})
+
+    @property
+    def hub_models(self) -> list[HubSource]:
+        """The models whose weights it reads from the Hub client's cache."""
+        return []
+
 
 class FetchJob(BaseJob):
     kind: Literal["fetch"] = "fetch"
     source: HubSource
     weights: bool
+    # With the weights, all else that `from_pretrained` may want: for a user's command.
+    whole: bool = False
 
     @classmethod
     def of(cls, job: BaseJob, source: HubSource, weights: bool) -> Self:
         label = f"fetch the {'weights' if weights else 'tokenizer'} of {source.hub}"
-        return cls(store=job.store, label=label, place=job.place, source=source, weights=weights)
+        whole = job.runs_a_command
+        return cls(
+            store=job.store,
+            label=label,
+            place=job.place,
+            source=source,
+            weights=weights,
+            whole=whole,
+        )
 
     @property
     def identity(self) -> str:
-        return digest(["fetch", self.source.identity, self.weights])
+        return digest(["fetch", self.source.identity, self.weights, self.whole])
 
 
 class DataJob(BaseJob):
@@ -238,6 +288,8 @@ class PretrainJob(BaseJob):
     keep: Keep
     # No longer horizon of the study waits for this run's fork.
     ends_chain: bool
+    # The study's next shorter run on this trunk.
+    shorter: str | None = None
     pilot: bool = False
     snapshot: Snapshot | None = None
     allowance: Allowance | None = None
@@ -272,6 +324,24 @@ class PretrainJob(BaseJob):
     @property
     def uses(self) -> list[str]:
         return [self.recipe.trunk, self.recipe.identity, self.recipe.data.identity]
+
+    @property
+    def runs_a_command(self) -> bool:
+        return self.recipe.trainer is not None
+
+    @property
+    def steering(self) -> Steering:
+        return Steering(for_a_loss(self.device), self.recipe.variables)
+
+    @property
+    def hub_models(self) -> list[HubSource]:
+        return self.recipe.trainer.hub_models if self.recipe.trainer else []
+
+    @property
+    def stored_inputs(self) -> list[Path]:
+        """Where the tokens and states lie that it reads. A store's data can be a link."""
+        tokens = [file.path for files in self.token_files.values() for file in files]
+        return [self.store, self.store / "data", *tokens]
 
 
 class ArmsJob(BaseJob):
@@ -309,8 +379,10 @@ class ArmsJob(BaseJob):
 
     @property
     def hub_models(self) -> list[HubSource]:
-        models = dict.fromkeys(getattr(arm, "model", None) for arm in self.arms.values())
-        return [model for model in models if isinstance(model, HubSource)]
+        models: list[object] = []
+        for arm in self.arms.values():
+            models += arm.hub_models if isinstance(arm, CommandRecipe) else [arm.model]
+        return [model for model in dict.fromkeys(models) if isinstance(model, HubSource)]
 
 
 class PairJob(ArmsJob):
@@ -331,6 +403,14 @@ class PairJob(ArmsJob):
     @property
     def arms(self) -> dict[str, ArmRecipe]:
         return {"a": self.recipe.a, "b": self.recipe.b}
+
+    @property
+    def runs_a_command(self) -> bool:
+        return bool(self.commands)
+
+    @property
+    def steering(self) -> Steering:
+        return Steering(for_a_pair(self.device), self.recipe.variables)
 
 
 class FinetuneJob(ArmsJob):
@@ -361,6 +441,10 @@ class FinetuneJob(ArmsJob):
     @property
     def uses(self) -> list[str]:
         return [self.identity, self.recipe.data.identity]
+
+    @property
+    def steering(self) -> Steering:
+        return Steering(for_a_loss(self.device), self.recipe.variables)
 
 
 TrainingJob = PretrainJob | PairJob | FinetuneJob

@@ -1,7 +1,7 @@
 """Reading a study file, with errors that name the file, the place and the cause."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from trunkline.base.errors import InputError
 from trunkline.base.textfile import open_text
-from trunkline.spec.base import Spec
+from trunkline.spec.base import Quoted, Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
@@ -32,6 +32,10 @@ class _Loader(yaml.SafeLoader):
         first: [pair for pair in pairs if pair[0] in ("tag:yaml.org,2002:null", MERGE_TAG)]
         for first, pairs in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_scalar(self, node: Any) -> Any:
+        text = super().construct_scalar(node)
+        return Quoted(text) if getattr(node, "style", None) else text
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -124,6 +128,17 @@ def overlay(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any
         else:
             merged[key] = value
     return merged
+
+
+def parse_overrides(entries: Iterable[str]) -> dict[str, Any]:
+    """The changes that `--config KEY=VALUE` makes to a study."""
+    changes: dict[str, Any] = {}
+    for entry in entries:
+        key, equals, value = entry.partition("=")
+        if not equals:
+            raise InputError(f'--config: expected KEY=VALUE, not "{entry}"')
+        changes = overlay(changes, {key: parse_yaml(value, f"--config {key}")})
+    return changes
 
 
 def _describe(error: ErrorDetails, place: str) -> str:

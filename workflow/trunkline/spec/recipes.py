@@ -6,6 +6,7 @@ old behaviour: give it the default `added(OLD)`.
 """
 
 import math
+from datetime import date
 from typing import Any, Literal
 
 from trunkline.spec.base import Device, LossName, Precision, Spec, added, digest
@@ -25,6 +26,9 @@ from trunkline.spec.settings import AFTER_FORK, without
 
 # Raise a version with any change that moves the numbers of that kind of run.
 NUMERICS = {"tokenizer": 1, "data": 1, "pretrain": 1, "finetune": 1, "grpo": 1, "command": 1}
+
+# What a chat template gets for today, so that its tokens are the same on any day.
+TEMPLATE_DATE = date(2024, 7, 26)
 
 Arm = Literal["a", "b"]
 
@@ -119,6 +123,8 @@ class DataRecipe(Recipe):
     corpus: Corpus | Dataset | Rows | TokenFiles
     tokenizer: TrainedTokenizer | Pretrained | None
     choice: RowChoice = added(RowChoice())
+    # Only for a chat template that asks for the date.
+    template_date: str | None = added(None)
 
 
 class Environment(Spec):
@@ -126,6 +132,11 @@ class Environment(Spec):
 
     variables: dict[str, str]
     libraries: dict[str, str]
+
+    @property
+    def can_be_edited(self) -> bool:
+        """Whether a library came from a folder, as `store.installed` marks in its version."""
+        return any("+source." in version for version in self.libraries.values())
 
 
 class Function(Spec):
@@ -150,6 +161,7 @@ class TrainerCommand(Spec):
     sha256: str
     options: dict[str, Any]
     environment: Environment
+    hub_models: list[HubSource] = added([])
 
 
 class PretrainRecipe(Recipe):
@@ -176,6 +188,8 @@ class PretrainRecipe(Recipe):
     evaluation_tokens: int | None = added(None)
     functions: dict[str, Function] = added({})
     trainer: TrainerCommand | None = added(None)
+    # The shell's variables that change a GPU's precision.
+    variables: dict[str, str] = added({})
 
     @property
     def trunk(self) -> str:
@@ -210,6 +224,8 @@ class FinetuneRecipe(FinetuneSettings, Recipe):
     device: Device
     world_size: int = 1
     environment: Environment | None = added(None)
+    # The shell's variables that change a GPU's precision.
+    variables: dict[str, str] = added({})
 
     @property
     def replicas(self) -> int:
@@ -231,6 +247,8 @@ class GrpoRecipe(GrpoSettings):
     device: Device
     world_size: int = 1
     environment: Environment | None = added(None)
+    # The ids that end a response beside the tokenizer's own.
+    stop_tokens: list[int] = added([])
 
     @property
     def is_our_llama(self) -> bool:
@@ -260,6 +278,7 @@ class CommandRecipe(Spec):
     device: Device
     world_size: int
     environment: Environment
+    hub_models: list[HubSource] = added([])
 
 
 OomRecipe = GrpoRecipe | CommandRecipe
@@ -273,6 +292,8 @@ class Measured(Recipe):
     threads: int
     # The versions that an arm runs on, unless it has an environment of its own.
     libraries: dict[str, str]
+    # The shell's variables that steer allocators and kernels.
+    variables: dict[str, str] = added({})
 
 
 class Longest(Measured):

@@ -105,3 +105,9 @@ def attempts(store: Store, identity: str) -> list[Attempt]:
 def all_attempts(store: Store) -> list[Attempt]:
     folders = sorted((store.root / "attempts").glob("*"))
     return [attempt for folder in folders for attempt in attempts(store, folder.name)]
+
+
+def running_uses(store: Store) -> dict[str, Attempt]:
+    """The states' owners and the data that running jobs need, each with one such job."""
+    running = (attempt for attempt in all_attempts(store) if attempt.state == "running")
+    return {key: attempt for attempt in running for key in attempt.uses}

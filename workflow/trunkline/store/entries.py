@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from trunkline.base.errors import InfrastructureError, naming_os_errors
 CHECKSUMS = "checksums.json"
 SCRATCH = ".tmp-"
 HASHING_THREADS = 8
+READ_ONLY = 0o444
 
 
 class DamagedEntryError(InfrastructureError):
@@ -25,6 +26,12 @@ class DamagedEntryError(InfrastructureError):
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp(path: Path) -> list[int]:
+    """What changes whenever a file does."""
+    status = path.stat()
+    return [status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino]
 
 
 def _fsync(path: Path) -> None:
@@ -89,9 +96,10 @@ def _seal(folder: Path) -> None:
         names = (file.relative_to(folder).as_posix() for file in files)
         sums = dict(zip(names, pool.map(file_digest, files), strict=True))
     _write_text(folder / CHECKSUMS, sums)
+    # Some libraries save with a private mode. Give every file the umask's, and let none be written.
+    mode = (folder / CHECKSUMS).stat().st_mode & READ_ONLY
     for file in [*files, folder / CHECKSUMS]:
-        # Some libraries save with a private mode. Give every file the umask's.
-        shutil.copymode(folder / CHECKSUMS, file)
+        file.chmod(mode)
         _fsync(file)
     _fsync(folder)
 
@@ -120,6 +128,25 @@ def check_entry(path: Path, *names: str) -> None:
         raise DamagedEntryError(f"{path} is damaged: {error.filename} is missing") from None
     except (ValueError, KeyError, TypeError):
         raise DamagedEntryError(f"{path / CHECKSUMS} is damaged: it cannot be read") from None
+
+
+def check_entry_if_touched(path: Path) -> None:
+    """Check an entry if a file is younger than its checksums. Reading them all would take long."""
+    try:
+        sealed = (path / CHECKSUMS).stat().st_mtime_ns
+        touched = any(file.stat().st_mtime_ns > sealed for file in path.iterdir())
+    except FileNotFoundError:
+        touched = True
+    if touched:
+        check_entry(path)
+        # As after a copy. Once is enough.
+        with suppress(OSError):
+            os.utime(path / CHECKSUMS)
+
+
+def copy_out(source: Path, target: Path) -> None:
+    """Copy a folder of an entry, as files that can be written to."""
+    shutil.copytree(source, target, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
 def read_json(entry: Path, name: str) -> Any:

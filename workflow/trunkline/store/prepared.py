@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from trunkline.base.errors import InfrastructureError
-from trunkline.store.entries import DamagedEntryError, check_entry, read_json
+from trunkline.store.entries import (
+    DamagedEntryError,
+    check_entry,
+    check_entry_if_touched,
+    read_json,
+)
 from trunkline.store.store import Store
 
 
@@ -47,13 +52,14 @@ def _whole_shards(data: Path) -> Iterator[ShardMeta]:
             meta = read_json(path, "meta.json")
             if any((path / name).stat().st_size != size for name, size in meta["bytes"].items()):
                 return
+            check_entry_if_touched(path)
         except (DamagedEntryError, FileNotFoundError):
             return
         yield meta
 
 
 def prepared_meta(store: Store, identity: str) -> PreparedMeta | None:
-    """The counts of the shards up to the first that is missing or cut short, if there are any."""
+    """The counts of the shards up to the first that is missing or damaged, if there are any."""
     shards = list(_whole_shards(store.data_path(identity)))
     if not shards:
         return None
@@ -64,6 +70,12 @@ def prepared_meta(store: Store, identity: str) -> PreparedMeta | None:
         vocab_size=shards[0]["vocab_size"],
         shards=shards,
     )
+
+
+def check_untouched(data: Path, meta: PreparedMeta) -> None:
+    """Raise if a shard that a job reads has been written to."""
+    for number in range(len(meta["shards"])):
+        check_entry_if_touched(shard_path(data, number))
 
 
 def damaged_shards(data: Path) -> Iterator[tuple[Path, str]]:
@@ -80,6 +92,6 @@ def require_prepared(store: Store, identity: str, tokens: int = 0) -> tuple[Path
     meta = prepared_meta(store, identity)
     if meta is None or (meta["train_tokens"] < tokens and not meta["complete"]):
         raise InfrastructureError(
-            f"{path}: the prepared data is gone or cut short. Start the workflow again."
+            f"{path}: the prepared data is gone or damaged. Start the workflow again."
         )
     return path, meta

@@ -6,15 +6,14 @@ import platform
 import subprocess
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-from trunkline.base import assets
+from trunkline.base import assets, steering
 from trunkline.base.errors import InputError
+from trunkline.store.installed import version_of
 
 LIBRARIES = ("trunkline", "torch", "transformers", "tokenizers", "numpy")
-NOT_INSTALLED = "not installed"
 
 
 class Provenance(TypedDict):
@@ -26,17 +25,16 @@ class Provenance(TypedDict):
     host: str
     # Slurm's.
     job_id: str | None
+    # The variables that steered allocators and kernels.
+    variables: NotRequired[dict[str, str]]
+    # The jobs that trained the state that this one went on from, each with its last `step`.
+    earlier: NotRequired[list["Provenance"]]
+    step: NotRequired[int]
 
 
 def versions(names: Iterable[str]) -> dict[str, str]:
     """Installed versions, found without importing anything."""
-    found = {}
-    for name in names:
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            found[name] = NOT_INSTALLED
-    return found
+    return {name: version_of(name) for name in names}
 
 
 def check_versions(planned: dict[str, str], installed: dict[str, str], place: str) -> None:
@@ -82,4 +80,18 @@ def provenance(device_name: str) -> Provenance:
         "device_name": device_name,
         "host": platform.node(),
         "job_id": os.environ.get("SLURM_JOB_ID"),
+        "variables": steering.inherited(steering.ON_A_GPU),
     }
+
+
+def unknown_origin(step: int) -> Provenance:
+    """For a state that does not say where it was made, as those of the first release do not."""
+    return Provenance(
+        finished="",
+        libraries={},
+        commit=None,
+        device_name="unknown",
+        host="",
+        job_id=None,
+        step=step,
+    )

@@ -5,6 +5,7 @@ from typing import Any
 
 from trunkline.base.errors import InputError, warn
 from trunkline.spec.base import leaves, unknown_key
+from trunkline.spec.recipes import PretrainRecipe
 from trunkline.store.entries import DamagedEntryError
 from trunkline.store.store import Store
 
@@ -56,3 +57,16 @@ def select(store: Store, conditions: Sequence[str]) -> list[str]:
     for key, _ in wanted:
         _refuse_unknown(key, names)
     return found
+
+
+def trunk_divergence(store: Store, identity: str | None) -> int | None:
+    """The step at which a stored run of a sweep diverged, if longer horizons share that step."""
+    if not (identity and store.has(identity)):
+        return None
+    record = store.read(identity)
+    step = record.result.get("diverged_at")
+    if step is None:
+        return None
+    rates = PretrainRecipe.model_validate(record.recipe).rates
+    # At the last step it may only be the validation loss that was too high.
+    return int(step) if step <= rates.fork and step < rates.steps else None

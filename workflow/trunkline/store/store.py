@@ -7,16 +7,17 @@ import itertools
 import json
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from trunkline.base.deadline import time_is_up
 from trunkline.base.errors import InputError, OutOfTimeError
+from trunkline.base.locks import flock
 from trunkline.base.progress import say
 from trunkline.store.entries import (
     DamagedEntryError,
@@ -94,26 +95,23 @@ class Store:
     def lock(self, name: str) -> Iterator[None]:
         """Wait for a lock and hold it. The system frees it when its holder dies."""
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.root / "locks" / name)
-        for round_number in itertools.count():
-            with suppress(Timeout):
-                lock.acquire(timeout=1, poll_interval=0.2)
-                break
-            if not round_number:
-                say(f"waiting for another job that works on {name[:12]}")
-            if time_is_up():
-                raise OutOfTimeError(f"the job's time is nearly up, and {name[:12]} is still taken")
-        try:
+        with ExitStack() as held:
+            for round_number in itertools.count():
+                with suppress(Timeout):
+                    held.enter_context(flock(self.root / "locks" / name, seconds=1))
+                    break
+                if not round_number:
+                    say(f"waiting for another job that works on {name[:12]}")
+                if time_is_up():
+                    raise OutOfTimeError(f"the job's time is nearly up, and {name[:12]} is taken")
             yield
-        finally:
-            lock.release()
 
     def is_locked(self, name: str) -> bool:
         path = self.root / "locks" / name
         if not path.is_file():
             return False
         try:
-            with FileLock(path, blocking=False):
+            with flock(path, seconds=0):
                 return False
         except (Timeout, OSError):  # A lock that we may not try could well be held.
             return True
@@ -142,10 +140,18 @@ class Store:
 
     @contextmanager
     def new_run(
-        self, identity: str, recipe: dict[str, Any], result: dict[str, Any], device_name: str
+        self,
+        identity: str,
+        recipe: dict[str, Any],
+        result: dict[str, Any],
+        device_name: str,
+        earlier: Sequence[Provenance] = (),
     ) -> Iterator[Path]:
         """Yield the run's folder, for any files that go beside its record."""
-        record = Record(identity, recipe, result, provenance(device_name))
+        made = provenance(device_name)
+        if earlier:
+            made["earlier"] = list(earlier)
+        record = Record(identity, recipe, result, made)
         with new_entry(self.run_path(identity)) as folder:
             write_json(folder / "record.json", vars(record))
             yield folder

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.spec.jobs import FinetuneJob, PretrainJob
-from trunkline.store.attempts import all_attempts
+from trunkline.store.attempts import running_uses
 from trunkline.store.entries import SCRATCH, scratch_target
 from trunkline.store.states import saved_states
 from trunkline.store.store import Store
@@ -67,7 +67,7 @@ def _abandoned(store: Store, path: Path) -> bool:
 def find_garbage(plans: Sequence[Plan], contenders: Collection[str]) -> Iterator[Garbage]:
     """All that these studies of one store can lose. `contenders` are runs that keep weights."""
     store = plans[0].store
-    running = {key for a in all_attempts(store) if a.state == "running" for key in a.uses}
+    running = set(running_uses(store))
     usable = {path for plan in plans for path in _usable_states(plan)}
     for owner in sorted((store.root / "states").glob("[!.]*")):
         for state in saved_states(store, owner.name):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from trunkline.base.written import note_written
 from trunkline.spec.functions import OPTION
 
 # Columns that hold text even when it looks like a number or like "NA".
@@ -44,6 +45,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     table.assign(**guarded).to_csv(path, index=False, lineterminator="\n")
+    note_written(path)
 
 
 def read_table(path: Path, imported: bool = False) -> pd.DataFrame:

@@ -11,6 +11,9 @@ from trunkline.base.numerals import parse_number
 
 DELIMITERS = "\t;,|"
 HEAD_LINES = 40
+MOST_COLUMNS = 10_000
+# Cells can hold delimiters of their own, and spaces can align them.
+MOST_MARKS = 50 * MOST_COLUMNS
 # A row's cells, with its number in the file.
 Row = tuple[int, list[str]]
 Item = TypeVar("Item")
@@ -62,6 +65,15 @@ def header_among(rows: Sequence[list[str]]) -> int | None:
 def _unquoted(line: str) -> str:
     """A line whose quoted cells have lost their quotes, and all that could split them."""
     return re.sub(r'"[^"]*"', lambda cell: re.sub(rf'["\s{DELIMITERS}]', "", cell[0]), line)
+
+
+def check_width(text: str, origin: str) -> None:
+    """Refuse a line of far too many cells at once, since looking at each would take minutes."""
+    for number, line in enumerate(itertools.islice(lines_of(text), HEAD_LINES), 1):
+        if max(map(line.count, f"{DELIMITERS} ")) > MOST_MARKS:
+            raise InputError(
+                f"{origin}: line {number}: it has over {MOST_COLUMNS:,} columns, which is the limit"
+            )
 
 
 def _head(lines: list[str]) -> tuple[int, str | None]:

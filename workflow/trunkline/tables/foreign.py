@@ -18,9 +18,9 @@ from trunkline.base.numerals import MISSING, parse_number
 from trunkline.base.startup import without_collection
 from trunkline.base.textfile import first_bytes, read_text
 from trunkline.tables import delimited, pasted, records, sheets
+from trunkline.tables.delimited import MOST_COLUMNS
 from trunkline.tables.numbers import parse_column
 
-MOST_COLUMNS = 10_000
 CHUNK_ROWS, SAMPLE_ROWS = 50_000, 200
 FOOTER_ROWS = 5
 TOTALS = ("total", "grand total", "sum", "mean", "average")
@@ -273,6 +273,7 @@ def from_text(text: str, origin: str, growing: bool = False) -> Foreign:
     found = records.find_json(text, origin, growing)
     if found is not None:
         return from_records(records.listed(found, origin), origin)
+    delimited.check_width(text, origin)
     viewed = pasted.viewer_table(text, origin)
     if viewed:
         return replace(from_rows(viewed.rows, origin, "row"), preview=viewed.preview)

@@ -15,12 +15,21 @@ from trunkline.base.deadline import time_is_up
 from trunkline.base.errors import OutOfTimeError, StalledError, warn
 from trunkline.base.progress import say
 from trunkline.spec.jobs import FinetuneJob, PretrainJob
-from trunkline.store.entries import DamagedEntryError, remove_entry
+from trunkline.store.entries import DamagedEntryError, read_json, remove_entry, write_json
+from trunkline.store.provenance import Provenance, provenance, unknown_origin
 from trunkline.store.states import RunStates
 from trunkline.store.store import Store
 from trunkline.train.ranks import Ranks
 
 Saved = TypeVar("Saved")
+ORIGINS = "origins.json"
+
+
+def _origins(state: Path, step: int) -> list[Provenance]:
+    """Where each stretch of a state's steps was trained."""
+    if not (state / ORIGINS).exists():
+        return [unknown_origin(step)]
+    return list(read_json(state, ORIGINS))
 
 
 @contextmanager
@@ -35,8 +44,10 @@ def written_together(entry: AbstractContextManager[Path], ranks: Ranks) -> Itera
 
 
 class Checkpoints:
-    def __init__(self, job: PretrainJob | FinetuneJob, ranks: Ranks) -> None:
-        self.job, self.ranks = job, ranks
+    def __init__(self, job: PretrainJob | FinetuneJob, ranks: Ranks, device_name: str) -> None:
+        self.job, self.ranks, self.device_name = job, ranks, device_name
+        # The jobs that trained up to this attempt's start.
+        self.earlier: list[Provenance] = []
         self.states = RunStates(Store(job.store), job.recipe)
         # The steps at which this attempt began, and at which it last saved.
         self.start = self.saved_step = 0
@@ -52,12 +63,14 @@ class Checkpoints:
         for step, name in json.loads(self.ranks.from_first(listed)):
             saved = None
             try:
+                earlier = _origins(Path(name), step)
                 saved = read(Path(name))
             except DamagedEntryError as error:
                 warn(f"{error}. Going back to an earlier state.")
             if not self.ranks.total(saved is None):
                 say(f"continuing from step {step:,}")
                 self.start = self.saved_step = step
+                self.earlier = earlier
                 self._saved_at = time.monotonic()
                 return saved
             if self.ranks.first:
@@ -67,6 +80,10 @@ class Checkpoints:
     def save(self, step: int, write: Callable[[Path], None]) -> None:
         with written_together(self.states.new(step), self.ranks) as folder:
             write(folder)
+            if self.ranks.first:
+                here = provenance(self.device_name)
+                here["step"] = step
+                write_json(folder / ORIGINS, [*self.earlier, here])
         self.saved_step, self._saved_at = step, time.monotonic()
 
     def after_step(

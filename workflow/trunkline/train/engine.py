@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -98,19 +98,19 @@ class Engine:
         prompts: Tensor,
         generator: torch.Generator | None,
         seen: Tensor | None = None,
-        eos: int | None = None,
+        stop: Sequence[int] = (),
     ) -> Tensor:
         """Sample responses, as many at a time as have a slot. Without a generator it is greedy.
 
-        Prompts are padded on the left. A response has `IGNORED` after its first `eos`.
+        Prompts are padded on the left. A response has `IGNORED` after its first token of `stop`.
         """
         seen = torch.ones_like(prompts, dtype=torch.bool) if seen is None else seen
         waves = zip(prompts.split(self.slots), seen.split(self.slots), strict=True)
-        return torch.cat([self._wave(*wave, generator, eos) for wave in waves])
+        return torch.cat([self._wave(*wave, generator, stop) for wave in waves])
 
     @torch.no_grad()
     def _wave(
-        self, prompts: Tensor, seen: Tensor, generator: torch.Generator | None, eos: int | None
+        self, prompts: Tensor, seen: Tensor, generator: torch.Generator | None, stop: Sequence[int]
     ) -> Tensor:
         assert self.pool is not None, "a released engine needs a sync"
         rows, length = len(prompts), self.recipe.response_length
@@ -127,8 +127,8 @@ class Engine:
                 logits -= torch.empty_like(logits).exponential_(generator=generator).log()
             tokens, start = logits.argmax(1, keepdim=True), end
             response[:, at] = tokens[:, 0].masked_fill(ended, IGNORED)
-            if eos is not None:
-                ended |= tokens[:, 0] == eos
-                if ended.all():
-                    break
+            for token in stop:
+                ended |= tokens[:, 0] == token
+            if stop and ended.all():
+                break
         return response

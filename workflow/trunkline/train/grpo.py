@@ -77,8 +77,8 @@ class Grpo:
         width = task.prompt_length if recipe.full_length else max(len(p) for p, _ in asked)
         padded = [[-1] * (width - len(prompt)) + prompt for prompt, _ in asked]
         prompts = torch.tensor(padded, device=self.device)
-        eos = None if recipe.full_length else task.eos
-        responses = self.engine.generate(prompts.clamp(min=0), self.generator, prompts >= 0, eos)
+        stop = [] if recipe.full_length or task.eos is None else [task.eos, *recipe.stop_tokens]
+        responses = self.engine.generate(prompts.clamp(min=0), self.generator, prompts >= 0, stop)
         scores = [
             task.reward(answer, [token for token in response if token >= 0])
             for (_, answer), response in zip(asked, responses.tolist(), strict=True)

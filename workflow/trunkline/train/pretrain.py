@@ -74,7 +74,7 @@ class _SummedLoss(nn.Module):
 
 class Pretraining(SweepRun):
     def __init__(self, job: PretrainJob, device: torch.device, ranks: Ranks) -> None:
-        super().__init__(job, ranks)
+        super().__init__(job, ranks, device_name(device))
         recipe = job.recipe
         self.device, self.method = device, Method.named(recipe.method)
         if device.type == "cpu":
@@ -87,9 +87,7 @@ class Pretraining(SweepRun):
         self.eager = Llama.forward if isinstance(self.model, Llama) else nn.Module.__call__
         self.forward = self.eager
         if recipe.compile:
-            # A user's classes are imported anew for each run, so no earlier graph can serve.
-            key = job.rate_key if isinstance(self.model, Llama) else recipe.identity
-            self.forward = compiled(self.eager, key)
+            self.forward = compiled(self.eager, job.rate_key)
         self.user_loss = user_code.function(job, "loss") if "loss" in recipe.functions else None
         self.scored: nn.Module = _SummedLoss(self.workers, self.summed_loss)
         if ranks.count > 1:
@@ -234,7 +232,7 @@ def pretrain(run: Pretraining) -> None:
         return
     completed = outcome["status"] == "completed"
     write_weights = run.write_weights if completed else None
-    run.keep(outcome, seconds, device_name(run.device), write_weights, run.write_history)
+    run.keep(outcome, seconds, write_weights, run.write_history)
     if not completed:
         say(f"diverged at step {outcome['diverged_at']}")
         return

@@ -21,6 +21,7 @@ from trunkline.store.entries import (
 from trunkline.store.steplog import Step
 from trunkline.store.store import Store
 from trunkline.train.checkpoints import Checkpoints, written_together
+from trunkline.train.device import device_name
 from trunkline.train.finetune import Finetuning
 from trunkline.train.finetuned_weights import write_weights
 from trunkline.train.tensors import in_files, local, read_state, save_tensors
@@ -40,7 +41,7 @@ class SingleRun:
     def __init__(self, run: Finetuning, job: FinetuneJob) -> None:
         self.run, self.job, self.ranks = run, job, run.ranks
         self.trainer = run.new_trainer(run.recipe.steps)
-        self.checkpoints = Checkpoints(job, run.ranks)
+        self.checkpoints = Checkpoints(job, run.ranks, device_name(run.device))
         self.steps: list[Step] = []
         # Replicas hold the same weights, so only the first saves them.
         self.owner = self.ranks.rank if run.recipe.parallel == "fsdp2" else 0
@@ -122,4 +123,5 @@ def run_single(run: Finetuning, job: FinetuneJob, folder: Path) -> dict[str, Any
         with written_together(new_entry(weights), run.ranks) as entry:
             write_weights(single.trainer.model, run.origin, run.ranks, entry)
     sizes = {"rows": run.rows.counts, "sequences": len(run.rows)}
-    return {**result, **sizes, "resumed_from": single.checkpoints.start or None}
+    resumed = {"resumed_from": single.checkpoints.start or None}
+    return {**result, **sizes, **resumed, "earlier": single.checkpoints.earlier}

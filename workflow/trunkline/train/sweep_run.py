@@ -23,6 +23,8 @@ class Outcome(TypedDict):
     validation_tokens: NotRequired[int]
     diverged_at: NotRequired[int]
     loss_kernel: NotRequired[str]
+    # A user's trainer logged steps that its state had already done.
+    started_over: NotRequired[bool]
 
 
 class Seconds(TypedDict):
@@ -31,11 +33,11 @@ class Seconds(TypedDict):
 
 
 class SweepRun:
-    def __init__(self, job: PretrainJob, ranks: Ranks) -> None:
+    def __init__(self, job: PretrainJob, ranks: Ranks, device_name: str) -> None:
         self.job, self.recipe, self.ranks = job, job.recipe, ranks
         self.store = Store(job.store)
         self.data = RunData(job)
-        self.checkpoints = Checkpoints(job, ranks)
+        self.checkpoints = Checkpoints(job, ranks, device_name)
 
     def judged(self, loss: float, validation_tokens: int) -> Outcome:
         """The outcome of a run that has reached its last step."""
@@ -47,7 +49,6 @@ class SweepRun:
         self,
         outcome: Outcome,
         seconds: Seconds,
-        device_name: str,
         write_weights: Writer | None,
         write_history: Writer,
     ) -> None:
@@ -61,7 +62,8 @@ class SweepRun:
             with new_entry(weights) as folder:
                 write_weights(folder)
         result = {**outcome, **self.data.counts(self.checkpoints.start), **seconds}
-        with self.store.new_run(identity, self.recipe.plain(), result, device_name) as folder:
+        origins = self.checkpoints.device_name, self.checkpoints.earlier
+        with self.store.new_run(identity, self.recipe.plain(), result, *origins) as folder:
             write_history(folder)
         self.checkpoints.states.finish(self.job.keep.states, self.job.ends_chain)
 

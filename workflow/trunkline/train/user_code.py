@@ -18,6 +18,8 @@ from trunkline.store.entries import check_entry
 from trunkline.store.provenance import check_versions, versions
 from trunkline.train.loop import Batch, Trainer
 from trunkline.train.optimizers.adapter import TorchOptimizers
+from trunkline.watch.judge import Judge
+from trunkline.watch.missing import missing_module
 
 
 @contextmanager
@@ -29,7 +31,7 @@ def from_snapshot(job: PretrainJob) -> Iterator[None]:
     if not job.snapshot:
         yield
         return
-    root, path, loaded = job.snapshot.path, list(sys.path), set(sys.modules)
+    root, path = job.snapshot.path, list(sys.path)
     check_entry(root)
     check_versions(job.snapshot.libraries, versions(job.snapshot.libraries), job.place)
     sys.path[:] = [str(root), *(entry for entry in path if Path(entry).absolute() != Path.cwd())]
@@ -43,17 +45,12 @@ def from_snapshot(job: PretrainJob) -> Iterator[None]:
         if not theirs:
             raise
         place = f"{Path(theirs[-1].filename).relative_to(root)}: line {theirs[-1].lineno}"
-        message = f"{place}: {type(error).__name__}: {first_line(error)}."
-        if isinstance(error, ImportError):
-            message += ' If it is your own, list it under "sources".'
-        raise InputError(message) from None
+        left_out = missing_module(Judge(job.snapshot, []), str(error))
+        raise left_out or InputError(
+            f"{place}: {type(error).__name__}: {first_line(error)}."
+        ) from None
     finally:
         sys.path[:] = path
-        # The next run of this job may have another snapshot.
-        packages = {path.name.removesuffix(".py") for path in root.iterdir()} - loaded
-        for name in list(sys.modules):
-            if name.partition(".")[0] in packages:
-                del sys.modules[name]
 
 
 def function(job: PretrainJob, part: str) -> Callable[..., Any]:
@@ -81,7 +78,27 @@ def make_optimizer(job: PretrainJob, model: nn.Module) -> TorchOptimizers:
     if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
         name = job.recipe.functions["optimizer"].name
         raise InputError(f"{job.place}: {name} must return a torch optimizer, or a list of them")
+    _check_every_weight_is_trained(job, model, optimizers)
     return TorchOptimizers(optimizers, job.place)
+
+
+def _check_every_weight_is_trained(
+    job: PretrainJob, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]
+) -> None:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    given = {id(weight) for group in groups for weight in group["params"]}
+    left_out = [
+        name
+        for name, weight in model.named_parameters()
+        if weight.requires_grad and id(weight) not in given
+    ]
+    if left_out:
+        more = f" and {len(left_out) - 1} more" if len(left_out) > 1 else ""
+        raise InputError(
+            f"{job.place}: {job.recipe.functions['optimizer'].name} leaves out the weight "
+            f"{left_out[0]}{more}, which would never change. Give each to an optimizer, or "
+            "freeze it with requires_grad_(False)."
+        )
 
 
 def logits_of(job: PretrainJob, output: Any, batch: Batch) -> Tensor:

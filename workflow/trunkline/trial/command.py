@@ -18,18 +18,21 @@ import psutil
 
 from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.base.processes import child_process, end_with_parent, thread_limits
+from trunkline.base.steering import PINNED_ALLOCATOR
 from trunkline.data.documents import check_unchanged
+from trunkline.data.fetch import pinned_cache
 from trunkline.spec.jobs import PairJob
 from trunkline.spec.placeholders import fill, values_of
 from trunkline.spec.recipes import CommandRecipe
-from trunkline.store.entries import write_json
+from trunkline.store.entries import check_entry, write_json
 from trunkline.store.provenance import cpu_name
 from trunkline.trial.failures import Diagnosis, Ending, plain
 from trunkline.trial.folder import RESULT, read_trial
-from trunkline.trial.launcher import PINNED_ALLOCATOR
 from trunkline.trial.outside_memory import GpuMemory, TreeMemory
 from trunkline.trial.phases import Phases
 from trunkline.trial.tail import Tail
+from trunkline.watch.judge import Judge
+from trunkline.watch.watcher import Watcher
 
 PR_SET_CHILD_SUBREAPER = 36
 MARKER_VARIABLE, DECLARED_OOM = "TRUNKLINE_PHASES", "oom"
@@ -48,15 +51,16 @@ def end_descendants() -> None:
         psutil.wait_procs(found, timeout=1)
 
 
-class Watch:
+class CommandTrial:
     def __init__(self, job: PairJob, arm: str, recipe: CommandRecipe, folder: Path) -> None:
         self.job, self.arm, self.recipe, self.outside = job, arm, recipe, job.commands[arm]
         self.memory = (GpuMemory if recipe.device == "cuda" else TreeMemory)(recipe, job.place)
         self.output, self.markers = Tail(folder / "output.log"), Tail(folder / "phases.txt")
         self.patterns = {name: re.compile(text) for name, text in recipe.phases.items()}
         self.diagnosis, self.phases = Diagnosis(recipe.device), Phases(self.memory.take_peak)
+        self.folder, self.snapshot = folder, self.outside.snapshot
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self, watcher: Watcher) -> subprocess.Popen[bytes]:
         recipe, python = self.recipe, str(self.job.pythons.get(self.arm) or sys.executable)
         values = values_of(recipe, python)
         variables = thread_limits(self.job.threads) | {"PYTHONUNBUFFERED": "1"}
@@ -64,19 +68,21 @@ class Watch:
         # So that `python`, `torchrun` and `accelerate` are those whose versions were counted.
         variables["PATH"] = os.pathsep.join([str(Path(python).parent), os.getenv("PATH", "")])
         variables |= {k: fill(v, values) for k, v in recipe.environment.variables.items()}
+        variables |= pinned_cache(recipe.hub_models, self.folder / "hub")
         variables[MARKER_VARIABLE] = str(self.markers.path)
         words = [fill(word, values) for word in recipe.command]
 
         def prepare() -> None:
             end_with_parent()
+            watcher.enter_child()
             self.memory.limit()
 
         with self.output.path.open("ab") as log:
             try:
                 return subprocess.Popen(
                     words,
-                    cwd=self.outside.directory,
-                    env=os.environ | variables,
+                    cwd=self.snapshot.directory,
+                    env=os.environ | watcher.variables(variables),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -111,10 +117,11 @@ class Watch:
             self.diagnosis.read(text, self.phases.current)
         return bool(lines or markers)
 
-    def _follow(self, process: subprocess.Popen[bytes]) -> Ending:
+    def _follow(self, process: subprocess.Popen[bytes], watcher: Watcher) -> Ending:
         began = heard = listed = time.monotonic()
         pids, outside = [process.pid], self.outside
         while process.poll() is None:
+            watcher.check()
             now = time.monotonic()
             if now - listed > TREE_SECONDS:
                 listed, pids = now, [p.pid for p in psutil.Process().children(recursive=True)]
@@ -132,18 +139,22 @@ class Watch:
         return self.diagnosis.ending(process.returncode)
 
     def run(self) -> dict[str, object]:
-        check_unchanged(self.outside.sources)
-        try:
-            ending = self._follow(self._start())
-            self.phases.close()
-        finally:
-            end_descendants()
+        check_entry(self.snapshot.path)
+        check_unchanged(self.snapshot.in_place)
+        variables = self.recipe.environment.variables
+        judge = Judge(self.snapshot, [self.folder], variables, read_only=[self.job.store])
+        with Watcher(judge.answer) as watcher:
+            try:
+                ending = self._follow(self._start(watcher), watcher)
+                self.phases.close()
+            finally:
+                end_descendants()
         if not ending.status:
             raise InfrastructureError(
                 f"{self.job.place}: arm {self.arm}: {ending.evidence}. That is no result."
             )
         self.memory.check_alone()
-        check_unchanged(self.outside.sources)
+        check_unchanged(self.snapshot.in_place)
         result = self.phases.result(ending.status) | {"evidence": ending.evidence}
         return {"device_name": cpu_name()} | result | self.memory.facts()
 
@@ -160,7 +171,7 @@ def main(folder: Path) -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
         trial = read_trial(folder)
         assert isinstance(trial.job, PairJob) and isinstance(trial.recipe, CommandRecipe)
-        write_json(folder / RESULT, Watch(trial.job, trial.arm, trial.recipe, folder).run())
+        write_json(folder / RESULT, CommandTrial(trial.job, trial.arm, trial.recipe, folder).run())
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ PREFIXES = re.compile(
 )
 GPU_OOM = re.compile(
     r"(?:CUDA|HIP|XPU) out of memory|(?i:(?:CUDA|HIP) error: out of memory)"
+    r"|Triton Error \[(?:CUDA|HIP)\]:.*out of memory|CUDA driver error: out of memory"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|CUDNN_STATUS_(?:INTERNAL_ERROR_DEVICE_)?ALLOC(?:ATION)?_FAILED"
     r"|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure (?:2 )?'out of memory'"
 )
 CPU_OOM = re.compile(

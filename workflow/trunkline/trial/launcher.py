@@ -15,8 +15,9 @@ from trunkline.base import assets
 from trunkline.base.errors import InputError, RanOutError
 from trunkline.base.processes import PARENT_VARIABLE, failure, module_command
 from trunkline.base.spawn import Spawn
+from trunkline.base.steering import PINNED_ALLOCATOR
 from trunkline.data.fetch import fetch
-from trunkline.inputs.interpreters import versions_in
+from trunkline.inputs.interpreters import check_environment
 from trunkline.spec.jobs import ArmsJob, FetchJob, FinetuneJob, PairJob
 from trunkline.spec.recipes import ArmRecipe
 from trunkline.store import steplog
@@ -25,22 +26,19 @@ from trunkline.trial.folder import RESULT, Trial, write_trial
 from trunkline.trial.host import Host
 from trunkline.trial.live import following
 
-# Freed blocks go back to the system at once. Otherwise what malloc happens to keep decides the
-# peak, and one cap gives both outcomes.
-PINNED_ALLOCATOR = {
-    "MALLOC_MMAP_THRESHOLD_": "65536",
-    "MALLOC_ARENA_MAX": "1",
-    "MKL_DISABLE_FAST_MM": "1",
-}
-
 
 def check_libraries(job: ArmsJob, planned: dict[str, str]) -> None:
     check_versions(planned, versions(planned), job.place)
     for name, arm in job.arms.items():
         if arm.environment:
-            variables, libraries = arm.environment.variables, arm.environment.libraries
-            now = versions_in(job.pythons.get(name), variables, libraries, job.place)
-            check_versions(libraries, now, job.place)
+            check_environment(arm.environment, job.pythons.get(name), job.place)
+
+
+def check_editable(job: ArmsJob) -> None:
+    """Check the arms' libraries again at the end, if any could have been edited meanwhile."""
+    for name, arm in job.arms.items():
+        if arm.environment and arm.environment.can_be_edited:
+            check_environment(arm.environment, job.pythons.get(name), job.place)
 
 
 class Launcher:

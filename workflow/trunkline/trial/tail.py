@@ -9,9 +9,10 @@ LONGEST_LINE = 4096
 class Tail:
     """The new lines of a file that grows. A progress bar's carriage return ends one too."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, longest: int = LONGEST_LINE) -> None:
         path.touch()
         self.path, self.offset, self.rest = path, 0, b""
+        self.longest = longest
 
     def lines(self, last: bool = False) -> list[str]:
         with self.path.open("rb") as file:
@@ -21,5 +22,5 @@ class Tail:
         if last:
             new += b"\n"
         *lines, rest = re.split(rb"[\r\n]", self.rest + new)
-        self.rest = rest[:LONGEST_LINE]
-        return [line[:LONGEST_LINE].decode(errors="replace") for line in lines if line]
+        self.rest = rest[: self.longest]
+        return [line[: self.longest].decode(errors="replace") for line in lines if line]

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from trunkline.base.cards import VISIBLE, visible_cards
+from trunkline.base.locks import flock
 from trunkline.base.progress import say
 
 POLL_SECONDS = 0.2
@@ -18,11 +19,11 @@ def _take(count: int, total: int, folder: Path, held: ExitStack) -> list[int]:
     """Lock `count` of the `total` cards as they come free, and return their numbers."""
     taken: list[int] = []
     # One job gathers at a time, or two could each hold half of what they need for ever.
-    with FileLock(folder / "cards.lock"):
+    with flock(folder / "cards.lock"):
         while True:
             for number in sorted(set(range(total)) - set(taken)):
                 with suppress(Timeout):
-                    held.enter_context(FileLock(folder / f"card-{number}.lock", blocking=False))
+                    held.enter_context(flock(folder / f"card-{number}.lock", seconds=0))
                     taken.append(number)
                 if len(taken) == count:
                     return sorted(taken)

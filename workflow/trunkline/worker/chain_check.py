@@ -33,7 +33,12 @@ def _shortened(job: PretrainJob, steps: int, store: Path) -> PretrainJob:
         "schedule": SCHEDULE,
     }
     short["evaluation_tokens"] = EVALUATION_BATCHES * recipe.batch_tokens
-    changes = {"store": store, "keep": Keep(weights="none"), "label": f"{steps} steps"}
+    changes: dict[str, Any] = {
+        "store": store,
+        "keep": Keep(weights="none"),
+        "label": f"{steps} steps",
+    }
+    changes["shorter"] = None
     return job.model_copy(update=changes | {"recipe": recipe.model_copy(update=short)})
 
 
@@ -54,9 +59,10 @@ def _checks(job: PretrainJob, folder: Path) -> Iterator[Check]:
     fork = short.recipe.rates.fork
     saved = fork in [state.step for state in saved_states(Store(stores[0]), short.recipe.trunk)]
     yield Check("fork", saved, f"it saves {'a' if saved else 'no'} state at the fork, step {fork}")
-    chained, scratch, again = (
-        _run(_shortened(job, LONG, store), folder)["loss"] for store in stores
-    )
+    results = [_run(_shortened(job, LONG, store), folder) for store in stores]
+    chained, scratch, again = (result["loss"] for result in results)
+    if results[0].get("started_over"):
+        yield Check("runs", False, "it logged steps before the fork again. Does it resume?")
     if None in (chained, scratch, again):
         yield Check("chain", False, "a run diverged, so nothing can be compared. Lower the lr")
     elif saved:

@@ -16,6 +16,7 @@ from trunkline.store.entries import write_json
 from trunkline.store.ledger import entries, ledger_path
 from trunkline.store.states import RunStates
 from trunkline.store.store import Store
+from trunkline.worker.divergence import diverged_on_trunk
 
 
 class Charge:
@@ -25,7 +26,8 @@ class Charge:
         self.store, self.began = Store(job.store), time.monotonic()
         self.path = ledger_path(self.store, job.allowance.ledger) / f"{uuid.uuid4().hex}.json"
         self.start = self.reached = self._saved_step()
-        self.steps = self.start if job.pilot else job.recipe.rates.steps
+        trains = not (job.pilot or diverged_on_trunk(job))
+        self.steps = job.recipe.rates.steps if trains else self.start
 
     def _saved_step(self) -> int:
         return max(

@@ -6,6 +6,7 @@ import importlib
 from pathlib import Path
 from types import ModuleType
 
+from trunkline.base import steering
 from trunkline.base.processes import module_command
 from trunkline.base.progress import say
 from trunkline.base.spawn import Spawn
@@ -14,6 +15,7 @@ from trunkline.spec.jobs import DataJob, FetchJob, FinetuneJob, Job, PairJob, re
 from trunkline.store.attempts import Attempt, recording
 from trunkline.store.store import Store
 from trunkline.worker.charging import charging
+from trunkline.worker.divergence import diverged_on_trunk, inherit_divergence
 
 
 def run_job(job_file: Path, log: Path | None = None, nodes: int = 1) -> bool:
@@ -21,6 +23,7 @@ def run_job(job_file: Path, log: Path | None = None, nodes: int = 1) -> bool:
     job = read_job(job_file)
     store, identity = Store(job.store), job.identity
     store.create()
+    steering.apply(job.steering)
     say(f"{job.label} ({identity[:12]})")
     # Before the lock too: on NFS a retry can come for a job that did finish.
     if not store.has(identity):
@@ -53,13 +56,20 @@ def _carry_out(job: Job, job_file: Path, folder: Path, nodes: int) -> None:
         from trunkline.trial.jobs import run_finetune
 
         run_finetune(job, folder, nodes)
+    elif diverged_on_trunk(job):
+        inherit_divergence(job)
     elif job.recipe.trainer:
         from trunkline.worker.trainer_command import run_command
 
         run_command(job, folder)
     elif job.ranks > 1:
-        command = module_command("trunkline.worker.rank", job_file.absolute(), folder)
+        module = "trunkline.worker.watched_rank" if job.snapshot else "trunkline.worker.rank"
+        command = module_command(module, job_file.absolute(), folder)
         Spawn(command, job.ranks, job.threads, {}, job.place, nodes).run(folder)
+    elif job.snapshot:
+        from trunkline.worker.watched_rank import train_watched
+
+        train_watched(job, job_file, folder)
     else:
         rank = _rank_module()
         # The run before and its trainer hold each other, so only a collection frees their memory.

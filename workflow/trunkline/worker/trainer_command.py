@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,25 +26,32 @@ from trunkline.base.errors import (
     InputError,
     OutOfTimeError,
     StalledError,
+    TrunklineError,
     warn,
 )
 from trunkline.base.processes import POLL_SECONDS, end_with_parent, thread_limits
 from trunkline.base.progress import Progress, say
+from trunkline.data.fetch import fetch, pinned_cache
 from trunkline.data.stream import Stream
-from trunkline.inputs.interpreters import versions_in
-from trunkline.spec.jobs import PretrainJob
+from trunkline.inputs.interpreters import check_environment
+from trunkline.spec.jobs import FetchJob, PretrainJob
 from trunkline.spec.recipes import UserSizes
 from trunkline.store.entries import (
     DamagedEntryError,
     check_entry,
+    copy_out,
     write_json,
 )
-from trunkline.store.provenance import check_versions, cpu_name
+from trunkline.store.provenance import cpu_name
 from trunkline.store.store import HISTORY_FILE
 from trunkline.train.ranks import Ranks
 from trunkline.train.sweep_run import Outcome, Seconds, SweepRun
 from trunkline.trainer import VARIABLE
 from trunkline.trial.tail import Tail
+from trunkline.watch.judge import Judge
+from trunkline.watch.missing import missing_module
+from trunkline.watch.watcher import Watcher
+from trunkline.worker.trainer_log import TrainerLog
 
 # Inside a state's entry, beside our history.
 THEIRS = "trainer"
@@ -59,13 +67,16 @@ def _parts(stream: Stream) -> list[dict[str, Any]]:
 class CommandRun(SweepRun):
     def __init__(self, job: PretrainJob, folder: Path) -> None:
         assert job.recipe.trainer and job.snapshot
-        super().__init__(job, Ranks())
+        super().__init__(job, Ranks(), cpu_name() if job.device == "cpu" else job.hardware)
         self.trainer, self.snapshot = job.recipe.trainer, job.snapshot
         self.folder, self.place = folder, f"{job.place}.trainer"
-        self.losses = np.full(self.recipe.rates.steps, math.nan, np.float32)
-        self.logged = np.zeros(len(self.losses), bool)
-        self.log = Tail(folder / "log.jsonl")
+        self.steps = self.recipe.rates.steps
+        self.log = TrainerLog(folder / "log.jsonl", self.steps, self.place)
+        self.errors = Tail(folder / "stderr.txt")
+        self.last_errors: deque[str] = deque(maxlen=20)
         self.saved_steps: list[int] = []
+        variables = self.trainer.environment.variables
+        self.judge = Judge(self.snapshot, [folder], variables, folder / "code", job.stored_inputs)
 
     @property
     def start(self) -> int:
@@ -75,14 +86,19 @@ class CommandRun(SweepRun):
         """Copy the trainer's files, so that it cannot change the store's, and read the losses."""
         check_entry(state)
         try:
-            shutil.copytree(state / THEIRS, self.folder / "resume")
+            copy_out(state / THEIRS, self.folder / "resume")
             return load_file(state / HISTORY_FILE)["loss"]
         except OSError as error:
             shutil.rmtree(self.folder / "resume", ignore_errors=True)
             raise DamagedEntryError(str(error)) from None
 
+    def _check_editable(self) -> None:
+        if self.trainer.environment.can_be_edited:
+            check_environment(self.trainer.environment, self.snapshot.python, self.place)
+
     def _write_state(self, step: int, folder: Path) -> None:
         self.data.check_files()
+        self._check_editable()
         (self.folder / "states" / str(step)).rename(folder / THEIRS)
         self._write_history(step, folder)
 
@@ -91,8 +107,7 @@ class CommandRun(SweepRun):
         earlier = self.checkpoints.resume(self._read_state)
         if earlier is None:
             return None
-        self.losses[: len(earlier)] = earlier
-        self.logged[: len(earlier)] = True
+        self.log.continue_from(earlier, self.start)
         return str(self.folder / "resume")
 
     def _request(self) -> dict[str, Any]:
@@ -129,13 +144,26 @@ class CommandRun(SweepRun):
             "result": str(self.folder / "result.json"),
         }
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        """Start the trainer in a copy of the snapshot, where it finds no undeclared file."""
+    def _copy_code(self) -> Path:
+        """A copy of the snapshot, in which the trainer finds no file that was not planned."""
         check_entry(self.snapshot.path)
+        code = self.folder / "code"
+        copy_out(self.snapshot.path, code)
+        for file in self.snapshot.in_place:
+            (code / file.name).parent.mkdir(parents=True, exist_ok=True)
+            (code / file.name).symlink_to(file.path)
+        for file in self.snapshot.files:
+            # So that one script can start another.
+            if file.copied:
+                (code / file.name).chmod(0o755)
+        return code
+
+    def _start(self, watcher: Watcher) -> subprocess.Popen[bytes]:
         planned, python = self.trainer.environment, str(self.snapshot.python or sys.executable)
-        now = versions_in(self.snapshot.python, planned.variables, planned.libraries, self.place)
-        check_versions(planned.libraries, now, self.place)
-        code = shutil.copytree(self.snapshot.path, self.folder / "code")
+        check_environment(planned, self.snapshot.python, self.place)
+        for model in self.job.hub_models:
+            fetch(FetchJob.of(self.job, model, weights=True))
+        code = self._copy_code()
         for name in ("states", "weights", "lent"):
             (self.folder / name).mkdir()
         (self.folder / "lent" / "trunkline").symlink_to(assets.PACKAGE)
@@ -146,67 +174,56 @@ class CommandRun(SweepRun):
         variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
         variables["PATH"] = os.pathsep.join([str(Path(python).parent), os.getenv("PATH", "")])
         words = [word.replace("{python}", python) for word in self.trainer.command]
-        script = code / words[0]
-        if script.is_file() and script.is_relative_to(code):
-            script.chmod(0o755)
-        try:
-            return subprocess.Popen(
-                words,
-                cwd=code,
-                env=os.environ | variables,
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-                preexec_fn=end_with_parent,
-            )
-        except OSError as error:
-            raise InputError(f'{self.place}: cannot run "{words[0]}": {error.strerror}') from None
+        variables |= pinned_cache(self.job.hub_models, self.folder / "hub")
 
-    def _read_log(self) -> int:
-        """Take in the log's new lines, and return the step of the last, or 0."""
-        step = 0
-        for line in self.log.lines():
+        def prepare() -> None:
+            end_with_parent()
+            watcher.enter_child()
+
+        with self.errors.path.open("ab") as errors:
             try:
-                entry = json.loads(line)
-                step, loss = entry["step"], entry["loss"]
-                if not self.start < step <= len(self.losses):
-                    raise InputError(
-                        f"{self.place}: it logged step {step}, and was asked for steps "
-                        f"{self.start + 1} to {len(self.losses)}. Does it resume?"
-                    )
-                self.losses[step - 1] = math.nan if loss is None else loss
-                self.logged[step - 1] = True
-            except (ValueError, LookupError, TypeError):
-                raise InputError(
-                    f'{self.place}: a line of its log needs "step" and "loss"'
-                ) from None
-        return step
+                return subprocess.Popen(
+                    words,
+                    cwd=code,
+                    env=os.environ | watcher.variables(variables) | {"PWD": str(code)},
+                    stdin=subprocess.DEVNULL,
+                    stderr=errors,
+                    start_new_session=True,
+                    preexec_fn=prepare,
+                )
+            except OSError as error:
+                cause = f'cannot run "{words[0]}": {error.strerror}'
+                raise InputError(f"{self.place}: {cause}") from None
+
+    def _pass_on_errors(self, last: bool = False) -> None:
+        for line in self.errors.lines(last):
+            print(line, file=sys.stderr, flush=True)
+            self.last_errors.append(line)
 
     def _write_history(self, steps: int, folder: Path) -> None:
-        """Write the losses up to a step. One that was not logged has that of the next that was."""
-        logged = np.flatnonzero(self.logged[:steps])
-        losses = self.losses[:0]
-        if len(logged):
-            following = np.searchsorted(logged, np.arange(steps)).clip(max=len(logged) - 1)
-            losses = self.losses[logged[following]]
-        (folder / HISTORY_FILE).write_bytes(save({"loss": losses}))
+        (folder / HISTORY_FILE).write_bytes(save({"loss": self.log.history(steps)}))
 
-    def _adopt_states(self) -> None:
+    def _adopt_states(self, watcher: Watcher) -> None:
         """Move the states that the trainer has finished into the store."""
         names = (path.name for path in (self.folder / "states").iterdir())
-        for step in sorted(int(name) for name in names if name.isdecimal()):
-            self._read_log()
-            if not self.start < step <= len(self.losses):
+        finished = sorted(int(name) for name in names if name.isdecimal())
+        # After the listing, so that no state is taken that was saved after a refusal.
+        watcher.check()
+        for step in finished:
+            self.log.read()
+            if not self.start < step <= self.steps:
                 raise InputError(f"{self.place}: it saved step {step}, which it was not to train")
             self.checkpoints.save(step, functools.partial(self._write_state, step))
             self.saved_steps.append(step)
 
-    def _follow(self, process: subprocess.Popen[bytes]) -> None:
-        progress = Progress("step", len(self.losses), self.start)
+    def _follow(self, process: subprocess.Popen[bytes], watcher: Watcher) -> None:
+        progress = Progress("step", self.steps, self.start)
         while process.poll() is None:
-            step = self._read_log()
+            self._pass_on_errors()
+            step = self.log.read()
             if step:
-                progress.report(step, f"loss {self.losses[step - 1]:.4f}")
-            self._adopt_states()
+                progress.report(step, f"loss {self.log.losses[step - 1]:.4f}")
+            self._adopt_states(watcher)
             if time_is_up() and not self.saved_steps:
                 raise StalledError(f"{self.place}: the job's time ended before it saved a state")
             if time_is_up():
@@ -214,12 +231,21 @@ class CommandRun(SweepRun):
                     f"the job's time is nearly up: saved at step {self.saved_steps[-1]:,}"
                 )
             time.sleep(POLL_SECONDS)
-        self._read_log()
-        self._adopt_states()
-        code = process.returncode
-        if code:
-            how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
-            raise InfrastructureError(f"{self.place}: it {how}. That is no result.")
+        self._pass_on_errors(last=True)
+        self.log.read(last=True)
+        self._adopt_states(watcher)
+        if process.returncode:
+            raise self._failure(process.returncode)
+
+    def _failure(self, code: int) -> TrunklineError:
+        how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
+        if self.judge.denied and code > 0:
+            return InputError(
+                f"{self.place}: it {how}, after it tried to write to {self.judge.denied}. "
+                'Tokens are read-only: give np.memmap mode="r", and copy a batch to change it.'
+            )
+        left_out = missing_module(self.judge, "\n".join(self.last_errors))
+        return left_out or InfrastructureError(f"{self.place}: it {how}. That is no result.")
 
     def _outcome(self) -> Outcome:
         try:
@@ -232,6 +258,10 @@ class CommandRun(SweepRun):
         if loss < 0:
             raise InputError(f"{self.place}: its result, {loss:g}, is no cross-entropy")
         outcome = self.judged(loss, self.data.validation_targets)
+        if outcome["status"] == "diverged":
+            outcome["diverged_at"] = self.log.diverged_at() or self.steps
+        if self.log.started_over:
+            outcome["started_over"] = True
         fork = self.recipe.rates.fork
         if outcome["status"] == "completed" and self.start < fork and fork not in self.saved_steps:
             warn(f"{self.place}: it saved no state at the fork, so longer horizons cannot continue")
@@ -239,22 +269,22 @@ class CommandRun(SweepRun):
 
     def run(self) -> None:
         began = time.monotonic()
-        with self._start() as process:
+        with Watcher(self.judge.answer) as watcher, self._start(watcher) as process:
             try:
-                self._follow(process)
+                self._follow(process, watcher)
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         seconds = Seconds(train_seconds=time.monotonic() - began, evaluation_seconds=0.0)
         outcome = self._outcome()
+        self._check_editable()
         weights = self.folder / "weights"
         copy_weights = functools.partial(shutil.copytree, weights, dirs_exist_ok=True)
         self.keep(
             outcome,
             seconds,
-            device_name=cpu_name() if self.recipe.device == "cpu" else self.job.hardware,
             write_weights=copy_weights if any(weights.iterdir()) else None,
-            write_history=functools.partial(self._write_history, len(self.losses)),
+            write_history=functools.partial(self._write_history, self.steps),
         )
         speed = self.steps_per_second(seconds)
         if speed:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trunkline.base import steering
 from trunkline.inputs.interpreters import arm_environment
 from trunkline.plan.arms import PlannedArm, job_fields, last_to_set, most_tokens, refuse_first
 from trunkline.plan.context import Context
@@ -36,7 +37,7 @@ def plan_arm(
     # A CPU is deterministic anyway, so there the switch must not split the cache.
     fields |= {"data": data.recipe, "deterministic": setup.deterministic and device == "cuda"}
     fields |= {"seed": 0, "device": device, "world_size": setup.ranks, "environment": environment}
-    recipe = FinetuneRecipe(**fields)
+    recipe = FinetuneRecipe(**fields, variables=steering.inherited(steering.for_a_loss(device)))
     refuse_first(conflicts(recipe, context.models.config(recipe.model)), context.place(keys))
     return PlannedArm(recipe, data, python, [] if environment else libraries)
 

@@ -21,7 +21,14 @@ from trunkline.studies.horizon.columns import (
 from trunkline.tables.logs.runs import LoggedRun, Points, assemble, counted
 
 # A sweep tries bad settings on purpose, so in a run that lost, these are only noted.
-OF_BAD_SETTINGS = ("non_finite", "absurd_loss", "divergence", "spike", "no_learning")
+OF_BAD_SETTINGS = (
+    "non_finite",
+    "absurd_loss",
+    "divergence",
+    "spike",
+    "no_learning",
+    "zero_gradient",
+)
 
 
 def _horizons(values: list[float]) -> str:

@@ -49,8 +49,9 @@ def by_line(table: pd.DataFrame) -> Iterator[tuple[Names, pd.DataFrame]]:
 
 
 def matching(table: pd.DataFrame, values: dict[str, Any]) -> pd.DataFrame:
-    """The rows that have all of these values."""
-    return table[(table[list(values)] == pd.Series(values, dtype=object)).all(axis=1)]
+    """The rows that have all of these values. An empty cell equals an empty value."""
+    cells, wanted = table[list(values)], pd.Series(values, dtype=object)
+    return table[((cells == wanted) | (cells.isna() & wanted.isna())).all(axis=1)]
 
 
 def line_label(names: Names) -> str:

@@ -1,5 +1,6 @@
 """A horizon sweep's runs: those that its searches ask for so far, chained trunk by trunk."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from trunkline.plan.data import stream_job
 from trunkline.plan.section import Run, Section, Unpaid
 from trunkline.spec.functions import OPTION
 from trunkline.spec.jobs import Demand, PretrainJob, samples_to_prepare
+from trunkline.store.query import trunk_divergence
 from trunkline.store.states import saved_states
 from trunkline.studies.horizon.budget.budgeting import Budgeting
 from trunkline.studies.horizon.budget.pricing import question_of
@@ -151,15 +153,22 @@ def _chain(sweep: Sweep, trunk: str, jobs: dict[str, PretrainJob], decided: bool
     trunk_steps = [state.step for state in saved_states(store, trunk)]
     ordered = sorted(jobs, key=lambda identity: jobs[identity].recipe.horizon)
     missing = [identity for identity in ordered if not store.has(identity)]
-    for identity in ordered:
+    has_diverged = False
+    for shorter, identity in itertools.pairwise([None, *ordered]):
+        assert identity
         job, cached = jobs[identity], identity not in missing
-        if decided and not cached and identity == missing[-1]:
-            job = job.model_copy(update={"ends_chain": True})
+        if not cached:
+            ends_chain = decided and identity == missing[-1]
+            job = job.model_copy(update={"ends_chain": ends_chain, "shorter": shorter})
+            if shorter not in missing:
+                has_diverged = trunk_divergence(store, shorter) is not None
         recipe, rates = job.recipe, job.recipe.rates
         usable = [step for step in trunk_steps if step <= rates.fork]
         if not cached:
             usable += [state.step for state in saved_states(store, identity)]
         to_train = (rates.steps - max(usable, default=0)) * recipe.batch_tokens
+        if has_diverged and not cached:
+            to_train = 0
         yield Run(identity, job, cached, data, parent, recipe.tokens, to_train)
         if not cached and rates.fork:
             parent = identity

@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+from trunkline.base import steering
 from trunkline.base.errors import InputError
 from trunkline.spec.base import Device, Spec
 from trunkline.spec.load import validate
@@ -171,5 +172,6 @@ def trunk_recipe(
         evaluation_tokens=study.evaluation_tokens,
         functions=functions,
         trainer=trainer,
+        variables=steering.inherited(steering.for_a_loss(device)),
         **fields,
     )

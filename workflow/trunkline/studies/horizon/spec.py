@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
-from trunkline.spec.arms import Interpreter, Words
+from trunkline.spec.arms import Interpreter, Program, Words
 from trunkline.spec.base import (
     DISTINCT,
     LISTED,
@@ -226,7 +226,7 @@ NOT_EMPTY = Field(min_length=1)
 NAMES_ALONE = BeforeValidator(_names_alone)
 
 
-class TrainerSetup(Interpreter):
+class TrainerSetup(Program, Interpreter):
     command: Words
     """The command, as a list of words or as one line. `{python}` stands for the interpreter."""
 
@@ -282,6 +282,8 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     """Values for your own functions or trainer, by name."""
     sources: Names | None = None
     """More files that your own code reads, or imports in ways that cannot be seen."""
+    ignored: Names | None = None
+    """• Files and folders that your own code reads and that decide no result, such as its logs."""
     trainer: TrainerSetup | None = None
     """A program of your own that trains each run."""
     budget: Budget | None = None

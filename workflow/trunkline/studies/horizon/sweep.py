@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable, Sequence
 
-from trunkline.base.folders import WORK
 from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Unpaid
 from trunkline.spec.functions import OPTION
@@ -52,9 +51,7 @@ class Sweep:
         self, context: Context, study: HorizonStudy, lines: list[Line], data: DataJob
     ) -> None:
         self.context, self.study, self.lines, self.data = context, study, lines, data
-        self.code = context.once(
-            "horizon.code", lambda: UserCode(study, context.place("horizon"), WORK / "code")
-        )
+        self.code = context.once("horizon.code", lambda: UserCode(context, study))
         self.columns = _columns(lines)
         self._trunks: dict[Hashable, PretrainRecipe] = {}
         self._losses: dict[Hashable, float | None] = {}

@@ -3,25 +3,28 @@
 import ast
 import copy
 import functools
-import itertools
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.code import Code, CodeFile
+from trunkline.inputs.code import Code, CodeFile, CodeFiles
+from trunkline.inputs.command_files import add_named_files
 from trunkline.inputs.files import expand
-from trunkline.inputs.interpreters import command_environment
-from trunkline.spec.base import digest, unknown_key
+from trunkline.inputs.interpreters import CommandEnvironment, command_environment
+from trunkline.inputs.snapshots import planned_files, write_snapshot
+from trunkline.plan.context import Context
+from trunkline.spec.base import unknown_key
 from trunkline.spec.functions import BUILT_IN, OPTION
 from trunkline.spec.jobs import Snapshot
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import Function, TrainerCommand
 from trunkline.spec.settings import MODEL_OPTIONS, MODEL_SIZES
-from trunkline.store.entries import DamagedEntryError, check_entry, new_entry, remove_entry
 from trunkline.studies.horizon.lines import Values
 from trunkline.studies.horizon.spec import HorizonStudy
+from trunkline.watch.places import Places
 
 # How many arguments each kind of function gets by position.
 POSITIONAL = {"model": 0, "optimizer": 1, "loss": 2}
@@ -47,7 +50,7 @@ class UserTrainer:
     code: Code
     # With its options yet to be put in.
     command: TrainerCommand
-    python: Path | None
+    runs_on: CommandEnvironment
 
 
 def options_of(settings: Values) -> dict[str, Any]:
@@ -110,35 +113,34 @@ def _module_name(source: CodeFile) -> str:
     return source.path.parent.stem if is_package else source.path.stem
 
 
-def _add_command_files(code: Code, command: list[str], place: str) -> None:
-    """Add the scripts and modules that a command names to its code."""
-    for before, word in itertools.pairwise(["", *command]):
+def _add_command_files(code: Code, command: list[str], places: Places, place: str) -> None:
+    """Add the files that a trainer's command names. It starts in a copy of just those."""
+    for number, word in enumerate(command):
+        path = Path(word)
         # The first word is a file here only if it is written as a path.
-        names_a_file = os.path.isfile(word) and (before or "/" in word)  # noqa: PTH113
-        if before == "-m":
-            code.add_module([*word.split("."), "__main__"])
-        elif names_a_file and not _is_program(word):
-            path = Path(word)
-            if path.is_absolute():
-                raise InputError(f'{place}: name "{word}" from the working directory')
+        names_a_file = os.path.isfile(word) and (number or "/" in word)  # noqa: PTH113
+        if names_a_file and ".." in path.parts and not path.is_absolute():
+            raise InputError(
+                f'{place}: "{word}" lies outside the working directory. Give its whole path.'
+            )
+        if names_a_file and not path.is_absolute() and not places.is_ignored(path.resolve()):
             code.add_file(path.absolute(), Path.cwd(), path.absolute().parent)
-        elif word.endswith(".py"):
+        elif not names_a_file and re.fullmatch(r"[^\s=]+\.py", word):
             raise InputError(f'{place}: "{word}" does not exist (looked from {Path.cwd()})')
+    add_named_files(code, command, places)
 
 
 class UserCode:
     """A sweep's functions and trainer. Each file is read once, however many stages there are."""
 
-    def __init__(self, study: HorizonStudy, place: str, folder: Path) -> None:
-        self.study, self.place, self.folder = study, place, folder.absolute()
-        self._read: dict[Path, CodeFile] = {}
-        self._sources = expand(study.sources or [], f"{place}.sources", empty=True)
+    def __init__(self, context: Context, study: HorizonStudy) -> None:
+        self.context, self.study, self.place = context, study, context.place("horizon")
+        self._reader = CodeFiles(context.digests)
+        self._sources = expand(study.sources or [], f"{self.place}.sources", empty=True)
         self._functions: dict[str, UserFunction] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
 
-    def _declared_code(self, place: str) -> Code:
-        """New code that starts with the files under `sources`."""
-        code = Code(self._read, place)
+    def _with_sources(self, code: Code) -> Code:
         for path in self._sources:
             code.add_file(path, Path.cwd())
         return code
@@ -146,7 +148,7 @@ class UserCode:
     def _read_function(self, name: str, place: str) -> UserFunction:
         module, _, function = name.partition(":")
         parts = module.split(".")
-        code = self._declared_code(place)
+        code = self._with_sources(Code(self._reader))
         source = code.add_module(parts)
         if source is None or _module_name(source) != parts[-1]:
             raise InputError(
@@ -187,13 +189,18 @@ class UserCode:
         setup, place = self.study.trainer, f"{self.place}.trainer"
         if setup is None:
             return None
-        code = self._declared_code(place)
-        _add_command_files(code, setup.command, place)
-        environment, python = command_environment(setup, place)
+        runs_on = command_environment(setup, place)
+        code = self._with_sources(Code(self._reader, runs_on.path, runs_on.editable))
+        places = Places(Path.cwd(), self.study.ignored or (), runs_on.editable, setup.variables)
+        _add_command_files(code, setup.command, places, place)
         command = TrainerCommand(
-            command=setup.command, sha256=code.identity(), options={}, environment=environment
+            command=setup.command,
+            sha256=code.identity(),
+            options={},
+            environment=runs_on.environment,
+            hub_models=self.context.pins.pin_models(setup.hub_models or (), f"{place}.hub_models"),
         )
-        return UserTrainer(code, command, python)
+        return UserTrainer(code, command, runs_on)
 
     def trainer(self, settings: Values) -> TrainerCommand | None:
         """The user's trainer with the options of these settings, if the study has one."""
@@ -210,33 +217,21 @@ class UserCode:
         return self._snapshots[names]
 
     def _take_snapshot(self, names: tuple[str, ...]) -> Snapshot:
-        if self._trainer:
-            path = _write(self.folder, self._trainer.code.files)
-            return Snapshot(path=path, libraries={}, python=self._trainer.python)
-        files: dict[str, CodeFile] = {}
-        libraries: dict[str, str] = {}
-        for name in names:
-            files |= self._functions[name].code.files
-            libraries |= self._functions[name].code.libraries
-        return Snapshot(path=_write(self.folder, files), libraries=libraries, python=None)
-
-
-def _is_program(word: str) -> bool:
-    """Whether a word is an interpreter or a compiled tool, named by its whole path."""
-    return (
-        Path(word).is_absolute() and os.access(word, os.X_OK) and not word.endswith((".py", ".sh"))
-    )
-
-
-def _write(snapshots: Path, files: dict[str, CodeFile]) -> Path:
-    """Keep these files in a folder that is named for their content, and return it."""
-    path = snapshots / digest({name: source.content.hex() for name, source in files.items()})
-    try:
-        check_entry(path)
-    except DamagedEntryError:
-        remove_entry(path)
-        with new_entry(path) as folder:
-            for name, source in files.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(source.content)
-    return path
+        trainer = self._trainer
+        codes = [trainer.code] if trainer else [self._functions[name].code for name in names]
+        files = {name: file for code in codes for name, file in code.files.items()}
+        if trainer:
+            libraries = trainer.runs_on.environment.libraries
+        else:
+            libraries = {name: v for code in codes for name, v in code.libraries.items()}
+        return Snapshot(
+            path=write_snapshot(files),
+            files=planned_files(files),
+            roots=list(dict.fromkeys(root for code in codes for root in code.roots)),
+            place=self.place,
+            sources=self.study.sources or [],
+            ignored=self.study.ignored or [],
+            libraries=libraries,
+            editable=trainer.runs_on.editable if trainer else [],
+            python=trainer.runs_on.python if trainer else None,
+        )

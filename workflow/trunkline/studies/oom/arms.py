@@ -1,29 +1,33 @@
 """From a configuration of the oom section to the recipes of its two arms."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.files import described, expand
-from trunkline.inputs.interpreters import arm_environment, command_environment
+from trunkline.inputs.code import Code, CodeFiles
+from trunkline.inputs.command_files import add_named_files
+from trunkline.inputs.files import expand
+from trunkline.inputs.interpreters import CommandEnvironment, arm_environment, command_environment
+from trunkline.inputs.snapshots import planned_files, write_snapshot
 from trunkline.plan.arms import PlannedArm, last_to_set, refuse_first
 from trunkline.plan.context import Context
 from trunkline.plan.data import rows_job
 from trunkline.plan.pairs import Arms, layered
 from trunkline.spec.base import unknown_key
 from trunkline.spec.combinations import grpo_conflicts
-from trunkline.spec.jobs import Outside, SourceFile
+from trunkline.spec.jobs import Outside, Snapshot
 from trunkline.spec.load import overlay, short_path
 from trunkline.spec.parts import BYTE_VOCABULARY, Arithmetic, FreshModel, Shape
 from trunkline.spec.placeholders import BUILT_IN, fill, named_in
 from trunkline.spec.recipes import CommandRecipe, GrpoRecipe, Pretrained
 from trunkline.spec.sources import HubName, Tokenizer
 from trunkline.studies.oom.spec import CommandSetup, GrpoSetup, OomStudy, TrialSetup
+from trunkline.watch.places import Places
 
 ARMS = {"a": "release", "b": "resident"}
-SCRIPTS = (".py", ".sh")
+# A command runs in the working directory, so its data need not be copied.
+MOST_COPIED_BYTES = 2**20
 
 
 def _grpo_arm(
@@ -40,6 +44,8 @@ def _grpo_arm(
     else:
         data = rows_job(context, last_to_set(layers, "task"), setup.task, tokenizer, "problems")
         fields["task"] = data.recipe
+        if not setup.full_length:
+            fields["stop_tokens"] = context.models.stop_tokens(fields["model"])
     libraries = ["torch"]
     # Sizes alone are our own Llama.
     if type(setup.model) is not Shape:
@@ -53,13 +59,36 @@ def _grpo_arm(
     return PlannedArm(recipe, data, python, [] if environment else libraries)
 
 
-def _sources(context: Context, setup: CommandSetup, place: str) -> dict[str, SourceFile]:
-    """A command's files: those under `sources`, and any script among its words."""
-    words = (fill(word, setup.settings) for word in setup.command or ())
-    names = [fill(name, setup.settings) for name in setup.sources or ()]
-    paths = expand(names, f"{place}.sources", empty=True)
-    paths += [Path(w).absolute() for w in words if w.endswith(SCRIPTS) and os.path.isfile(w)]  # noqa: PTH113
-    return {short_path(path): described(path, "text", context.digests) for path in sorted(paths)}
+def _code(context: Context, setup: CommandSetup, runs_on: CommandEnvironment, place: str) -> Code:
+    """A command's files: those under `sources`, those that its words name, and their imports."""
+    reader = context.once("oom.code", lambda: CodeFiles(context.digests, MOST_COPIED_BYTES))
+    code = Code(reader, runs_on.path, runs_on.editable)
+    for path in expand(_filled(setup, setup.sources), f"{place}.sources", empty=True):
+        code.add_file(path, Path.cwd())
+    places = Places(Path.cwd(), _filled(setup, setup.ignored), runs_on.editable, setup.variables)
+    add_named_files(code, _filled(setup, setup.command), places)
+    return code
+
+
+def _filled(setup: CommandSetup, texts: list[str] | None) -> list[str]:
+    return [fill(text, setup.settings) for text in texts or ()]
+
+
+def _outside(setup: CommandSetup, code: Code, runs_on: CommandEnvironment, place: str) -> Outside:
+    snapshot = Snapshot(
+        path=write_snapshot(code.files),
+        files=planned_files(code.files),
+        roots=code.roots,
+        place=place,
+        sources=_filled(setup, setup.sources),
+        ignored=_filled(setup, setup.ignored),
+        libraries=runs_on.environment.libraries,
+        editable=runs_on.editable,
+        python=runs_on.python,
+    )
+    return Outside(
+        snapshot=snapshot, timeout_seconds=setup.timeout_seconds, hang_seconds=setup.hang_seconds
+    )
 
 
 def _command_arm(context: Context, setup: CommandSetup, keys: str, release: bool) -> PlannedArm:
@@ -78,20 +107,17 @@ def _command_arm(context: Context, setup: CommandSetup, keys: str, release: bool
         raise InputError(f'{place}.command: {cause} Add it to "settings", or double its braces.')
     if "cap_mib" in used and not setup.cap_mib:
         raise InputError(f'{place}.command: it has {{cap_mib}}, so give "cap_mib"')
-    environment, python = command_environment(setup, place)
-    sources = _sources(context, setup, place)
+    runs_on = command_environment(setup, place)
+    code = _code(context, setup, runs_on, place)
+    hub_models = context.pins.pin_models(_filled(setup, setup.hub_models), f"{place}.hub_models")
     fields: dict[str, Any] = setup.values(CommandRecipe) | {
         "settings": {name: value for name, value in setup.settings.items() if name in used},
-        "sources": {name: file.sha256 for name, file in sources.items()},
+        "sources": {short_path(file.path): file.sha256 for file in code.files.values()},
+        "hub_models": hub_models,
+        "environment": runs_on.environment,
     }
-    fields |= {"seed": 0, "device": device, "world_size": setup.ranks, "environment": environment}
-    outside = Outside(
-        directory=Path.cwd(),
-        sources=list(sources.values()),
-        timeout_seconds=setup.timeout_seconds,
-        hang_seconds=setup.hang_seconds,
-    )
-    return PlannedArm(CommandRecipe(**fields, release=release), None, python, [], outside)
+    recipe = CommandRecipe(**fields, seed=0, device=device, world_size=setup.ranks, release=release)
+    return PlannedArm(recipe, None, runs_on.python, [], _outside(setup, code, runs_on, place))
 
 
 def _labels(setup: TrialSetup) -> dict[str, str]:

@@ -14,6 +14,7 @@ from trunkline.plan.pairs import (
     NamedRun,
     arm_tokens,
     arms_run,
+    check_size,
     chosen,
     conditions_of,
     section_of,
@@ -38,6 +39,7 @@ STEPS_IN_A_CAP = 100
 
 
 def plan_oom(context: Context, study: OomStudy) -> Section:
+    check_size(context, "oom", len(study.configurations), len(study.seeds))
     runs: list[NamedRun] = []
     planned = {name: configuration_arms(context, study, name) for name in study.configurations}
     if study.pairs:
@@ -65,7 +67,13 @@ def _worst_case(study: OomStudy, search: OomSearch, arms: Arms) -> dict[str, Any
     found = {}
     for name, arm in arms.items():
         can_end = not isinstance(getattr(arm.recipe, "task", None), Arithmetic)
-        trial = {"seed": min(study.seeds), "steps": search.steps, "full_length": can_end}
+        trial: dict[str, Any] = {
+            "seed": min(study.seeds),
+            "steps": search.steps,
+            "full_length": can_end,
+        }
+        if isinstance(arm.recipe, GrpoRecipe):
+            trial["stop_tokens"] = []
         found[name] = arm.recipe.model_copy(update=trial)
     return found
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from trunkline.spec.arms import Change, Process, Typed, Words, model_by_source
+from trunkline.spec.arms import Change, Process, Program, Typed, Words, model_by_source
 from trunkline.spec.base import (
     DISTINCT,
     LISTED,
@@ -85,13 +85,15 @@ def _pattern(text: str) -> str:
     return text
 
 
-class CommandSetup(TrialSetup):
+class CommandSetup(Program, TrialSetup):
     command: Words | None = None
     """The command, as a list of words or as one line, with `{placeholders}`."""
     settings: dict[Annotated[str, Field(pattern=r"^[a-z_][a-z0-9_]*$")], Typed] = {}
     """Values for placeholders of your own."""
     sources: Names | None = None
-    """Files that go into the identity, beside any `.py` or `.sh` among the words."""
+    """More files that it reads, beside those that its words name and its scripts import."""
+    ignored: Names | None = None
+    """• Files and folders that it reads and that decide no result, such as its logs."""
     phases: dict[Text, Annotated[Text, AfterValidator(_pattern)]] = {}
     """Phases, each with a regular expression for the line of the log that opens it."""
     cap_mib: Count | None = None

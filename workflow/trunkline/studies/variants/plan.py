@@ -10,6 +10,7 @@ from trunkline.plan.pairs import (
     Arms,
     NamedRun,
     arms_run,
+    check_size,
     chosen,
     conditions_of,
     layered,
@@ -29,6 +30,7 @@ STEPS_TO_FIT = 2
 
 
 def plan_variants(context: Context, study: VariantsStudy) -> Section:
+    check_size(context, "variants", len(study.changes), len(study.seeds))
     runs: list[NamedRun] = []
     changes = {name: _variant_arms(context, study, name) for name in study.changes}
     described = {arm: _describe(difference) for arm, difference in study.arms}

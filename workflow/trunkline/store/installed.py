@@ -1,0 +1,81 @@
+"""What is installed in an interpreter, found without importing any of it.
+
+This file also runs alone, in users' interpreters: its arguments name libraries, and it prints JSON.
+So it imports only the standard library, and suits Python 3.8.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import platform
+import sys
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+NOT_INSTALLED = "not installed"
+# Its own commit is in each record, and its numerics have versions of their own.
+OURS = "trunkline"
+
+
+def _origin(library: metadata.Distribution) -> dict[str, Any]:
+    """Where pip took a library from, unless that was an index. Conda's name their build folder."""
+    if (library.read_text("INSTALLER") or "").strip() == "conda":
+        return {}
+    return dict(json.loads(library.read_text("direct_url.json") or "{}"))
+
+
+def is_from_source(library: metadata.Distribution) -> bool:
+    """Whether it came from git or a folder, so that its version does not tell its code."""
+    return bool({"vcs_info", "dir_info"} & set(_origin(library)))
+
+
+def editable_folders(library: metadata.Distribution) -> list[Path]:
+    """The packages of a library that is installed as editable."""
+    if not _origin(library).get("dir_info", {}).get("editable"):
+        return []
+    names = library.read_text("top_level.txt") or library.metadata["Name"].replace("-", "_")
+    specs = filter(None, map(util.find_spec, names.split()))
+    return [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
+
+
+def _source_digest(library: metadata.Distribution) -> str:
+    """The digest of a library that came from a folder: of its files, or of pip's list of them."""
+    digest = hashlib.sha256()
+    for folder in editable_folders(library):
+        for path in sorted(folder.rglob("*.py")):
+            digest.update(path.relative_to(folder).as_posix().encode() + path.read_bytes())
+    for line in sorted((library.read_text("RECORD") or "").splitlines()):
+        # The others hold this machine's paths.
+        if not (line.startswith("..") or ".dist-info/" in line or ".pyc," in line):
+            digest.update(line.encode())
+    return digest.hexdigest()
+
+
+def version_of(name: str) -> str:
+    """A library's version. One from git or a folder also has its commit or its digest."""
+    try:
+        library = metadata.distribution(name)
+    except metadata.PackageNotFoundError:
+        return NOT_INSTALLED
+    if name == OURS or not is_from_source(library):
+        return library.version
+    commit = _origin(library).get("vcs_info", {}).get("commit_id")
+    source = f"git.{commit[:12]}" if commit else f"source.{_source_digest(library)[:12]}"
+    return f"{library.version}+{source}"
+
+
+def describe(names: list[str]) -> dict[str, Any]:
+    """The versions of Python and these libraries, the editable ones' folders, and Python's path."""
+    versions = {name: version_of(name) for name in names}
+    present = [metadata.distribution(name) for name in names if versions[name] != NOT_INSTALLED]
+    return {
+        "versions": {"python": platform.python_version(), **versions},
+        "editable": [str(folder) for library in present for folder in editable_folders(library)],
+        "path": [str(Path(entry).absolute()) for entry in sys.path],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(describe(sys.argv[1:])))

@@ -1,0 +1,45 @@
+"""Why a job has not started: what Slurm last did with it, as the head process has seen."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from trunkline.store.entries import write_json
+from trunkline.store.store import Store
+
+# A job that is "rejected" is not submitted again.
+Reason = Literal["refused", "rejected", "preempted"]
+
+
+class Wait(NamedTuple):
+    reason: Reason
+    cause: str
+    # The job's attempts until then. The next one ends the wait.
+    attempts: int
+
+
+def _path(store: Store, identity: str) -> Path:
+    return store.root / "attempts" / identity / "wait.json"
+
+
+def _attempts(store: Store, identity: str) -> int:
+    return len(list(_path(store, identity).parent.glob("*/attempt.json")))
+
+
+def note_wait(store: Store, identity: str, reason: Reason, cause: str) -> None:
+    write_json(_path(store, identity), Wait(reason, cause, _attempts(store, identity))._asdict())
+
+
+def current_wait(store: Store, identity: str) -> Wait | None:
+    with suppress(OSError, ValueError, TypeError):
+        wait = Wait(**json.loads(_path(store, identity).read_text()))
+        return wait if wait.attempts == _attempts(store, identity) else None
+    return None
+
+
+def note_submitted(store: Store, identity: str) -> None:
+    """End a refusal. A job that was preempted goes on waiting, in the queue."""
+    wait = current_wait(store, identity)
+    if wait and wait.reason != "preempted":
+        _path(store, identity).unlink(missing_ok=True)

@@ -1,0 +1,104 @@
+"""Which files are a user's, and which belong to the system, a library or a cache."""
+
+import fnmatch
+import functools
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from trunkline.base import assets
+
+# More folders that are no user's, such as a site's software, with colons between them.
+IGNORE_VARIABLE = "TRUNKLINE_IGNORE"
+SYSTEM = (
+    *("/usr", "/lib", "/lib32", "/lib64", "/bin", "/sbin", "/etc", "/proc", "/sys", "/dev", "/run"),
+    *("/var/lib", "/var/cache", "/snap", "/nix", "/cvmfs", "/tmp/ray", "/opt/rocm", "/opt/nvidia"),
+    *("/System", "/Library", "/private/etc", "/opt/homebrew"),
+)
+# The variables that name a library's cache, settings or toolkit.
+LIBRARY_VARIABLE = re.compile(
+    r"(HF|TORCH|TORCHINDUCTOR|TRITON|XDG|CUDA|ROCM|VLLM|NUMBA|UV|WANDB|PYENV)_"
+    r"(\w+_)?(HOME|CACHE|DIR|PATH|ROOT)|MPLCONFIGDIR|SLURM_CONF|PYTHONPYCACHEPREFIX|\w*CA_BUNDLE"
+)
+PACKAGES = {"site-packages", "dist-packages"}
+TOOLS_FOLDER = re.compile(r"\.git|\.snakemake|torchinductor_.*|.*\.(egg|dist)-info")
+TOOLS_FILES = {"pyvenv.cfg", ".python-version", "matplotlibrc"}
+# What an environment has of its own, where the project shares its folder.
+ENVIRONMENT_FOLDERS = {"bin", "lib", "lib64", "include", "share"}
+
+
+@functools.cache
+def _is_environment(folder: Path) -> bool:
+    """Whether a folder is the top of a virtual environment, of conda's, or of a Python."""
+    marks = (folder / "pyvenv.cfg", folder / "conda-meta")
+    return any(map(os.path.exists, marks)) or any(folder.glob("lib/python3*/os.py"))
+
+
+def _real(folders: Iterable[str | Path]) -> list[Path]:
+    return [Path(folder).resolve() for folder in folders if folder]
+
+
+class Places:
+    def __init__(
+        self,
+        directory: Path,
+        ignored: Sequence[str] = (),
+        libraries: Iterable[Path] = (),
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        """`ignored` are a study's patterns from its `directory`, and `variables` its code's own."""
+        self.directory = directory.resolve()
+        self._ignored = [str((directory / Path(name).expanduser()).resolve()) for name in ignored]
+        variables = {**os.environ, **(variables or {})}
+        named = [value for name, value in variables.items() if LIBRARY_VARIABLE.fullmatch(name)]
+        named += variables.get(IGNORE_VARIABLE, "").split(os.pathsep)
+        self._exempt = _real([*SYSTEM, *named, *libraries, assets.PACKAGE])
+        searched = os.pathsep.join(variables.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH"))
+        prefixes = {folder.parent for folder in _real(searched.split(os.pathsep))}
+        self._prefixes = [prefix for prefix in prefixes if len(prefix.parts) > 2]
+        self._home = Path.home().resolve()
+        self.holds_libraries = functools.cache(self._holds_libraries)
+
+    def _holds_libraries(self, folder: Path) -> bool:
+        """Whether no file in a folder is the user's. A project can lie in such a folder, though."""
+        above = [folder, *folder.parents]
+        if folder.is_relative_to(self.directory):
+            above = above[: above.index(self.directory)]
+        for place in above:
+            is_hidden_at_home = place.parent == self._home and place.name.startswith(".")
+            if is_hidden_at_home or place in self._exempt:
+                return True
+            if place.name in PACKAGES or TOOLS_FOLDER.fullmatch(place.name):
+                return True
+            if _is_environment(place.parent) and self._belongs_to_environment(place):
+                return True
+        return False
+
+    def _belongs_to_environment(self, folder: Path) -> bool:
+        if self.directory.is_relative_to(folder.parent):
+            return folder.name in ENVIRONMENT_FOLDERS
+        # pip keeps editable checkouts there.
+        return folder.name != "src"
+
+    def _is_site_software(self, path: Path) -> bool:
+        """Whether somebody else has installed a file, as the modules of a cluster are."""
+        if path.is_relative_to(self.directory):
+            return False
+        owner = path.stat().st_uid
+        is_another_users = owner == 0 or owner != os.getuid()
+        is_installed = ".so" in path.suffixes or any(map(path.is_relative_to, self._prefixes))
+        return is_another_users and is_installed
+
+    def is_ignored(self, path: Path) -> bool:
+        return any(
+            path.is_relative_to(pattern) or fnmatch.fnmatchcase(str(path), pattern)
+            for pattern in self._ignored
+        )
+
+    def is_the_users(self, path: Path) -> bool:
+        """Whether a file that exists could decide a result, so that an identity has to hold it."""
+        path = path.resolve()
+        if self.holds_libraries(path.parent) or path.name in TOOLS_FILES or path in self._exempt:
+            return False
+        return not (self.is_ignored(path) or self._is_site_software(path))
