@@ -19,7 +19,16 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 gc.set_threshold(50_000)
 
 # Those that wait for Slurm come first, so that the others can use the cores meanwhile.
-SLOWEST = ("slurm_faults", "slurm", "packed", "workflow_cache", "parallel", "examples", "commands")
+SLOWEST = (
+    "slurm_sites",
+    "slurm_faults",
+    "slurm",
+    "packed",
+    "workflow_cache",
+    "parallel",
+    "examples",
+    "commands",
+)
 SLOWEST += ("install", "tiny_study", "faults", "oom_searches", "grpo", "budget", "arms", "pairs")
 
 

@@ -7,7 +7,17 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.support.studies import horizon, job_file, oom, plan, prepared, train, trunkline, write
+from tests.support.studies import (
+    horizon,
+    job_file,
+    oom,
+    plan,
+    prepared,
+    train,
+    trunkline,
+    writable,
+    write,
+)
 from trunkline.plan.cost import section_cost
 from trunkline.store.attempts import Attempt, recording
 from trunkline.worker.runner import run_job
@@ -140,7 +150,10 @@ def test_hours_come_from_a_guess_then_a_pilot_then_a_run_with_evaluation_include
 def test_a_pilot_finds_damaged_data():
     job = prepared(horizon()).runs[0].job.as_pilot()
     (stream,) = STORE.glob("data/*/*/train.bin")
-    stream.write_bytes(stream.read_bytes()[::-1])
+    # As a disk would damage it, with no trace in its time.
+    written = stream.stat().st_mtime_ns
+    writable(stream).write_bytes(stream.read_bytes()[::-1])
+    os.utime(stream, ns=(written, written))
     done = trunkline("run", job_file(job))
     assert done.returncode == 2
     assert "train.bin is damaged" in done.stderr

@@ -18,6 +18,7 @@ from tests.support.studies import (
     prepared,
     train,
     trunkline,
+    writable,
 )
 from trunkline.base.errors import InputError
 from trunkline.data import stream
@@ -118,7 +119,7 @@ def test_prepared_data_that_is_cut_short_is_made_again():
     prepared(horizon())
     (path,) = Path("results/store/data").glob("*/*/train.bin")
     whole = path.read_bytes()
-    path.write_bytes(whole[:1000])
+    writable(path).write_bytes(whole[:1000])
     prepared(horizon())
     assert path.read_bytes() == whole
 

@@ -117,7 +117,7 @@ def test_a_dataset_trains_on_nothing_that_it_validates_on():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"subset": "fr"}, "cannot read .*'fr' not found"),
+        ({"subset": "fr"}, 'has no subset "fr". It has: en'),
         ({"validation_split": "test"}, "cannot read .*test"),
         ({"text_field": "body"}, 'no field "body". It has: text, timestamp, url'),
         ({"validation_split": None}, "every document of .* is held out"),
@@ -251,3 +251,28 @@ def test_tokens_that_change_under_a_waiting_job_are_never_stored():
     with pytest.raises(InputError, match="changed since the study was planned"):
         run_job(job_file(planned.runs[0].job))
     assert not planned.store.identities()
+
+
+def test_a_missing_subset_is_named_with_the_choices():
+    write_c4(TEXTS[:100], TEXTS[100:])
+    second = C4_CARD.removeprefix("---\nconfigs:\n").replace("name: en", "name: de")
+    Path("c4/README.md").write_text(C4_CARD.removesuffix("---\n") + second)
+    with pytest.raises(InputError, match=r'needs a "subset". It has: en, de'):
+        prepared(horizon(data={"hub": "c4"}))
+
+
+def test_parquet_files_give_the_stream_that_datasets_gives_for_the_same_rows(small_shards):
+    for number in range(10):
+        texts = TEXTS[number * 12 : number * 12 + 12 - number]
+        for form in ("parquet", "jsonl"):
+            Path(form).mkdir(exist_ok=True)
+        table = pa.table({"id": range(len(texts)), "text": texts})
+        parquet.write_table(table, f"parquet/train-{number}.parquet", row_group_size=5)
+        write_rows(f"jsonl/train-{number}.jsonl", texts)
+    ours, theirs = (
+        decoded(prepared(horizon(data={"hub": form, "validation_documents": 7})))
+        for form in ("parquet", "jsonl")
+    )
+    assert ours == theirs
+    with pytest.raises(InputError, match=r'no field "body". It has: id, text'):
+        prepared(horizon(data={"hub": "parquet", "text_field": "body"}))

@@ -70,7 +70,8 @@ def test_the_schema_takes_every_shipped_study_and_no_misspelt_key():
     texts += [
         block for page in pages for block in re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     ]
-    for text in texts:
+    # A site's files are submitted in another test.
+    for text in (text for text in texts if not text.startswith("# profiles/")):
         validator.validate(yaml.safe_load(text))
     for text in (
         "horizon: {grid: {rate: 1}}",

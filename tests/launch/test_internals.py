@@ -56,7 +56,7 @@ if internals.is_head(workflow):
     assert is_head is False
     assert config == ({} if taken else {"from_file": 1, "typed": 2})
     if taken:
-        assert json.loads(done.stdout.splitlines()[0]) == [["study.yaml"], {"typed": 2}]
+        assert json.loads(done.stdout.splitlines()[0]) == [["study.yaml"], {"typed": "2"}]
 
 
 @pytest.mark.parametrize("quoted", [True, False], ids=["patched", "unpatched"])

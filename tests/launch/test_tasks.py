@@ -18,7 +18,7 @@ def tasks(study, **site):
 
 
 def test_the_shipped_site_file_holds_the_defaults():
-    assert load_site(ROOT / "profiles/slurm/site.yaml") == Site()
+    assert load_site(ROOT / "profiles/slurm/site.yaml").plain() == Site().plain()
     Path("site.yaml").write_text("partiton: gpu\n")
     with pytest.raises(
         InputError, match=r'site\.yaml: unknown key "partiton"\. Did you mean "partition"'

@@ -182,10 +182,10 @@ def test_there_and_back_always_leaves_the_current_study(project):
     assert shown() == a
     assert not (project.root / "results/figures/oom.pdf").exists()
 
-    # With one target, the other files of the study before must not stay behind.
+    # With one target, the other files of the study before must not pass for this one's.
     assert project.run(FIGURE, "--configfile", "b.yaml") == []
     assert (project.root / FIGURE).read_bytes() == b[0]
-    assert not (project.root / "results/summary.md").exists()
+    assert (project.root / "results/summary.md").read_text().startswith("**OUTDATED")
 
 
 def test_a_dry_run_of_another_study_leaves_this_one_current(original):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.studies import command, horizon, job_file, prepared, train
+from tests.support.studies import command, horizon, job_file, prepared, train, writable
 from trunkline.base.errors import InputError
 from trunkline.store.entries import DamagedEntryError, check_entry, new_entry
 from trunkline.store.store import Store
@@ -40,7 +40,7 @@ def test_a_damaged_record_is_named_and_never_read():
     (record,) = train(horizon(horizons=[1]))
     store = Store(Path("results/store"))
     path = store.run_path(record.identity) / "record.json"
-    path.write_text(path.read_text().replace('"seed": 42', '"seed": 43'))
+    writable(path).write_text(path.read_text().replace('"seed": 42', '"seed": 43'))
     with pytest.raises(DamagedEntryError, match=r"record.json is damaged.*trunkline forget"):
         store.read(record.identity)
 
@@ -66,7 +66,10 @@ def test_a_group_can_share_a_store():
         train(horizon())
     finally:
         os.umask(before)
-    assert [p for p in Path("results/store").rglob("*") if p.stat().st_mode & 0o060 != 0o060] == []
+    for path in Path("results/store").rglob("*"):
+        # An entry's files are read-only. Whoever can write to its folder can remove them.
+        is_sealed = path.is_file() and (path.parent / "checksums.json").exists()
+        assert path.stat().st_mode & 0o060 == (0o040 if is_sealed else 0o060), path
 
 
 def test_two_jobs_for_one_recipe_train_it_once():

@@ -47,6 +47,11 @@ from trunkline.studies.planner import read_study
         (horizon(horizons=[1, 1.001]), "horizon.horizons: 1 and 1.001 both come to 48 steps"),
         (horizon(horizons=[0.001]), "horizon 0.001 is less than one batch"),
         (horizon(seeds=list(range(400)), horizons=list(range(1, 400))), "the limit is 100,000"),
+        (
+            variants(seeds=list(range(10_000)), changes={f"c{n}": {} for n in range(3000)}),
+            "make 30,000,000 pairs, and the limit is 20,000",
+        ),
+        (oom(seeds=list(range(10_001)), configurations={"a": {}, "b": {}}), "the limit is 20,000"),
         (horizon(data={"files": ["."]}), '"." is a folder'),
         (horizon(data={"files": "a", "builtin": "python-stdlib"}), "exactly one of"),
         (variants({"stps": 1}), 'variants.base: unknown key "stps". Did you mean "steps"?'),

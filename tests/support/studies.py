@@ -145,6 +145,12 @@ def train(study, **overrides):
             return [planned.store.read(item.identity) for item in planned.runs]
 
 
+def writable(path):
+    """A file of the store, for a test to damage."""
+    path.chmod(0o644)
+    return path
+
+
 def outcome(record, store="results/store"):
     """All of a sweep's run that must not depend on how it was trained."""
     files = {

@@ -335,3 +335,9 @@ def test_a_file_over_the_limit_is_refused_unread():
         2,
         "huge.log: it holds over 1,024 MiB, which is the limit\n",
     )
+
+
+def test_a_header_of_ten_million_columns_is_refused_by_its_line():
+    Path("wide.csv").write_text("step,loss" + ",a" * 10**7 + "\n1,2\n")
+    done = trunkline("import", "wide.csv")
+    assert (done.returncode, "wide.csv: line 1: it has over 10,000" in done.stderr) == (2, True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.studies import command, horizon, job_file, outcome, plan, prepared, train
+from tests.support.studies import command, horizon, job_file, outcome, plan, prepared, report, train
 from trunkline.store.states import saved_states
 from trunkline.train.pretrain import Pretraining
 from trunkline.train.ranks import Ranks
@@ -130,3 +130,17 @@ def test_the_result_is_the_mean_over_every_validation_token_up_to_the_limit(targ
         ).tolist()
     assert record.result["validation_tokens"] == len(losses) == len(stream) - 1
     assert record.result["loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-5)
+
+
+def test_a_trunk_that_diverged_is_not_trained_again_and_is_no_error_in_a_run_that_lost():
+    study = horizon(grid={"lr": [0.01, 1e12]}, horizons=[1, 2, 3])
+    train(horizon(grid={"lr": [1e12]}, horizons=[1]))
+    assert [run.tokens_to_train for run in plan(study).runs[4:]] == [0, 0]
+    found = report(study, "horizon")
+    inherited = train(study)[-1]
+    (alone,) = train(horizon(grid={"lr": [1e12]}, horizons=[3]), store="other")
+    assert outcome(inherited) == outcome(alone, "other")
+    assert inherited.result["train_seconds"] == 0
+    for key in ("diverged_at", "tokens", "passes"):
+        assert inherited.result[key] == pytest.approx(alone.result[key])
+    assert "error" not in set(found["horizon_audit"]["severity"])

@@ -6,11 +6,11 @@ import peft
 import pytest
 import torch
 import trl
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from tests.support.checkpoints import checkpoint
 from tests.support.peers import as_transformers, sharpened
-from tests.support.studies import grpo, oom, with_problems
+from tests.support.studies import grpo, oom, plan, with_problems
 from trunkline.data.arithmetic import ALPHABET, encode, problems, reward
 from trunkline.spec.parts import Arithmetic
 from trunkline.train import lora, pooled_cache
@@ -86,7 +86,7 @@ def test_with_lora_padding_and_waves_greedy_output_matches_transformers(kind, co
     eos = int(run.engine.generate(tokens, None, seen)[0, 5])
     options = {"max_new_tokens": 24, "do_sample": False, "eos_token_id": eos, "pad_token_id": 402}
     expected = as_peft(run, folder).generate(**padded, **options)[:, tokens.shape[1] :]
-    ours = run.engine.generate(tokens, None, seen, eos)
+    ours = run.engine.generate(tokens, None, seen, [eos])
     assert (ours[0, 6:] < 0).all()
     assert torch.equal(ours.masked_fill(ours < 0, 402)[:, : expected.shape[1]], expected)
 
@@ -181,3 +181,18 @@ def test_lora_on_a_checkpoint_learns_to_give_a_problems_answer(seed, record_prop
     rewards = grpo(study).run(lambda phase: None)["rewards"]
     record_property("rewards", [sum(rewards[:3]) / 3, sum(rewards[-5:]) / 5])
     assert np.mean(rewards[-5:]) > np.mean(rewards[:3]) + 0.5
+
+
+def test_a_response_also_ends_at_the_other_ids_of_the_generation_config():
+    folder = checkpoint("model")
+    assert "stop_tokens" not in plan(with_problems(folder)).runs[0].job.recipe.a.plain()
+    # Half of the vocabulary, so that every response comes to one.
+    ends = list(range(0, 400, 2))
+    GenerationConfig(eos_token_id=ends).save_pretrained(folder)
+    run = grpo(with_problems(folder))
+    run.sync()
+    samples, _ = run.rollout()
+    for response in samples.targets.tolist():
+        *words, last = (token for token in response if token >= 0)
+        assert last in ends
+        assert set(words).isdisjoint(ends)

@@ -94,7 +94,7 @@ def install(environment, version):
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "marker-1.dist-info").mkdir(exist_ok=True)
     (packages / "marker-1.dist-info/METADATA").write_text(f"Name: marker\nVersion: {version}\n")
-    interpreters._ask.cache_clear()
+    interpreters._ask_once.cache_clear()
     return packages
 
 

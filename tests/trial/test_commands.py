@@ -1,5 +1,6 @@
 """Trials of outside commands, in real processes under real caps."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from trunkline.spec.load import overlay, read_yaml
 from trunkline.studies.oom.published_pairs import settings_of
 from trunkline.studies.published.tables import published_tables
 from trunkline.trial.failures import Diagnosis, plain
+from trunkline.watch.watcher import kernel_watches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory caps need Linux")
 
@@ -118,6 +120,8 @@ def test_a_killed_job_takes_the_command_and_its_orphans_along(cold):
         ),
         ("cuda", "torch.OutOfMemoryError: HIP out of memory", 1, "x_oom"),
         ("cuda", "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", 1, "x_oom"),
+        ("cuda", "RuntimeError: Triton Error [CUDA]: out of memory", 1, "x_oom"),
+        ("cuda", "RuntimeError: CUDA driver error: out of memory", 1, "x_oom"),
         ("cuda", "Cuda failure 2 'out of memory'", -6, "x_oom"),
         ("cuda", "Cuda failure 'out of memory'", 1, "x_oom"),
         ("cuda", "ValueError: No available memory for the cache blocks.", 1, "rollout_init_memory"),
@@ -164,7 +168,11 @@ def test_sources_variables_and_libraries_count_and_time_outs_do_not():
         Path(name).write_text("two")
         others.append(identities(outside("", base)))
     assert len({found[0] for found in [first, *others]}) == 4
-    assert "changed since the study was planned" in trunkline("run", job_file(waiting)).stderr
+    done = trunkline("run", job_file(waiting))
+    if kernel_watches():
+        assert done.returncode == 0, "the job had the planned copies"
+    else:
+        assert "changed since the study was planned" in done.stderr
 
 
 def test_words_reach_the_command_as_they_are():
@@ -192,6 +200,8 @@ def test_a_bad_command_is_refused_at_planning(base, message):
 
 
 def test_the_verl_commands_have_the_published_settings():
+    pins = {f"Qwen/Qwen2.5-{size}-Instruct@main": "0" * 40 for size in ("1.5B", "3B")}
+    Path("trunkline.lock").write_text(json.dumps(pins))
     for name in ("gsm8k", "math"):
         Path("data", name).mkdir(parents=True)
         Path("data", name, "train.parquet").write_text(name)
@@ -199,6 +209,10 @@ def test_the_verl_commands_have_the_published_settings():
     for run, name in zip(runs, published_tables()["oom_pairs"]["source_config_id"], strict=True):
         ours, theirs = dict(run.job.recipe.a.settings), settings_of(name)
         assert (ours.pop("model"), ours.pop("dataset")) == (theirs["model.hub"], name.split("|")[2])
+        job = run.job
+        assert int(ours.pop("cpus")) == job.ranks * job.threads
+        assert job.recipe.a.command[:3] == ["env", "-u", "ROCR_VISIBLE_DEVICES"]
+        assert [model.hub for model in job.hub_models] == [theirs["model.hub"]]
         assert (ours.pop("param_offload") == "true") == theirs["param_offload"]
         assert {key: float(value) for key, value in ours.items()} == {k: theirs[k] for k in ours}
         assert len(ours) == 9

@@ -24,6 +24,7 @@ from tests.support.studies import (
     prepared,
     train,
     trunkline,
+    writable,
 )
 from trunkline.base import deadline
 from trunkline.base.errors import DiskFullError, OutOfTimeError, StalledError
@@ -158,7 +159,7 @@ def test_a_truncated_checkpoint_is_named_and_the_one_before_it_is_used(gate, cap
     process.kill()
     process.wait()
     *_, earlier, latest = saved_states(planned.store, trunk)
-    os.truncate(latest.path / "state.safetensors", 1000)
+    os.truncate(writable(latest.path / "state.safetensors"), 1000)
     assert f"{latest.path}/state.safetensors is damaged" in trunkline("verify", *STUDY).stdout
     (record,) = train(study)
     assert f"{latest.path}/state.safetensors is damaged" in capsys.readouterr().err
@@ -189,7 +190,7 @@ def test_a_damaged_result_stops_the_tables_and_is_mended_by_forget(tmp_path):
     project.set_study(horizon())
     store = project.root / "results/store"
     _, long = train(horizon(), store=str(store))
-    os.truncate(record := store / "runs" / long.identity / "record.json", 100)
+    os.truncate(record := writable(store / "runs" / long.identity / "record.json"), 100)
     for done in (project.call("snakemake", RUNS), project.call("trunkline", "verify")):
         assert done.returncode == 1
         assert f"{record} is damaged" in done.stdout

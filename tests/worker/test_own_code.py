@@ -18,9 +18,11 @@ from tests.support.studies import (
     report,
     train,
     trunkline,
+    writable,
     write,
 )
 from trunkline.base.errors import InputError
+from trunkline.studies.horizon.analysis.curves import read_history
 from trunkline.worker.runner import run_job
 
 OPTIMIZER = """
@@ -196,7 +198,7 @@ def test_an_edit_while_jobs_wait_stores_nothing_wrong(own):
     assert trunkline("run", job_file(job)).returncode == 0
     assert outcome(plan(horizon()).store.read(job.identity)) == outcome(expected, "other")
 
-    (job.snapshot.path / own).write_text("")
+    writable(job.snapshot.path / own).write_text("")
     done = trunkline(
         "run",
         job_file(job.model_copy(update={"recipe": job.recipe.model_copy(update={"seed": 1})})),
@@ -208,7 +210,7 @@ def test_code_that_planning_cannot_see_must_be_declared():
     edit("lab/optim.py", "from lab import helpers", "helpers = __import__('lab.helpers').helpers")
     done = trunkline("run", job_file(prepared(horizon(optimizer=OWN_OPTIMIZER)).runs[0].job))
     assert done.returncode == 2
-    assert done.stderr.startswith("lab/optim.py: line 3: ModuleNotFoundError")
+    assert done.stderr.strip().endswith('add this line: sources: ["lab/helpers.py"]')
     assert train(horizon(optimizer=OWN_OPTIMIZER, sources="lab/*.py"))[0].result["loss"]
 
 
@@ -261,3 +263,47 @@ def test_a_trainer_that_dies_resumes_from_its_last_state_and_is_pruned_and_drawn
     resumed = plan(horizon()).store.read(job.identity).result
     assert (resumed["start_tokens"], resumed["loss"]) == (20 * 64, found["horizon_runs"]["loss"][0])
     assert set(found["horizon_curves"]["part"]) == {"trunk", "decay"}
+
+
+LOG_LINES = {
+    "long": "json.dumps({'step': 3, 'loss': 3.5, **{f'norm/{i}': 0.1 for i in range(999)}})",
+    "no loss": "json.dumps({'step': 3, 'eval_loss': 3.0})",
+    "no JSON": "'step 3: 3.5'",
+    "step 0": "json.dumps({'step': 0, 'loss': 3.5})",
+    "no number": "json.dumps({'step': 3, 'loss': [3.5]})",
+}
+
+
+@pytest.mark.parametrize("line", LOG_LINES)
+def test_no_line_of_the_optional_log_costs_a_finished_run(line, capsys):
+    Path("fit.py").write_text(
+        "import json, os\nrequest = json.load(open(os.environ['TRUNKLINE_REQUEST']))\n"
+        f"print({LOG_LINES[line]}, file=open(request['log'], 'a'))\n"
+        "json.dump({'loss': 3.0}, open(request['result'], 'w'))"
+    )
+    (record,) = train(commanded(horizons=[1]))
+    history = read_history(plan(horizon()).store, record.identity)["loss"]
+    assert (record.result["loss"], set(history)) == (3.0, {3.5} if line == "long" else set())
+    assert ("left out of the curves" in capsys.readouterr().err) == (
+        line not in ("long", "no loss")
+    )
+
+
+def test_an_optimizer_that_leaves_a_weight_out_is_refused_unless_it_is_frozen():
+    edit("lab/helpers.py", ', {"params": of(1), "weight_decay": 0}', "")
+    with pytest.raises(InputError, match=r"adamw leaves out the weight .*norm.* and 2 more"):
+        train(horizon(optimizer=OWN_OPTIMIZER, horizons=[1]))
+    edit(
+        "lab/helpers.py",
+        "    return [{",
+        "    [w.requires_grad_(False) for w in of(1)]\n    return [{",
+    )
+    assert train(horizon(optimizer=OWN_OPTIMIZER, horizons=[1]))[0].result["loss"]
+
+
+def test_a_llama_with_a_grid_over_heads_is_reported_beside_a_model_that_has_none():
+    llama = {"layers": 1, "width": 8, "ffn_width": 16, "context": 16, "grid": {"heads": [1, 2]}}
+    models = {"llama": llama, "mine": OWN_MODEL | {"width": 8, "context": 16}}
+    report(horizon(model=None, models=models, horizons=[1]), "horizon")
+    best = pd.read_csv("results/tables/horizon_best.csv")
+    assert (list(best["model"]), list(best["heads"].isna())) == (["llama", "mine"], [False, True])

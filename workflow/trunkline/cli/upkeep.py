@@ -21,7 +21,7 @@ from trunkline.spec.recipes import PretrainRecipe
 from trunkline.store.attempts import running_uses
 from trunkline.store.entries import DamagedEntryError, remove_entry
 from trunkline.store.query import select
-from trunkline.store.states import RunStates
+from trunkline.store.states import RunStates, saved_states
 from trunkline.store.store import Store
 from trunkline.store.verify import check_store
 from trunkline.studies.garbage import contenders, find_garbage
@@ -115,16 +115,15 @@ def _matching(store: Store, study: tuple[Study, str], where: list[str], whole: b
 
 
 def _trunk_states(store: Store, identity: str) -> list[Path]:
-    """The states that a stored run would go on from, if it were trained again.
-
-    Later ones are those of longer runs, which may be far along.
-    """
+    """The states of a stored run's trunk, but for the checkpoints that a longer run has got to."""
     recipe: dict[str, Any] = {}
     with suppress(DamagedEntryError):
         recipe = store.read(identity).recipe
     if recipe.get("kind") != "pretrain":
         return []
-    return [s.path for s in RunStates(store, PretrainRecipe.model_validate(recipe)).usable()]
+    run = RunStates(store, PretrainRecipe.model_validate(recipe))
+    states = saved_states(store, run.trunk)
+    return [state.path for state in states if state.is_fork or state.step <= run.fork]
 
 
 def _check_not_in_use(store: Store, states: list[Path]) -> None:
@@ -152,7 +151,7 @@ def forget(
     config: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Drop stored runs and the states that led to them, so that the next start trains them anew."""
+    """Drop stored runs and their trunks' states, so that the next start trains them anew."""
     if (identity is None) == (not where):
         raise InputError("forget: give either an ID or --where KEY=VALUE")
     study = chosen_study(configfile, config)
@@ -170,10 +169,10 @@ def forget(
             store.drop(match)
         for state in states:
             remove_entry(state)
+            with suppress(OSError):
+                state.parent.rmdir()
     if as_json:
-        print_json(
-            {"would_forget" if dry_run else "forgotten": found, "states": [*map(str, states)]}
-        )
+        print_json({"would_forget" if dry_run else "forgotten": found})
         return
     print(*(f"{'would forget' if dry_run else 'forgot'} {match}" for match in found), sep="\n")
     for state in states:

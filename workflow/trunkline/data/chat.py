@@ -1,5 +1,6 @@
 """Tokenizing conversations, with a mask that marks the assistant's tokens."""
 
+import functools
 import heapq
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,7 @@ from trunkline.spec.recipes import TEMPLATE_DATE, Pretrained, Rows
 Rendered = tuple[list[int], list[bool]]
 # Stands for a turn's content, to see where a template puts it. No text has these characters.
 MARK = "\ufdd0\ufdd1"
+DATE_LETTERS = "aAbBdeFHIjmMpSTuwyY"
 
 
 def _shuffled(job: DataJob) -> list[Conversation]:
@@ -119,6 +121,16 @@ def _shared(a: str, b: str) -> int:
     return next(unequal, min(len(a), len(b)))
 
 
+def _with_fixed_date(template: str) -> str:
+    """A template for which today is `TEMPLATE_DATE`. Transformers lets no function be passed in."""
+    if "strftime_now" not in template:
+        return template
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in DATE_LETTERS]
+    filled = "".join(f".replace('{code}', '{TEMPLATE_DATE.strftime(code)}')" for code in codes)
+    # The new line goes with the tag before it.
+    return "{% macro strftime_now(text) %}{{ text" + filled + " }}{% endmacro %}\n" + template
+
+
 class _ChatTemplate:
     """Finds the assistant's tokens in the rendered turns, as few templates mark them."""
 
@@ -126,6 +138,10 @@ class _ChatTemplate:
         from transformers import AutoTokenizer
 
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    @functools.cached_property
+    def _template(self) -> str:
+        return _with_fixed_date(self.tokenizer.get_chat_template())
 
     def _text(self, turns: list[Turn], place: str, prompt: bool = False) -> str:
         messages = [turn._asdict() for turn in turns]
@@ -135,7 +151,7 @@ class _ChatTemplate:
                     messages,
                     tokenize=False,
                     add_generation_prompt=prompt,
-                    strftime_now=TEMPLATE_DATE.strftime,
+                    chat_template=self._template,
                 )
             )
         except Exception as error:  # A template can raise whatever it likes.

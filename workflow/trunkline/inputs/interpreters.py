@@ -53,13 +53,19 @@ def find_python(name: str, place: str) -> Path:
     return Path(found).absolute()
 
 
-def _ask(python: str, variables: tuple[tuple[str, str], ...], names: tuple[str, ...]) -> str:
+def _ask(
+    python: str, variables: tuple[tuple[str, str], ...], names: tuple[str, ...], folder: Path
+) -> str:
     """The last line that an interpreter prints for `store.installed`, or why it did not run."""
     command = [python, "-c", Path(installed.__file__).read_text(encoding="utf-8"), *names]
-    environment = os.environ | dict(variables)
     try:
         done = subprocess.run(
-            command, env=environment, input=b"", capture_output=True, timeout=TIMEOUT_SECONDS
+            command,
+            cwd=folder,
+            env=dict(variables),
+            input=b"",
+            capture_output=True,
+            timeout=TIMEOUT_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
@@ -84,7 +90,7 @@ def _installed_in(
     """
     program = str(python or sys.executable)
     wanted = tuple(sorted(set(names) - {"python"}))
-    answer = ask(program, tuple(sorted(variables.items())), wanted)
+    answer = ask(program, tuple(sorted({**os.environ, **variables}.items())), wanted, Path.cwd())
     try:
         return Installed(**json.loads(answer))
     except (ValueError, TypeError):

@@ -92,17 +92,26 @@ def gpu_flag(asked: Mapping[str, Any]) -> str:
     return ""
 
 
-def try_placement(asked: Mapping[str, Any], site: Site) -> None:
-    """Ask Slurm whether it would take a job in this place, without submitting one."""
-    flags = shlex.join(f"{flag}={asked[name]}" for name, flag in FLAGS.items() if asked.get(name))
-    # Through a shell, as the plugin does.
-    call = (
-        f"sbatch --test-only --time=1 {flags} {gpu_flag(asked)} {asked['slurm_extra']} --wrap=true"
+def _sbatch(flags: str) -> subprocess.CompletedProcess[str]:
+    """Submit a job that does nothing. The flags go through a shell, as the plugin's do."""
+    call = f"exec sbatch --parsable --time=1 --output=/dev/null {flags} --wrap=true"
+    return subprocess.run(
+        ["sh", "-c", call], capture_output=True, text=True, timeout=TIMEOUT_SECONDS
     )
+
+
+def try_placement(asked: Mapping[str, Any], site: Site) -> None:
+    """Refuse a place in which Slurm would never take a job."""
+    named = shlex.join(f"{flag}={asked[name]}" for name, flag in FLAGS.items() if asked.get(name))
+    flags = f"{named} {gpu_flag(asked)} {asked['slurm_extra']}"
     try:
-        done = subprocess.run(
-            ["sh", "-c", f"exec {call}"], capture_output=True, text=True, timeout=TIMEOUT_SECONDS
-        )
+        done = _sbatch(f"--test-only {flags}")
+        # A test also fails while all the nodes are down, when a real job would wait for them.
+        if done.returncode:
+            done = _sbatch(flags)
+            if not done.returncode:
+                number, _, cluster = done.stdout.strip().partition(";")
+                ask_slurm("scancel", number, *([f"--clusters={cluster}"] if cluster else []))
     except subprocess.TimeoutExpired:
         return
     if done.returncode == NO_SUCH_COMMAND:

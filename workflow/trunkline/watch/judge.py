@@ -93,10 +93,24 @@ class Judge:
         self._written: set[Path] = set()
         # The last read-only file that the code tried to open for writing.
         self.denied: Path | None = None
-        self._real_folder = functools.cache(Path.resolve)
+        self._is_plain_library = functools.cache(self._holds_a_plain_library)
+
+    def _holds_a_plain_library(self, name: str) -> bool:
+        """Whether all in a folder can go ahead. Nearly every file is in such a one."""
+        folder = Path(name).resolve()
+        special = (*self._ours, *self._read_only, *self._planned)
+        if any(folder.is_relative_to(path) or path.parent == folder for path in special):
+            return False
+        if folder.name in PACKAGES or not self.places.holds_libraries(folder):
+            return False
+        if self._read_only:
+            self._check_library(folder)
+        return True
 
     def answer(self, opening: Opening) -> Answer:
-        folder = self._real_folder(opening.path.parent)
+        if self._is_plain_library(os.path.dirname(opening.path)):  # noqa: PTH120
+            return GO_AHEAD
+        folder = opening.path.parent.resolve()
         path = folder / opening.path.name
         if self._read_only:
             self._check_library(path)
