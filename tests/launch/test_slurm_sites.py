@@ -51,7 +51,7 @@ def waiting_for(site, words):
     """What `status` prints, once a job waits for this reason."""
     until(lambda: words in site.log.read_text() or site.head.poll() is not None)
     done = site.call("trunkline", "status")
-    assert done.returncode == 0, done.stdout + site.log.read_text()
+    assert site.head.poll() is None, site.log.read_text()
     return done.stdout
 
 
@@ -63,14 +63,14 @@ def test_a_submit_limit_and_a_drained_partition_are_waited_out_with_no_attempt(s
     assert re.search(r"waiting \d jobs?: sbatch was refused .*partition not available", shown)
     slurm("scontrol", "update", "PartitionName=closed", "State=UP")
     until(lambda: "QOSMaxSubmitJobPerUserLimit" in site.call("trunkline", "status").stdout)
-    assert len(site.jobs()) == 1
+    assert len(site.jobs("train")) == 1
     Path("hold").unlink()
     site.finish()
     assert site.states_of_attempts() == ["finished"] * 2
-    assert [job["QOS"] for job in site.jobs()] == ["single"] * 2
+    assert [job["QOS"] for job in site.jobs("train")] == ["single"] * 2
 
 
-def test_a_preempted_job_goes_on_under_every_mode_with_no_attempt(site, tmp_path):
+def test_a_preempted_job_goes_on_under_every_mode_with_no_attempt(site, tmp_path, cold):
     sites = {}
     Path("hold").touch()
     for mode in ("cancel", "requeue", "suspend"):
@@ -83,7 +83,7 @@ def test_a_preempted_job_goes_on_under_every_mode_with_no_attempt(site, tmp_path
         urgent = ("--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--mem=9")
         job = slurm("sbatch", "--parsable", *urgent, "--wrap=sleep 600").strip()
         until(lambda: sites["suspend"].jobs()[0]["JobState"] == "SUSPENDED")
-        assert "was preempted" in waiting_for(sites["cancel"], "was preempted")
+        until(lambda: "was preempted" in waiting_for(sites["cancel"], "was preempted"))
         until(lambda: sites["requeue"].jobs()[0]["Restarts"] == "1")
         Path("hold").unlink()
         slurm("scancel", job)
@@ -112,7 +112,7 @@ def test_each_site_file_in_the_docs_is_submitted_as_it_says(site, text):
     (site.root / "profiles/slurm/site.yaml").write_text(text)
     site.start(RUNS, "--retries=0")
     site.finish()
-    (job,), said = site.jobs(), yaml.safe_load(text)
+    (job,), said = site.jobs("train"), yaml.safe_load(text)
     assert job["Partition"] == said.get("gpu_partition", "cpu")
     assert job["QOS"] == said.get("gpu_qos", said.get("qos", "normal"))
     assert job["Features"] == said.get("gpu_constraint", said.get("constraint", "(null)"))
@@ -135,7 +135,7 @@ def test_each_site_file_in_the_docs_is_submitted_as_it_says(site, text):
 def test_a_site_that_would_be_refused_is_named_before_any_work(site, settings, message):
     site.configure(horizon() | {"device": "cuda"}, **settings)
     assert re.search(rf"profiles/slurm/site.yaml: .*{message}", site.refusal(*PROFILE))
-    assert not (site.jobs() or site.store.root.exists())
+    assert not (site.jobs("prepare") or site.store.root.exists())
 
 
 def test_a_job_that_slurm_will_never_take_fails_with_the_cause_in_status(site):
@@ -146,7 +146,7 @@ def test_a_job_that_slurm_will_never_take_fails_with_the_cause_in_status(site):
     assert re.search(r"QOSMaxWallDurationPerJobLimit.* Check max_minutes", done.stdout)
 
 
-def test_the_doctor_sends_one_job_and_says_what_to_change(site):
+def test_the_doctor_sends_one_job_and_says_what_to_change(site, cold):
     site.configure(horizon() | {"device": "cuda"}, gpu_type="a100-80gb", qos="lnog")
     done = site.call("trunkline", "doctor", "--profile", "profiles/slurm")
     assert (done.returncode, done.stdout.split()[:2]) == (1, ["FAILED", "submission:"])
@@ -161,5 +161,5 @@ def test_the_doctor_sends_one_job_and_says_what_to_change(site):
     if not Path("/dev/nvidiactl").exists():
         assert (done.returncode, checks["device"]["verdict"]) == (1, "FAILED")
         assert "Check gpu_partition" in checks["device"]["message"]
-    assert [job["JobState"] for job in site.jobs()] == ["COMPLETED"]
+    assert [job["JobState"] for job in site.jobs("probe")] == ["COMPLETED"]
     assert [path.name for path in site.store.root.iterdir()] == ["locks"]

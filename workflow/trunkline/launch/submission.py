@@ -94,7 +94,7 @@ def gpu_flag(asked: Mapping[str, Any]) -> str:
 
 def _sbatch(flags: str) -> subprocess.CompletedProcess[str]:
     """Submit a job that does nothing. The flags go through a shell, as the plugin's do."""
-    call = f"exec sbatch --parsable --time=1 --output=/dev/null {flags} --wrap=true"
+    call = f"exec sbatch --parsable --time=1 --chdir=/ --output=/dev/null {flags} --wrap=true"
     return subprocess.run(
         ["sh", "-c", call], capture_output=True, text=True, timeout=TIMEOUT_SECONDS
     )

@@ -14,8 +14,8 @@ from trunkline.store.store import Store
 from trunkline.watch.watcher import PYTHON_ONLY, kernel_watches
 
 REQUEST, FINDINGS = "request.json", "findings.json"
-# The job has three minutes. Slurm warns it after one, or up to half a minute later.
-MINUTES, WARNING_SECONDS, WAIT_SECONDS = 3, 90, 130
+# The warning is due 45 seconds into the job's four minutes, and Slurm can be a minute late with it.
+MINUTES, WARNING_SECONDS, WAIT_SECONDS = 4, 195, 150
 
 
 class Request(NamedTuple):
@@ -99,7 +99,8 @@ def _signal(began: float) -> Finding:
         time.sleep(0.2)
     if deadline.time_is_up():
         return Finding("signal", "ok", "Slurm's warning arrived before the time limit")
-    words = "Slurm's warning did not arrive, so jobs save by their own clock, which starts late"
+    words = "Slurm's warning did not arrive, unless it came while the job was still starting. "
+    words += "Without it, jobs save by their own clock, which starts late"
     return Finding("signal", "FAILED", f"{words}. Raise warning_seconds by a job's start-up time.")
 
 
