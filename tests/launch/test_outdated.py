@@ -44,6 +44,16 @@ def test_an_edited_table_is_made_again_from_the_store(project):
     (project.root / RUNS).write_text(f"{header}\r\n{last.replace('False', 'FALSE')}\r\n")
     assert project.run(BEST) == []
     assert contents(project, RUNS, BEST) == before
+    (kept,) = project.root.glob("results/edited/horizon_runs-*.csv")
+    assert "FALSE" in kept.read_text()
+
+
+def test_a_damaged_figure_is_drawn_again(project):
+    project.run(FIGURE)
+    before = contents(project, FIGURE)
+    (project.root / FIGURE).write_text("junk")
+    project.run(FIGURE)
+    assert contents(project, FIGURE) == before
 
 
 def test_the_last_good_results_outlast_a_failed_study_and_are_marked_until_replaced(project):

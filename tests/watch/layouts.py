@@ -60,6 +60,30 @@ LAYOUTS = {
         "AWAY/tuning.py", MODULE, "import runpy; VALUE = runpy.run_path('AWAY/tuning.py')['VALUE']"
     ),
     "the shell's PYTHONPATH": Layout("AWAY/lab/tuning.py", MODULE, FROM_LAB, shell_path="AWAY"),
+    "data beside a package elsewhere": Layout(
+        "AWAY/lab/value.txt",
+        NUMBER,
+        FROM_LAB,
+        {"AWAY/lab/tuning.py": "VALUE = int(open(__file__[:-9] + 'value.txt').read())"},
+        shell_path="AWAY",
+    ),
+    "a second checkout": Layout(
+        "src/lab/tuning.py",
+        MODULE,
+        FROM_LAB,
+        {"AWAY/lab/tuning.py": "VALUE = 9", "AWAY/lab/__init__.py": "", "src/lab/__init__.py": ""},
+        env={"PYTHONPATH": "HERE/src"},
+        shell_path="AWAY",
+    ),
+    "a scratch folder that libraries share": Layout(
+        "AWAY/v.txt",
+        NUMBER,
+        "VALUE = int(open('AWAY/v.txt').read())",
+        env={"HF_HOME": "AWAY", "WANDB_DIR": "AWAY", "HF_MODEL_PATH": "AWAY"},
+    ),
+    "opened to append": Layout(
+        "AWAY/v.txt", NUMBER, "f = open('AWAY/v.txt', 'a+'); f.seek(0); VALUE = int(f.read())"
+    ),
     "data file": Layout("value.txt", NUMBER, "VALUE = int(open('value.txt').read())"),
     "optional data file": Layout(
         "value.txt", NUMBER, "try: VALUE = int(open('value.txt').read())\nexcept OSError: VALUE = 9"
@@ -144,7 +168,7 @@ class Lab:
         monkeypatch.chdir("project")
         self.file = Path(self.placed(layout.file))
         for name, text in {"main.py": f"{layout.reading}\n{ENDINGS[kind]}", **layout.files}.items():
-            self.write(Path(name), text)
+            self.write(Path(self.placed(name)), text)
         self.keys = {"command": layout.command}
         self.keys["env"] = {name: self.placed(value) for name, value in layout.env.items()}
         if layout.shell_path:

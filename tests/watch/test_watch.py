@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from tests.support.studies import horizon, identities, job_file, plan, prepared, train, trunkline
 from tests.watch.layouts import ENDINGS
-from trunkline.base.errors import InputError
+from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.inputs import interpreters
 from trunkline.watch.places import Places
 from trunkline.watch.watcher import kernel_watches
@@ -106,8 +106,19 @@ def test_libraries_caches_and_a_sites_software_are_not_the_users(monkeypatch):
     venv.create(project, symlinks=True)
     monkeypatch.setenv("HOME", str(project.parent))
     monkeypatch.setenv("HF_HOME", str(project / "hub"))
+    monkeypatch.setenv("PATH", str(Path("shared/bin").absolute()), prepend=os.pathsep)
+    Path("disk").mkdir()
+    Path("home/.local").symlink_to("../disk")
     users = ["main.py", ".env", "src/lab/a.py", "../lab/a.py", "../../shared/hp.json"]
-    others = ["bin/tool", "pyvenv.cfg", ".git/HEAD", "hub/token", "../.cache/torch/kernel.py"]
+    others = [
+        "bin/tool",
+        "pyvenv.cfg",
+        ".git/HEAD",
+        "hub/token",
+        "../../disk/tool/k",
+        "../.cache/torch/kernel.py",
+    ]
+    others.append("../.netrc")
     for name in users + others:
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).touch()
@@ -201,3 +212,47 @@ def test_a_trainer_cannot_write_to_the_tokens():
     with pytest.raises(InputError, match=r'tried to write to .*train\.bin.*mode="r"'):
         train(trained_by(code))
     assert trunkline("verify", "--configfile", "study.yaml").returncode == 0
+
+
+def test_a_project_inside_its_store_is_watched_all_the_same():
+    Path("hp.txt").write_text("1")
+    with pytest.raises(InputError, match=r'sources: \["hp.txt"\]'):
+        train(commanded("open('hp.txt')"), store=".")
+
+
+@needs_kernel
+def test_a_snapshot_that_is_deleted_under_a_job_fails_it_and_does_not_hang_it():
+    Path("hp.txt").write_text("1")
+    code = "import shutil; shutil.rmtree('results/.work/code'); open('hp.txt')"
+    with pytest.raises(InfrastructureError, match="Input/output error"):
+        train(commanded(code, sources="hp.txt"))
+
+
+def test_a_data_file_of_an_editable_library_counts():
+    install("trl", {"dir_info": {"editable": True}}, editable=Path.cwd() / "clone")
+    study = commanded("import trl", python="env/bin/python")
+    before = identities(study)
+    Path("clone/trl/size.yaml").write_text("900")
+    interpreters._ask_once.cache_clear()
+    assert identities(study) != before
+
+
+def test_a_scripts_logs_keep_the_identity_and_a_models_folder_is_planned():
+    Path("model").mkdir()
+    Path("model/config.json").write_text("{}")
+    Path("run.sh").write_text('LOG=train.txt; python main.py "$@" | tee -a all.txt > $LOG')
+    study = commanded("import sys; open(sys.argv[2], 'w'); open(sys.argv[3] + '/config.json')")
+    study["oom"]["base"]["command"] = (
+        f"sh run.sh --metrics_file m.json {Path.cwd()}/model {{release}}"
+    )
+    (record,) = train(study)
+    assert set(record.recipe["a"]["sources"]) == {"model/config.json", "run.sh", "main.py"}
+    assert identities(study) == [record.identity]
+
+
+def test_a_trainer_finds_an_ignored_file_and_may_have_syntax_that_we_lack():
+    Path("name.txt").write_text("2")
+    Path("newer.py").write_text("def def")
+    code = "VALUE = int(open('name.txt').read())\nif not VALUE: import newer"
+    (record,) = train(trained_by(code, ignored="name.txt", trainer={"python": sys.executable}))
+    assert record.result["loss"] == 2

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import InputError, warn
+from trunkline.launch.outdated import NOTICE
 from trunkline.spec.base import unknown_key
 from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
 from trunkline.studies.horizon.analysis.sizes import Sizes, sizes
@@ -22,6 +23,9 @@ class Results(Mapping[str, pd.DataFrame]):
         self.folder = given / "results" if (given / "results").is_dir() else given
         if not len(self):
             raise InputError(f"{self.folder}: it has no tables. Run the study first.")
+        notice = self.folder / NOTICE.name
+        if notice.exists():
+            warn(f"some of these results are outdated: see {notice}")
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(path.stem for path in self.folder.glob("tables/*.csv")))

@@ -1,4 +1,4 @@
-"""The digests of the tables that the workflow has written, by which an edited one is known."""
+"""The digests of the tables and figures that the workflow wrote. They tell if one was edited."""
 
 import hashlib
 from pathlib import Path
@@ -6,21 +6,20 @@ from pathlib import Path
 from trunkline.base.folders import RESULTS, WORK
 
 
-def _note(table: Path) -> Path:
-    return WORK / "written" / f"{table.relative_to(RESULTS)}.sha256"
+def _note(path: Path) -> Path:
+    return WORK / "written" / f"{path.relative_to(RESULTS)}.sha256"
 
 
-def _digest(table: Path) -> str:
-    return hashlib.sha256(table.read_bytes()).hexdigest()
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def note_written(table: Path) -> None:
-    if table.is_relative_to(RESULTS):
-        _note(table).parent.mkdir(parents=True, exist_ok=True)
-        _note(table).write_text(_digest(table))
+def note_written(path: Path) -> None:
+    if path.is_relative_to(RESULTS):
+        _note(path).parent.mkdir(parents=True, exist_ok=True)
+        _note(path).write_text(_digest(path))
 
 
-def was_edited(table: Path) -> bool:
-    if not table.is_file():
-        return False
-    return not _note(table).is_file() or _note(table).read_text() != _digest(table)
+def was_edited(path: Path) -> bool:
+    note = _note(path)
+    return path.is_file() and note.is_file() and note.read_text() != _digest(path)

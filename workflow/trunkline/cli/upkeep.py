@@ -51,23 +51,25 @@ def verify(
         raise typer.Exit(1)
 
 
-def _project_of(study_file: Path) -> Path:
-    """The folder that a study is run from: the nearest above it that has a Snakefile."""
-    for folder in study_file.parents:
-        if folder == Path.cwd() or (folder / "Snakefile").is_file():
-            return folder
-    raise InputError(
-        f"--also: no folder above {study_file} has a Snakefile, so it is not known where that "
-        "study's paths start. Name the file in its project."
-    )
+def _other_plans(study_file: Path, store: Store) -> list[Plan]:
+    """The plans of another study on this store, with its paths, code and pins read where it runs.
 
-
-def _other_plan(study_file: Path, store: Store) -> Plan:
-    """The plan of another study on this store, with its paths, code and pins read where it runs."""
+    That is the nearest folder above it with a Snakefile. Without one, it is planned from here and
+    from beside its file, and all those plans count.
+    """
     path = Path(os.path.abspath(study_file))  # noqa: PTH100
     study, origin = chosen_study([path], None)
-    with chdir(_project_of(path)):
-        return make_plan(study.model_copy(update={"store": str(store.root)}), origin)
+    projects = [folder for folder in path.parents if (folder / "Snakefile").is_file()]
+    plans, errors = [], []
+    for folder in dict.fromkeys(projects[:1] or [Path.cwd(), *path.parents[:2]]):
+        try:
+            with chdir(folder):
+                plans.append(make_plan(study.model_copy(update={"store": str(store.root)}), origin))
+        except InputError as error:
+            errors.append(error)
+    if not plans:
+        raise errors[0]
+    return plans
 
 
 def gc(
@@ -82,7 +84,9 @@ def gc(
     """List what the study can no longer use. Results are never among it."""
     study, origin = chosen_study(configfile, config)
     store = _existing_store(study)
-    plans = [make_plan(study, origin), *(_other_plan(path, store) for path in also or [])]
+    plans = [make_plan(study, origin)]
+    for path in also or []:
+        plans += _other_plans(path, store)
     unpinned = {name for plan in plans for name in plan.unpinned}
     if unpinned:
         raise InputError(f"{origin}: what is in use is not known until {min(unpinned)} is pinned")

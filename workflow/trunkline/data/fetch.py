@@ -17,8 +17,21 @@ from trunkline.store.store import Store
 # No pickled weights, and none of the copies in other formats that a repository may hold.
 MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
 # A user's command may also want the tokenizer, the templates and the model's own code.
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.safetensors"]
+COMMAND_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.safetensors"]
 OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "consolidated*"]
+
+
+def _download(job: FetchJob, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    name, revision = job.source.hub, job.source.revision
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS
+        )
+    except Exception as error:  # The client's network errors share no class across its versions.
+        raise hub_failure(error, f"fetch {name}", job.place) from None
+    return Path(folder)
 
 
 def fetch(job: FetchJob) -> None:
@@ -27,25 +40,16 @@ def fetch(job: FetchJob) -> None:
     if not job.weights:
         fetch_tokenizer(store, source, job.place)
         return
-    from huggingface_hub import snapshot_download
-
     say(f"fetching the weights of {source.hub}, unless they are here")
-    wanted = SMALL_FILES if job.whole else MODEL_FILES
-    try:
-        folder = snapshot_download(
-            source.hub,
-            revision=source.revision,
-            allow_patterns=wanted,
-            ignore_patterns=OTHER_FORMATS,
-        )
-    except Exception as error:  # The client's network errors share no class across its versions.
-        raise hub_failure(error, f"fetch {source.hub}", job.place) from None
+    folder = _download(job, COMMAND_FILES if job.whole else MODEL_FILES)
     if job.whole:
+        if not any(folder.rglob("*.safetensors")):
+            _download(job, ["*.bin"])
         return
-    files = list(Path(folder).glob("model*.safetensors"))
+    files = list(folder.glob("model*.safetensors"))
     if not files:
         raise InputError(f"{job.place}: {source.hub} has no weights in the safetensors format")
-    config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     # A bound, for the jobs' memory: two bytes is the least that a weight takes.
     parameters = sum(file.stat().st_size for file in files) // 2
     save_rate(store, source.identity, model_sizes(config) | {"parameters": parameters})

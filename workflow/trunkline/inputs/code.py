@@ -7,6 +7,7 @@ import ast
 import functools
 import hashlib
 import importlib.machinery
+import itertools
 import site
 import sys
 import sysconfig
@@ -23,10 +24,9 @@ from trunkline.inputs.files import Digests
 from trunkline.spec.base import digest
 from trunkline.spec.load import short_path
 from trunkline.store.entries import stamp
+from trunkline.store.installed import UNCOUNTED
 from trunkline.store.provenance import versions
 
-# As for every sweep, the versions of these are recorded and stay out of the identity.
-UNCOUNTED = {"torch", "numpy", "trunkline"}
 # A larger file is not copied, and is known by its bytes.
 MOST_BYTES = 64 * 2**20
 # In a snapshot, this holds the files that belong under none of its roots.
@@ -94,6 +94,7 @@ class CodeFiles:
         return self._read[path]
 
 
+@functools.cache
 def _installed(path: Path) -> bool:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
@@ -159,7 +160,7 @@ class Code:
     ) -> None:
         """For a command: `path` is its interpreter's, and `editable` its libraries' folders."""
         self._reader, self._editable = reader, editable
-        self.path = [folder for folder in path if not _installed(folder)]
+        self.path = list(path)
         self.files: dict[str, CodeFile] = {}
         self.roots = [Path.cwd()]
         self._others: set[str] = set()
@@ -198,9 +199,14 @@ class Code:
         yield here, here
         if top in sys.stdlib_module_names or top in UNCOUNTED or not top.isidentifier():
             return
-        further = [(root, root) for root in _elsewhere(top)]
-        further += [(f, here if f.is_relative_to(here) else f) for f in self.path]
-        yield from (place for place in further if place[0] / top not in self._editable)
+        ours = _elsewhere(top)
+        for folder in [*self.path, *ours]:
+            is_library = _installed(folder) or folder / top in self._editable
+            if is_library and _module_files(folder, [top]):
+                return
+            if not is_library:
+                is_inside = folder.is_relative_to(here) and folder not in ours
+                yield folder, here if is_inside else folder
 
     def add_module(self, parts: list[str], script: Path | None = None) -> CodeFile | None:
         """Add a module if it is the user's, and return its file. Any other counts as a library."""
@@ -213,12 +219,29 @@ class Code:
         return None
 
     @property
+    def laid_out(self) -> dict[str, CodeFile]:
+        """The files, with each also beside the modules that lie beside it under another root."""
+        files = dict(self.files)
+        for root, file in itertools.product(self.roots[1:], self.files.values()):
+            if file.path.is_relative_to(root):
+                files.setdefault(file.path.relative_to(root).as_posix(), file)
+        return files
+
+    @property
     def libraries(self) -> dict[str, str]:
         """The versions of the installed packages that the files import."""
         modules = self._others - UNCOUNTED - sys.stdlib_module_names
         known = _distributions() if modules else {}
         return versions(sorted({name for module in modules for name in known.get(module, ())}))
 
-    def identity(self, libraries: Iterable[tuple[str, str]] = ()) -> str:
-        meanings = {name: file.meaning for name, file in self.files.items()}
+    def identity(self, libraries: Iterable[tuple[str, str]] = (), our_python: bool = True) -> str:
+        """Code for another Python may have syntax that ours lacks, and then counts by its bytes."""
+        meanings = {}
+        for name, file in self.files.items():
+            try:
+                meanings[name] = file.meaning
+            except InputError:
+                if our_python:
+                    raise
+                meanings[name] = file.sha256
         return digest([meanings, dict(libraries)])

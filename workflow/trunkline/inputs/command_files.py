@@ -12,8 +12,14 @@ from trunkline.inputs.code import Code
 from trunkline.watch.places import Places
 
 SCRIPTS = (".py", ".sh")
-# A file that follows such a flag or sign is written, and must not change the next identity.
-BEFORE_AN_OUTPUT = re.compile(r"(^|[-_.])(o|out|output|log|save|results?|report|tee)\b|>$")
+CONFIGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+LOGS = (".log", ".out", ".err")
+# What follows such a word may be written, and must not change the next identity. If it is read
+# after all, the job's watch says so.
+BEFORE_AN_OUTPUT = re.compile(
+    r"(?i)(?<![a-z])(out|log)|save|result|report|metric|stats|dump|trace|c(hec)?kp(oin)?t"
+    r"|^-[oa]$|^tee$|>$"
+)
 SHELL_OPTION = re.compile(r"-[a-z]*c")
 # As in $HERE/train.py, which mostly means the script's own folder.
 COMPUTED_FOLDER = re.compile(r".*[$)][^/]*/")
@@ -21,7 +27,14 @@ COMPUTED_FOLDER = re.compile(r".*[$)][^/]*/")
 
 def is_program(word: str) -> bool:
     """Whether a word is an interpreter or a compiled tool, named by its whole path."""
-    return Path(word).is_absolute() and os.access(word, os.X_OK) and not word.endswith(SCRIPTS)
+    can_run = os.path.isfile(word) and os.access(word, os.X_OK)  # noqa: PTH113
+    return can_run and Path(word).is_absolute() and not word.endswith((*SCRIPTS, *CONFIGS))
+
+
+def _is_an_input(before: str, word: str) -> bool:
+    if word.endswith(SCRIPTS):
+        return True
+    return not (word.endswith(LOGS) or BEFORE_AN_OUTPUT.search(before))
 
 
 def _shell_words(text: str) -> list[str]:
@@ -53,7 +66,15 @@ def add_named_files(code: Code, words: Sequence[str], places: Places) -> None:
         for name in sorted(scripts):
             script = code.files[name]
             text = (script.content or b"").decode(errors="replace")
-            _add_words(code, _shell_words(text), places, script.path.parent)
+            # A script names many files that it only writes, tests for or removes.
+            kept = [w if _could_be_code(w) else "-" for w in _shell_words(text)]
+            _add_words(code, kept, places, script.path.parent)
+
+
+def _could_be_code(word: str) -> bool:
+    """Whether a word of a script is code, a config, or the name of no file."""
+    names = (word, word.partition("=")[2])
+    return word.endswith((*SCRIPTS, *CONFIGS)) or not any(map(os.path.isfile, names))
 
 
 def _add_words(code: Code, words: Sequence[str], places: Places, beside: Path) -> None:
@@ -61,10 +82,10 @@ def _add_words(code: Code, words: Sequence[str], places: Places, beside: Path) -
         computed = COMPUTED_FOLDER.match(word)
         path = beside / word[computed.end() :] if computed else Path(word).absolute()
         if before == "PYTHONPATH":
-            code.path += [Path(entry).absolute() for entry in word.split(os.pathsep) if entry]
+            code.path[:0] = [Path(entry).absolute() for entry in word.split(os.pathsep) if entry]
         elif before == "-m" and re.fullmatch(r"\w+(\.\w+)*", word):
             code.add_module([*word.split("."), "__main__"])
-        elif word.endswith(SCRIPTS) or not BEFORE_AN_OUTPUT.search(before.replace("_", "-")):
+        elif _is_an_input(before, word):
             for file in _files_at(path, is_first=not before and "/" not in word):
                 if not is_program(word) and places.is_the_users(file):
                     code.add_file(file, Path.cwd(), file.parent)

@@ -20,7 +20,13 @@ from trunkline.base.cards import visible_cards
 from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.base.folders import WORK
 from trunkline.launch import outdated, outputs
-from trunkline.launch.manifests import Manifests, current_path, manifests, outdated_parts
+from trunkline.launch.manifests import (
+    Manifests,
+    current_path,
+    edited_files,
+    manifests,
+    outdated_parts,
+)
 from trunkline.launch.outputs import SUMMARY
 from trunkline.plan.section import Run, Section, chains
 from trunkline.spec.jobs import FinetuneJob, Job, PretrainJob, write_job
@@ -181,6 +187,7 @@ class HeadLaunch:
             self._write_jobs()
             absent = set(KINDS) - set(self.plan.parts)
             parts |= absent | (self.outdated - ALONE)
+        outdated.keep_edits(path for part in parts for path in edited_files(part))
         # What another study left must not pass for this one's, even if this launch then fails.
         outdated.mark(path for part in parts for path in outputs.outputs(part))
         for part in parts:

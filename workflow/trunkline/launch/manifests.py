@@ -1,7 +1,7 @@
 """Manifests: for each part of the results, all that its files are made from.
 
 A part is up to date only if its manifest is unchanged, the store has all its runs, and none of its
-tables has been edited. The test rests on content, so it holds whatever has become of time stamps
+files has been edited. The test rests on content, so it holds whatever has become of time stamps
 and of `.snakemake/`.
 """
 
@@ -109,14 +109,14 @@ def outdated_parts(plan: Plan, parts: Manifests) -> set[str]:
     """The parts whose files have to be made again."""
     outdated = {name for name, section in plan.sections.items() if section.missing}
     outdated |= {part for part, manifest in parts.items() if _current(part) != manifest}
-    outdated |= {part for part in parts if edited_tables(part)}
+    outdated |= {part for part in parts if edited_files(part)}
     if any(part in KINDS and not KINDS[part].stands_alone for part in outdated):
         outdated.add(SUMMARY)
     return outdated
 
 
-def edited_tables(part: str) -> list[Path]:
-    return [path for path in outputs(part) if path.suffix == ".csv" and was_edited(path)]
+def edited_files(part: str) -> list[Path]:
+    return [path for path in outputs(part) if was_edited(path)]
 
 
 def _current(part: str) -> Any:

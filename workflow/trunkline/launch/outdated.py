@@ -10,10 +10,13 @@ import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from trunkline.base.errors import warn
 from trunkline.base.folders import RESULTS, WORK
 from trunkline.launch.outputs import SUMMARY_PAGE
+from trunkline.store.entries import file_digest
 
 COPIES = WORK / "outdated"
+EDITED = RESULTS / "edited"
 NOTICE = RESULTS / "OUTDATED.md"
 WORDS = (
     "OUTDATED: the study, its runs or its tables have changed since this was made, and the "
@@ -51,6 +54,15 @@ def _write_notice() -> None:
         return
     lines = [f"- {path.relative_to(RESULTS)}" for path in paths]
     NOTICE.write_text("\n".join([f"{WORDS} That holds for these files:", "", *lines, ""]))
+
+
+def keep_edits(paths: Iterable[Path]) -> None:
+    """Copy files that were edited to where nothing replaces them, and say so."""
+    for path in paths:
+        EDITED.mkdir(exist_ok=True)
+        copy = EDITED / f"{path.stem}-{file_digest(path)[:8]}{path.suffix}"
+        shutil.copyfile(path, copy)
+        warn(f"{path} was edited, and is made again from the store. Your version is in {copy}.")
 
 
 def mark(paths: Iterable[Path]) -> None:

@@ -338,10 +338,9 @@ class PretrainJob(BaseJob):
         return self.recipe.trainer.hub_models if self.recipe.trainer else []
 
     @property
-    def stored_inputs(self) -> list[Path]:
-        """Where the tokens and states lie that it reads. A store's data can be a link."""
-        tokens = [file.path for files in self.token_files.values() for file in files]
-        return [self.store, self.store / "data", *tokens]
+    def token_paths(self) -> list[Path]:
+        """A user's own token files, which are read where they lie."""
+        return [file.path for files in self.token_files.values() for file in files]
 
 
 class ArmsJob(BaseJob):

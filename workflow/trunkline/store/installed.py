@@ -17,6 +17,10 @@ from typing import Any
 NOT_INSTALLED = "not installed"
 # Its own commit is in each record, and its numerics have versions of their own.
 OURS = "trunkline"
+# As for every sweep, the versions of these are recorded and stay out of a function's identity.
+UNCOUNTED = {"torch", "numpy", OURS}
+# A larger file of an editable library, such as a compiled kernel, counts by its size.
+MOST_BYTES = 2**24
 
 
 def _origin(library: metadata.Distribution) -> dict[str, Any]:
@@ -36,17 +40,22 @@ def editable_folders(library: metadata.Distribution) -> list[Path]:
     if not _origin(library).get("dir_info", {}).get("editable"):
         return []
     names = library.read_text("top_level.txt") or library.metadata["Name"].replace("-", "_")
-    specs = filter(None, map(util.find_spec, names.split()))
+    specs = filter(None, map(util.find_spec, filter(str.isidentifier, names.split())))
     return [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
 
 
 def _source_digest(library: metadata.Distribution) -> str:
     """The digest of a library that came from a folder: of its files, or of pip's list of them."""
     digest = hashlib.sha256()
-    for folder in editable_folders(library):
-        for path in sorted(folder.rglob("*.py")):
-            digest.update(path.relative_to(folder).as_posix().encode() + path.read_bytes())
-    for line in sorted((library.read_text("RECORD") or "").splitlines()):
+    folders = editable_folders(library)
+    for folder in folders:
+        for path in sorted(folder.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                size = path.stat().st_size
+                content = path.read_bytes() if size <= MOST_BYTES else b"%d" % size
+                digest.update(path.relative_to(folder).as_posix().encode() + content)
+    listed = "" if folders else library.read_text("RECORD") or ""
+    for line in sorted(listed.splitlines()):
         # The others hold this machine's paths.
         if not (line.startswith("..") or ".dist-info/" in line or ".pyc," in line):
             digest.update(line.encode())
@@ -66,6 +75,13 @@ def version_of(name: str) -> str:
     return f"{library.version}+{source}"
 
 
+def _editable_roots() -> list[str]:
+    """The folders of all editable packages. Many are found by a hook, and are not on the path."""
+    origins = (p for entry in sys.path for p in Path(entry).glob("*.dist-info/direct_url.json"))
+    libraries = (metadata.Distribution.at(origin.parent) for origin in origins)
+    return [str(folder.parent) for library in libraries for folder in editable_folders(library)]
+
+
 def describe(names: list[str]) -> dict[str, Any]:
     """The versions of Python and these libraries, the editable ones' folders, and Python's path."""
     versions = {name: version_of(name) for name in names}
@@ -73,7 +89,7 @@ def describe(names: list[str]) -> dict[str, Any]:
     return {
         "versions": {"python": platform.python_version(), **versions},
         "editable": [str(folder) for library in present for folder in editable_folders(library)],
-        "path": [str(Path(entry).absolute()) for entry in sys.path],
+        "path": [str(Path(entry).absolute()) for entry in [*sys.path, *_editable_roots()]],
     }
 
 

@@ -116,6 +116,20 @@ class Store:
         except (Timeout, OSError):  # A lock that we may not try could well be held.
             return True
 
+    def parts(self) -> list[Path]:
+        """All that is the store's own. Its folder can hold other things, even the project."""
+        folders = (
+            "runs",
+            "weights",
+            "tokenizers",
+            "states",
+            "data",
+            "attempts",
+            "rates",
+            "ledgers",
+        )
+        return [self._marker, self.root / "locks", *(self.root / name for name in folders)]
+
     def run_path(self, identity: str) -> Path:
         return self.root / "runs" / identity
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from trunkline.base.errors import TrunklineError
 from trunkline.store.entries import write_json
 from trunkline.store.store import Store
 
@@ -28,7 +29,11 @@ def _attempts(store: Store, identity: str) -> int:
 
 
 def note_wait(store: Store, identity: str, reason: Reason, cause: str) -> None:
-    write_json(_path(store, identity), Wait(reason, cause, _attempts(store, identity))._asdict())
+    # It is only for `status`, and must not cost the job its place.
+    with suppress(TrunklineError):
+        write_json(
+            _path(store, identity), Wait(reason, cause, _attempts(store, identity))._asdict()
+        )
 
 
 def current_wait(store: Store, identity: str) -> Wait | None:
@@ -42,4 +47,5 @@ def note_submitted(store: Store, identity: str) -> None:
     """End a refusal. A job that was preempted goes on waiting, in the queue."""
     wait = current_wait(store, identity)
     if wait and wait.reason != "preempted":
-        _path(store, identity).unlink(missing_ok=True)
+        with suppress(OSError):
+            _path(store, identity).unlink()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from trunkline.base.written import note_written
 from trunkline.plan.kind import Figure, Kind
 from trunkline.tables.folder import TableFolder
 
@@ -15,6 +16,7 @@ def write(folder: Path, made: Mapping[str, pd.DataFrame | str]) -> None:
         if isinstance(content, str):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(content, encoding="utf-8")
+            note_written(folder / name)
         else:
             TableFolder(folder).write(name, content)
 
@@ -28,3 +30,5 @@ def analyse(kind: Kind, folder: Path) -> None:
 def draw(figure: Figure, folder: Path) -> None:
     tables = TableFolder(folder, only=figure.tables + figure.optional_tables)
     figure.draw(tables, folder / "figures" / figure.name)
+    for drawn in folder.glob(f"figures/{figure.name}.*"):
+        note_written(drawn)

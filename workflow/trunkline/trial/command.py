@@ -26,6 +26,7 @@ from trunkline.spec.placeholders import fill, values_of
 from trunkline.spec.recipes import CommandRecipe
 from trunkline.store.entries import check_entry, write_json
 from trunkline.store.provenance import cpu_name
+from trunkline.store.store import Store
 from trunkline.trial.failures import Diagnosis, Ending, plain
 from trunkline.trial.folder import RESULT, read_trial
 from trunkline.trial.outside_memory import GpuMemory, TreeMemory
@@ -142,7 +143,9 @@ class CommandTrial:
         check_entry(self.snapshot.path)
         check_unchanged(self.snapshot.in_place)
         variables = self.recipe.environment.variables
-        judge = Judge(self.snapshot, [self.folder], variables, read_only=[self.job.store])
+        judge = Judge(
+            self.snapshot, [self.folder], variables, read_only=Store(self.job.store).parts()
+        )
         with Watcher(judge.answer) as watcher:
             try:
                 ending = self._follow(self._start(watcher), watcher)

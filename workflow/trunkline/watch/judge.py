@@ -13,7 +13,7 @@ from pathlib import Path
 from trunkline.base.errors import InputError
 from trunkline.spec.jobs import PlannedFile, Snapshot
 from trunkline.store.entries import file_digest, stamp
-from trunkline.store.installed import OURS, is_from_source
+from trunkline.store.installed import UNCOUNTED, is_from_source
 from trunkline.watch.places import PACKAGES, Places
 
 # File systems and their servers keep coarse clocks.
@@ -35,8 +35,7 @@ class Opening:
     @property
     def only_writes(self) -> bool:
         """Whether what the file holds now cannot reach the opener."""
-        starts_anew = self.flags & (os.O_TRUNC | os.O_APPEND)
-        return bool(self.flags & os.O_ACCMODE == os.O_WRONLY or starts_anew)
+        return bool(self.flags & os.O_ACCMODE == os.O_WRONLY or self.flags & os.O_TRUNC)
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Judge:
         self._ours = [path.resolve() for path in (*ours, snapshot.path)]
         self._read_only = [path.resolve() for path in read_only]
         self._planned = {file.path: file for file in snapshot.files}
-        self._counted = {OURS, *map(_plain_name, snapshot.libraries)}
+        self._counted = {*UNCOUNTED, *map(_plain_name, snapshot.libraries)}
         self._began = time.time() - CLOCK_SLACK_SECONDS
         self._written: set[Path] = set()
         # The last read-only file that the code tried to open for writing.
@@ -103,8 +102,7 @@ class Judge:
             return False
         if folder.name in PACKAGES or not self.places.holds_libraries(folder):
             return False
-        if self._read_only:
-            self._check_library(folder)
+        self._check_library(folder)
         return True
 
     def answer(self, opening: Opening) -> Answer:
@@ -112,8 +110,7 @@ class Judge:
             return GO_AHEAD
         folder = opening.path.parent.resolve()
         path = folder / opening.path.name
-        if self._read_only:
-            self._check_library(path)
+        self._check_library(path)
         is_library = self.places.holds_libraries(folder)
         if not is_library:
             path = opening.path.resolve()
@@ -131,9 +128,9 @@ class Judge:
         if folder.name == "__pycache__":
             # Bytecode follows the file that lies there now, which need not be the planned one.
             return Answer(errno.EACCES)
-        if opening.only_writes or (opening.may_write and not _has_content(path)):
+        if opening.flags & os.O_TRUNC or (opening.may_write and not _has_content(path)):
             self._written.add(path)
-        elif path.is_file() and not self._made_by_the_run(path) and self.places.is_the_users(path):
+        elif not opening.only_writes and self._is_an_input(path):
             raise self.unplanned(path)
         return GO_AHEAD
 
@@ -162,16 +159,24 @@ class Judge:
                 raise self.unplanned(original)
 
     def _check_library(self, path: Path) -> None:
-        """Refuse a library from git or a folder that the command's identity does not count."""
+        """Refuse a library from git or a folder that the identity does not count."""
         for depth, part in enumerate(path.parts[:-1], 1):
             if part in PACKAGES:
                 name = _source_libraries(Path(*path.parts[:depth])).get(path.parts[depth])
                 if name and _plain_name(name) not in self._counted:
-                    raise InputError(
-                        f"{self.snapshot.place}: the command loads {name}, which was installed "
-                        "from git or a folder and is not in its identity, so nothing was stored. "
-                        f'Add it to the command\'s "libraries", as in: libraries: ["{name}"]'
-                    )
+                    raise self._uncounted(name, path.parts[depth].removesuffix(".py"))
+
+    def _uncounted(self, library: str, module: str) -> InputError:
+        advice = f"Add this line to your function's file: import {module}"
+        if self._read_only:
+            advice = f'Add it to the command\'s "libraries", as in: libraries: ["{library}"]'
+        return InputError(
+            f"{self.snapshot.place}: the code loads {library}, which was installed from git or a "
+            f"folder and is not in its identity, so nothing was stored. {advice}"
+        )
+
+    def _is_an_input(self, path: Path) -> bool:
+        return path.is_file() and not self._made_by_the_run(path) and self.places.is_the_users(path)
 
     def _made_by_the_run(self, path: Path) -> bool:
         """Whether the run wrote a file, perhaps under another name or in a folder since renamed."""

@@ -5,6 +5,7 @@ no privileges. It guards against slips, and not against code that means to get r
 """
 
 import ctypes
+import errno
 import fcntl
 import os
 import platform
@@ -107,10 +108,12 @@ def _opening(pid: int, call: str, arguments: list[int]) -> Opening | None:
 
 def _send(listener: int, request: int, answer: Answer, flags: int) -> None:
     if answer.instead:
-        with answer.instead.open("rb") as file:
+        with suppress(OSError), answer.instead.open("rb") as file:
             handed = (request, ADDFD_FLAG_SEND, file.fileno(), 0, flags & os.O_CLOEXEC)
             fcntl.ioctl(listener, NOTIF_ADDFD, struct.pack("QIIII", *handed))
-        return
+            return
+        # With no answer at all, the caller would wait for ever.
+        answer = Answer(errno.EIO)
     reply = struct.pack("QqiI", request, 0, -answer.error, 0 if answer.error else FLAG_CONTINUE)
     fcntl.ioctl(listener, NOTIF_SEND, reply)
 

@@ -13,19 +13,32 @@ from trunkline.base import assets
 IGNORE_VARIABLE = "TRUNKLINE_IGNORE"
 SYSTEM = (
     *("/usr", "/lib", "/lib32", "/lib64", "/bin", "/sbin", "/etc", "/proc", "/sys", "/dev", "/run"),
-    *("/var/lib", "/var/cache", "/snap", "/nix", "/cvmfs", "/tmp/ray", "/opt/rocm", "/opt/nvidia"),
+    *("/var/lib", "/var/cache", "/var/spool", "/snap", "/nix", "/cvmfs", "/tmp/ray"),
+    *("/opt/rocm", "/opt/nvidia"),
     *("/System", "/Library", "/private/etc", "/opt/homebrew"),
 )
-# The variables that name a library's cache, settings or toolkit.
+NOT_SYSTEM = (Path("/usr/src"), Path("/run/media"))
+# The variables that name what is a library's alone.
 LIBRARY_VARIABLE = re.compile(
-    r"(HF|TORCH|TORCHINDUCTOR|TRITON|XDG|CUDA|ROCM|VLLM|NUMBA|UV|WANDB|PYENV)_"
-    r"(\w+_)?(HOME|CACHE|DIR|PATH|ROOT)|MPLCONFIGDIR|SLURM_CONF|PYTHONPYCACHEPREFIX|\w*CA_BUNDLE"
+    r"HF_(HUB|DATASETS|MODULES|XET|ASSETS)_CACHE|HF_TOKEN_PATH|TORCH_EXTENSIONS_DIR"
+    r"|(TORCHINDUCTOR|TRITON|NUMBA|UV|WANDB)_CACHE_DIR|WANDB_(CONFIG|DATA)_DIR|VLLM_(CACHE|CONFIG)_ROOT"
+    r"|XDG_(CACHE|CONFIG|DATA)_HOME|CUDA_(HOME|PATH|CACHE_PATH)|ROCM_PATH|PYENV_ROOT|MPLCONFIGDIR"
+    r"|SLURM_CONF|PYTHONPYCACHEPREFIX|\w*CA_BUNDLE|SSL_CERT_(FILE|DIR)"
 )
+# These are often set to a whole scratch folder, in which the library has only some names.
+SHARED_FOLDERS = {
+    "HF_HOME": ("hub", "datasets", "modules", "xet", "assets", "accelerate", "token"),
+    "TORCH_HOME": ("hub",),
+    "TRITON_HOME": (".triton",),
+    "WANDB_DIR": ("wandb",),
+    "RAY_TMPDIR": ("ray",),
+}
 PACKAGES = {"site-packages", "dist-packages"}
 TOOLS_FOLDER = re.compile(r"\.git|\.snakemake|torchinductor_.*|.*\.(egg|dist)-info")
 TOOLS_FILES = {"pyvenv.cfg", ".python-version", "matplotlibrc"}
 # What an environment has of its own, where the project shares its folder.
 ENVIRONMENT_FOLDERS = {"bin", "lib", "lib64", "include", "share"}
+SOFTWARE_FOLDERS = {*ENVIRONMENT_FOLDERS, "etc", "libexec", "nvvm", "targets"}
 
 
 @functools.cache
@@ -53,12 +66,21 @@ class Places:
         variables = {**os.environ, **(variables or {})}
         named = [value for name, value in variables.items() if LIBRARY_VARIABLE.fullmatch(name)]
         named += variables.get(IGNORE_VARIABLE, "").split(os.pathsep)
+        for name in SHARED_FOLDERS.keys() & variables.keys():
+            named += [f"{variables[name]}/{part}" for part in SHARED_FOLDERS[name]]
+        self._home = Path.home().resolve()
+        # On a cluster, ~/.cache is often a link to a larger disk.
+        named += [str(path) for path in self._home.glob(".*") if path.is_symlink()]
         self._exempt = _real([*SYSTEM, *named, *libraries, assets.PACKAGE])
         searched = os.pathsep.join(variables.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH"))
-        prefixes = {folder.parent for folder in _real(searched.split(os.pathsep))}
-        self._prefixes = [prefix for prefix in prefixes if len(prefix.parts) > 2]
-        self._home = Path.home().resolve()
+        on_a_path = _real(searched.split(os.pathsep))
+        prefixes = {folder.parent for folder in on_a_path if folder.name in ENVIRONMENT_FOLDERS}
+        self._software = [prefix / name for prefix in prefixes for name in SOFTWARE_FOLDERS]
         self.holds_libraries = functools.cache(self._holds_libraries)
+
+    def _is_exempt(self, path: Path) -> bool:
+        is_hidden_at_home = path.parent == self._home and path.name.startswith(".")
+        return is_hidden_at_home or path in self._exempt
 
     def _holds_libraries(self, folder: Path) -> bool:
         """Whether no file in a folder is the user's. A project can lie in such a folder, though."""
@@ -66,8 +88,9 @@ class Places:
         if folder.is_relative_to(self.directory):
             above = above[: above.index(self.directory)]
         for place in above:
-            is_hidden_at_home = place.parent == self._home and place.name.startswith(".")
-            if is_hidden_at_home or place in self._exempt:
+            if place in NOT_SYSTEM:
+                return False
+            if self._is_exempt(place):
                 return True
             if place.name in PACKAGES or TOOLS_FOLDER.fullmatch(place.name):
                 return True
@@ -87,7 +110,7 @@ class Places:
             return False
         owner = path.stat().st_uid
         is_another_users = owner == 0 or owner != os.getuid()
-        is_installed = ".so" in path.suffixes or any(map(path.is_relative_to, self._prefixes))
+        is_installed = ".so" in path.suffixes or any(map(path.is_relative_to, self._software))
         return is_another_users and is_installed
 
     def is_ignored(self, path: Path) -> bool:
@@ -99,6 +122,6 @@ class Places:
     def is_the_users(self, path: Path) -> bool:
         """Whether a file that exists could decide a result, so that an identity has to hold it."""
         path = path.resolve()
-        if self.holds_libraries(path.parent) or path.name in TOOLS_FILES or path in self._exempt:
+        if self.holds_libraries(path.parent) or path.name in TOOLS_FILES or self._is_exempt(path):
             return False
         return not (self.is_ignored(path) or self._is_site_software(path))

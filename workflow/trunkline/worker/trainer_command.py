@@ -1,6 +1,7 @@
 """One run of a sweep, trained by a user's command. `docs/own-code.md` has the contract."""
 
 import functools
+import glob
 import json
 import math
 import os
@@ -76,7 +77,8 @@ class CommandRun(SweepRun):
         self.last_errors: deque[str] = deque(maxlen=20)
         self.saved_steps: list[int] = []
         variables = self.trainer.environment.variables
-        self.judge = Judge(self.snapshot, [folder], variables, folder / "code", job.stored_inputs)
+        read_only = [*self.store.parts(), *job.token_paths]
+        self.judge = Judge(self.snapshot, [folder], variables, folder / "code", read_only)
 
     @property
     def start(self) -> int:
@@ -156,7 +158,18 @@ class CommandRun(SweepRun):
             # So that one script can start another.
             if file.copied:
                 (code / file.name).chmod(0o755)
+        self._link_ignored(code)
         return code
+
+    def _link_ignored(self, code: Path) -> None:
+        """Let the trainer find what decides no result where it lies."""
+        directory = self.snapshot.directory
+        for pattern in self.snapshot.ignored:
+            for name in glob.glob(pattern, root_dir=directory, recursive=True):  # noqa: PTH207
+                link = Path(os.path.normpath(code / name))
+                if link.is_relative_to(code) and not link.exists():
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    link.symlink_to(directory / name)
 
     def _start(self, watcher: Watcher) -> subprocess.Popen[bytes]:
         planned, python = self.trainer.environment, str(self.snapshot.python or sys.executable)

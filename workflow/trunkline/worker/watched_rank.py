@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trunkline.base.processes import child_process, module_command, supervise, thread_limits
 from trunkline.spec.jobs import PretrainJob, read_job
+from trunkline.store.store import Store
 from trunkline.watch.judge import Judge
 from trunkline.watch.watcher import Watcher
 
@@ -17,7 +18,7 @@ def train_watched(
     job: PretrainJob, job_file: Path, folder: Path, rank: int = 0, local_rank: int = 0
 ) -> None:
     assert job.snapshot
-    judge = Judge(job.snapshot, ours=[job_file, *job.stored_inputs])
+    judge = Judge(job.snapshot, ours=[job_file, *Store(job.store).parts(), *job.token_paths])
     command = module_command("trunkline.worker.rank", job_file.absolute(), folder, rank, local_rank)
     name = f"rank {rank}" if job.ranks > 1 else "the run"
     with Watcher(judge.answer) as watcher:

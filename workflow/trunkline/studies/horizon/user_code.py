@@ -195,7 +195,7 @@ class UserCode:
         _add_command_files(code, setup.command, places, place)
         command = TrainerCommand(
             command=setup.command,
-            sha256=code.identity(),
+            sha256=code.identity(our_python=runs_on.python is None),
             options={},
             environment=runs_on.environment,
             hub_models=self.context.pins.pin_models(setup.hub_models or (), f"{place}.hub_models"),
@@ -219,7 +219,7 @@ class UserCode:
     def _take_snapshot(self, names: tuple[str, ...]) -> Snapshot:
         trainer = self._trainer
         codes = [trainer.code] if trainer else [self._functions[name].code for name in names]
-        files = {name: file for code in codes for name, file in code.files.items()}
+        files = {name: file for code in codes for name, file in code.laid_out.items()}
         if trainer:
             libraries = trainer.runs_on.environment.libraries
         else:
