@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import os
 import sys
 import warnings
 
@@ -94,6 +95,7 @@ def pretended(monkeypatch):
 def card(request):
     yield RealCard() if HAS_GPU else request.getfixturevalue("pretended")
     # What a run sets for its process must not reach the next test.
+    os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
     torch.use_deterministic_algorithms(False)
     torch.backends.cuda.enable_cudnn_sdp(True)
     if HAS_GPU:

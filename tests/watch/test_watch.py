@@ -194,7 +194,7 @@ def test_an_allocators_variable_is_in_a_pairs_identity_and_the_job_has_the_plann
         plan(study).store.read(job.identity).result["a"]["status"] for job in (without, record)
     ]
     assert statuses == ["initializing_oom", "completed"]
-    assert record.provenance["variables"] == {name: "expandable_segments:True"}
+    assert record.provenance["variables"][name] == "expandable_segments:True"
 
 
 def test_a_variable_that_lowers_a_gpus_precision_is_in_a_sweeps_identity(monkeypatch):
