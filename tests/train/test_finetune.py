@@ -14,7 +14,7 @@ from tests.support.studies import CHAT, prepared, variants
 from trunkline.base.errors import InputError
 from trunkline.data.conversations import conversations
 from trunkline.data.rows import IGNORED, pack
-from trunkline.spec.jobs import SourceFile
+from trunkline.spec.files import SourceFile
 from trunkline.store.prepared import shard_path
 from trunkline.studies.variants.verdict import compare
 from trunkline.train.finetune import Finetuning

@@ -16,7 +16,7 @@ from trunkline.data.documents import (
     python_source,
     text_of,
 )
-from trunkline.spec.jobs import SourceFile
+from trunkline.spec.files import SourceFile
 from trunkline.spec.recipes import RowChoice
 
 ROLES = ("system", "user", "assistant", "tool")

@@ -15,7 +15,7 @@ from typing import Any
 from trunkline.base.errors import InputError
 from trunkline.base.extras import optional
 from trunkline.base.textfile import open_bytes, open_text
-from trunkline.spec.jobs import KnownFile, SourceFile
+from trunkline.spec.files import KnownFile, SourceFile
 from trunkline.spec.load import short_path
 from trunkline.store.entries import file_digest, stamp
 

@@ -11,7 +11,8 @@ from trunkline.data.documents import check_unchanged
 from trunkline.data.problems import write_problems
 from trunkline.data.shards import Sharding, seal_shard
 from trunkline.data.stream import Stream, file_part
-from trunkline.spec.jobs import DataJob, TokenFile
+from trunkline.spec.files import TokenFile
+from trunkline.spec.jobs import DataJob
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import Rows
 from trunkline.store.entries import (

@@ -15,7 +15,7 @@ from trunkline.spec.schedule import GROUP_SAMPLES
 
 # A user's trainer imports this module, in an interpreter that may have nothing but NumPy.
 if TYPE_CHECKING:
-    from trunkline.spec.jobs import TokenFile
+    from trunkline.spec.files import TokenFile
     from trunkline.store.prepared import PreparedMeta
 
 Split = Literal["train", "validation"]

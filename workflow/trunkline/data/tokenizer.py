@@ -14,7 +14,8 @@ from trunkline.base.progress import say
 from trunkline.data.documents import check_unchanged
 from trunkline.inputs.hub import hub_failure
 from trunkline.inputs.models import refuse_adapter
-from trunkline.spec.jobs import DataJob, Folder
+from trunkline.spec.files import Folder
+from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import HubSource, Pretrained, Recipe, TrainedTokenizer
 from trunkline.store.entries import check_entry, new_entry, read_json, write_json
 from trunkline.store.store import Store

@@ -26,6 +26,7 @@ from trunkline.spec.load import short_path
 from trunkline.store.entries import stamp
 from trunkline.store.installed import UNCOUNTED
 from trunkline.store.provenance import versions
+from trunkline.watch.places import PACKAGES
 
 # A larger file is not copied, and is known by its bytes.
 MOST_BYTES = 64 * 2**20
@@ -97,7 +98,7 @@ class CodeFiles:
 @functools.cache
 def _installed(path: Path) -> bool:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    in_packages = not PACKAGES.isdisjoint(path.parts)
     # Another interpreter's standard library.
     is_standard = (path / "os.py").is_file() or path.name == "lib-dynload"
     return in_packages or is_standard or any(map(path.is_relative_to, folders))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trunkline.base.errors import InputError, TrunklineError
 from trunkline.base.textfile import COMPRESSED
-from trunkline.spec.jobs import Format, SourceFile
+from trunkline.spec.files import Format, SourceFile
 from trunkline.spec.sources import DataSource
 from trunkline.store.entries import file_digest, stamp, write_json
 

@@ -9,7 +9,7 @@ from trunkline.base.errors import InputError
 from trunkline.inputs.files import Digests, described
 from trunkline.inputs.hub import CONFIG, Pins, hub_file
 from trunkline.spec.base import digest
-from trunkline.spec.jobs import Folder
+from trunkline.spec.files import Folder
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import FolderSource, HubSource, Pretrained
 from trunkline.spec.sources import FolderName, HubName

@@ -6,7 +6,7 @@ from pathlib import Path
 from trunkline.base.folders import WORK
 from trunkline.inputs.code import CodeFile
 from trunkline.spec.base import digest
-from trunkline.spec.jobs import PlannedFile
+from trunkline.spec.files import PlannedFile
 from trunkline.store.entries import DamagedEntryError, check_entry, new_entry, remove_entry
 
 

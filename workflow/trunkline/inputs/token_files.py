@@ -9,7 +9,7 @@ from typing import Any
 from trunkline.base.errors import InputError
 from trunkline.inputs.files import Digests, expand
 from trunkline.spec.base import digest
-from trunkline.spec.jobs import TokenFile
+from trunkline.spec.files import TokenFile
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import TokenFiles
 from trunkline.spec.sources import TextSource

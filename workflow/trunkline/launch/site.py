@@ -1,13 +1,13 @@
 """What a cluster offers and prefers: `site.yaml`, beside a Snakemake profile."""
 
 import re
-import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, PrivateAttr, model_validator
 
+from trunkline.spec.arms import split_words
 from trunkline.spec.base import Count, Spec, Text
 from trunkline.spec.load import read_yaml, short_path, validate
 
@@ -19,10 +19,7 @@ def _one_name(text: str) -> str:
 
 
 def _as_words(text: str) -> str:
-    try:
-        shlex.split(text)
-    except ValueError as error:
-        raise ValueError(f"cannot be split into words: {str(error).lower()}") from None
+    split_words(text)
     return text
 
 

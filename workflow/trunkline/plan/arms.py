@@ -8,7 +8,8 @@ from typing import Any
 from trunkline.base.errors import InputError
 from trunkline.plan.context import Context
 from trunkline.spec.combinations import model_sizes
-from trunkline.spec.jobs import DataJob, Outside
+from trunkline.spec.files import Outside
+from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import ArmRecipe, FinetuneRecipe, Pretrained
 
 

@@ -9,7 +9,8 @@ from trunkline.inputs.files import folder_files, source_files
 from trunkline.inputs.token_files import token_corpus
 from trunkline.plan.context import Context
 from trunkline.spec.base import digest
-from trunkline.spec.jobs import DataJob, Demand, SourceFile
+from trunkline.spec.files import SourceFile
+from trunkline.spec.jobs import DataJob, Demand
 from trunkline.spec.recipes import (
     TEMPLATE_DATE,
     Corpus,

@@ -41,7 +41,7 @@ def _as_typed(value: Any) -> Any:
 Typed = Annotated[str, BeforeValidator(_as_typed)]
 
 
-def _words(value: Any) -> Any:
+def split_words(value: Any) -> Any:
     """Split a line into words as a shell would. No shell ever runs it."""
     try:
         return shlex.split(value) if isinstance(value, str) else value
@@ -52,7 +52,7 @@ def _words(value: Any) -> Any:
 Words = Annotated[
     list[Annotated[Typed, Field(pattern=r"^[^\x00]*$")]],
     Field(min_length=1),
-    BeforeValidator(_words),
+    BeforeValidator(split_words),
 ]
 
 

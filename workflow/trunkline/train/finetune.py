@@ -12,7 +12,7 @@ from torch import distributed, nn
 
 from trunkline.base.errors import InputError
 from trunkline.data.rows import IGNORED, ChatRows, FullRows
-from trunkline.spec.jobs import Folder
+from trunkline.spec.files import Folder
 from trunkline.spec.recipes import FinetuneRecipe
 from trunkline.spec.schedule import linear_factor
 from trunkline.store.entries import read_json

@@ -21,7 +21,7 @@ from transformers.utils import cached_file
 from trunkline.base.errors import InfrastructureError, InputError, TrunklineError, first_line
 from trunkline.data.documents import check_unchanged
 from trunkline.data.tokenizer import located
-from trunkline.spec.jobs import Folder
+from trunkline.spec.files import Folder
 from trunkline.spec.parts import FreshModel, Lora
 from trunkline.spec.recipes import Pretrained
 from trunkline.train import grouped_keys

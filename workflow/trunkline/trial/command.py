@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from trunkline.base.errors import InfrastructureError, InputError
+from trunkline.base.errors import InfrastructureError
 from trunkline.base.processes import child_process, end_with_parent, thread_limits
 from trunkline.base.steering import PINNED_ALLOCATOR
 from trunkline.data.documents import check_unchanged
@@ -72,27 +72,11 @@ class CommandTrial:
         variables |= pinned_cache(recipe.hub_models, self.folder / "hub")
         variables[MARKER_VARIABLE] = str(self.markers.path)
         words = [fill(word, values) for word in recipe.command]
-
-        def prepare() -> None:
-            end_with_parent()
-            watcher.enter_child()
-            self.memory.limit()
-
+        place, directory = f"{self.job.place}.command", self.snapshot.directory
         with self.output.path.open("ab") as log:
-            try:
-                return subprocess.Popen(
-                    words,
-                    cwd=self.snapshot.directory,
-                    env=os.environ | watcher.variables(variables),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    preexec_fn=prepare,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                cause = f'cannot run "{words[0]}": {error.strerror}'
-                raise InputError(f"{self.job.place}.command: {cause}") from None
+            return watcher.start(
+                words, variables, place, self.memory.limit, cwd=directory, stdout=log, stderr=log
+            )
 
     def _enter(self, phase: str, pids: list[int]) -> None:
         # Other ranks can still get to a phase after one has ended.

@@ -11,7 +11,7 @@ from trunkline.spec.recipes import Boundary, Longest, Pair, Settings
 from trunkline.store.rates import save_rate
 from trunkline.store.states import RunStates
 from trunkline.store.store import Store
-from trunkline.trial.launcher import Launcher, check_editable, check_libraries, launching
+from trunkline.trial.launcher import Launcher, check_libraries, launching
 from trunkline.trial.oom_searches import find_boundary, find_settings
 from trunkline.trial.search import last_true
 
@@ -75,7 +75,6 @@ def run_pair(job: PairJob, folder: Path, nodes: int) -> None:
             result = {arm: find_boundary(launcher, recipe, arm) for arm in job.arms}
         else:
             result = {arm: _longest(launcher, recipe, arm) for arm in job.arms}
-    check_editable(job)
     name = result.get("a", result)["device_name"]
     with store.new_run(recipe.identity, recipe.plain(), result, name):
         say("storing the result")
@@ -88,7 +87,6 @@ def run_finetune(job: FinetuneJob, folder: Path, nodes: int) -> None:
     check_libraries(job, {})
     with launching(job, folder, nodes) as launcher:
         result: dict[str, Any] = launcher.run(job.ARM) | {"base": job.base}
-    check_editable(job)
     name, earlier = result["device_name"], result.pop("earlier", [])
     with store.new_run(job.identity, recipe.plain(), result, name, earlier):
         say(f"{result['status']} at step {len(result['losses']):,}")

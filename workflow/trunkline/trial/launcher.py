@@ -34,7 +34,7 @@ def check_libraries(job: ArmsJob, planned: dict[str, str]) -> None:
             check_environment(arm.environment, job.pythons.get(name), job.place)
 
 
-def check_editable(job: ArmsJob) -> None:
+def _check_editable(job: ArmsJob) -> None:
     """Check the arms' libraries again at the end, if any could have been edited meanwhile."""
     for name, arm in job.arms.items():
         if arm.environment and arm.environment.can_be_edited:
@@ -116,3 +116,4 @@ def launching(job: PairJob | FinetuneJob, shared: Path, nodes: int) -> Iterator[
         stack.callback(shutil.rmtree, lent.parent, ignore_errors=True)
         (lent / "trunkline").symlink_to(assets.PACKAGE)
         yield Launcher(job, lent.parent, nodes, stack)
+    _check_editable(job)

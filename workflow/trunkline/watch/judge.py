@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from trunkline.base.errors import InputError
-from trunkline.spec.jobs import PlannedFile, Snapshot
+from trunkline.spec.files import PlannedFile, Snapshot
 from trunkline.store.entries import file_digest, stamp
 from trunkline.store.installed import UNCOUNTED, is_from_source
 from trunkline.watch.places import PACKAGES, Places

@@ -9,12 +9,13 @@ import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from trunkline.base.errors import warn
+from trunkline.base.errors import InputError, warn
+from trunkline.base.processes import end_with_parent
 from trunkline.watch import kernel
 from trunkline.watch.judge import GO_AHEAD, Answer, Opening
 
@@ -105,6 +106,34 @@ class Watcher:
             listener = kernel.install_filter()
             socket.send_fds(self._theirs, [b"x"], [listener])
             os.close(listener)
+
+    def start(
+        self,
+        words: Sequence[str],
+        variables: Mapping[str, str],
+        place: str,
+        before_exec: Callable[[], None] | None = None,
+        **options: Any,
+    ) -> subprocess.Popen[bytes]:
+        """Start a user's command under the watch, in a session of its own that ends with us."""
+
+        def prepare() -> None:
+            end_with_parent()
+            self.enter_child()
+            if before_exec:
+                before_exec()
+
+        try:
+            return subprocess.Popen(
+                words,
+                env=os.environ | self.variables(variables),
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+                preexec_fn=prepare,
+                **options,
+            )
+        except OSError as error:
+            raise InputError(f'{place}: cannot run "{words[0]}": {error.strerror}') from None
 
     def _decide(self, pid: int, opening: Opening) -> Answer:
         if not self._refusal:

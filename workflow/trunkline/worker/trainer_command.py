@@ -30,7 +30,7 @@ from trunkline.base.errors import (
     TrunklineError,
     warn,
 )
-from trunkline.base.processes import POLL_SECONDS, end_with_parent, thread_limits
+from trunkline.base.processes import POLL_SECONDS, thread_limits
 from trunkline.base.progress import Progress, say
 from trunkline.data.fetch import fetch, pinned_cache
 from trunkline.data.stream import Stream
@@ -188,25 +188,9 @@ class CommandRun(SweepRun):
         variables["PATH"] = os.pathsep.join([str(Path(python).parent), os.getenv("PATH", "")])
         words = [word.replace("{python}", python) for word in self.trainer.command]
         variables |= pinned_cache(self.job.hub_models, self.folder / "hub")
-
-        def prepare() -> None:
-            end_with_parent()
-            watcher.enter_child()
-
+        variables["PWD"] = str(code)
         with self.errors.path.open("ab") as errors:
-            try:
-                return subprocess.Popen(
-                    words,
-                    cwd=code,
-                    env=os.environ | watcher.variables(variables) | {"PWD": str(code)},
-                    stdin=subprocess.DEVNULL,
-                    stderr=errors,
-                    start_new_session=True,
-                    preexec_fn=prepare,
-                )
-            except OSError as error:
-                cause = f'cannot run "{words[0]}": {error.strerror}'
-                raise InputError(f"{self.place}: {cause}") from None
+            return watcher.start(words, variables, self.place, cwd=code, stderr=errors)
 
     def _pass_on_errors(self, last: bool = False) -> None:
         for line in self.errors.lines(last):

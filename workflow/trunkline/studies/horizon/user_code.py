@@ -17,8 +17,8 @@ from trunkline.inputs.interpreters import CommandEnvironment, command_environmen
 from trunkline.inputs.snapshots import planned_files, write_snapshot
 from trunkline.plan.context import Context
 from trunkline.spec.base import unknown_key
+from trunkline.spec.files import Snapshot
 from trunkline.spec.functions import BUILT_IN, OPTION
-from trunkline.spec.jobs import Snapshot
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import Function, TrainerCommand
 from trunkline.spec.settings import MODEL_OPTIONS, MODEL_SIZES

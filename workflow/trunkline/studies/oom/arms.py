@@ -16,7 +16,7 @@ from trunkline.plan.data import rows_job
 from trunkline.plan.pairs import Arms, layered
 from trunkline.spec.base import unknown_key
 from trunkline.spec.combinations import grpo_conflicts
-from trunkline.spec.jobs import Outside, Snapshot
+from trunkline.spec.files import Outside, Snapshot
 from trunkline.spec.load import overlay, short_path
 from trunkline.spec.parts import BYTE_VOCABULARY, Arithmetic, FreshModel, Shape
 from trunkline.spec.placeholders import BUILT_IN, fill, named_in

@@ -1,0 +1,88 @@
+"""The user's files that a job names: data, tokens, models and code, each known by its content."""
+
+from pathlib import Path
+from typing import Literal
+
+from trunkline.base.textfile import COMPRESSED
+from trunkline.spec.base import Spec
+
+Format = Literal["text", "jsonl", "parquet", "python"]
+# For estimates only.
+COMPRESSION = 3
+
+
+class KnownFile(Spec):
+    path: Path
+    sha256: str
+    # While this stays the same, so does the content.
+    stamp: list[int]
+
+
+class SourceFile(KnownFile):
+    format: Format
+    size: int
+
+    @property
+    def packed(self) -> bool:
+        return self.format == "parquet" or self.path.suffix.lower() in COMPRESSED
+
+    @property
+    def text_bytes(self) -> int:
+        """A rough size of its text, once it is unpacked."""
+        return self.size * (COMPRESSION if self.packed else 1)
+
+
+class TokenFile(KnownFile):
+    """`count` tokens, from byte `offset` of a user's file."""
+
+    dtype: str
+    offset: int
+    count: int
+
+
+class Folder(Spec):
+    """A user's model or tokenizer."""
+
+    path: Path
+    files: list[SourceFile]
+
+
+class PlannedFile(KnownFile):
+    """One of the files of a user's code. Its path has no links."""
+
+    # Its name in the snapshot, and whether it is there. A large file is read where it lies.
+    name: str
+    copied: bool
+
+
+class Snapshot(Spec):
+    """A user's code as it was at planning, and what the job's watch has to know of the study."""
+
+    path: Path
+    files: list[PlannedFile]
+    # The working directory, and the other folders whose files are at the top of the snapshot.
+    roots: list[Path]
+    # How a message names the keys that hold `sources` and `ignored`, and what those list.
+    place: str
+    sources: list[str]
+    ignored: list[str]
+    # The versions of the libraries that count, and the folders of those that are editable.
+    libraries: dict[str, str]
+    editable: list[Path] = []
+    python: Path | None = None
+
+    @property
+    def directory(self) -> Path:
+        return self.roots[0]
+
+    @property
+    def in_place(self) -> list[PlannedFile]:
+        return [file for file in self.files if not file.copied]
+
+
+class Outside(Spec):
+    """What stays out of the identity of an outside command."""
+
+    snapshot: Snapshot
+    timeout_seconds: float
+    hang_seconds: float
