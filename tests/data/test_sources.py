@@ -221,7 +221,8 @@ def test_without_files_of_their_own_the_last_tokens_validate():
         "tokens": write_tokens("raw16.bin", np.arange(10_000) % 300),
         "validation_fraction": 0.1,
     }
-    first, files = identities(horizon(data=data)), plan(horizon(data=data)).runs[0].job.token_files
+    first = identities(horizon(data=data))
+    (files,) = plan(horizon(data=data)).runs[0].job.token_files.values()
     spans = [(file.offset // 2, file.count) for file in files["train"] + files["validation"]]
     assert spans == [(0, 9000), (9000, 1000)]
     write_tokens("raw16.bin", np.arange(10_000) % 299)

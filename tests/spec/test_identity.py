@@ -71,7 +71,7 @@ def test_all_that_decides_a_run_changes_its_identity_and_its_trunk():
         {"tokenizer": {"sample_bytes": 1000}},
         *({"model": {key: 4}} for key in ("layers", "width", "heads", "ffn_width", "context")),
         *({"optimizer": {k: 0.5}} for k in ("beta1", "beta2", "eps", "weight_decay", "clip")),
-        *({"schedule": {key: 7}} for key in ("warmup_steps", "decay_percent")),
+        {"schedule": {"warmup_steps": 7}},
         *({key: 2} for key in ("batch_size", "micro_batch", "loss_chunk", "seeds")),
         {"grid": {"lr": 0.02}},
         {"loss": "nll"},

@@ -1,6 +1,5 @@
 """What follows from the list of settings, for every setting in it."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from tests.support.studies import ROOT, horizon, plan
 from trunkline.spec import recipes
 from trunkline.spec.parts import OptimizerSettings
-from trunkline.spec.settings import BY_NAME, SETTINGS
+from trunkline.spec.settings import SETTINGS
 from trunkline.studies.horizon.published_recipe import is_published
 from trunkline.studies.planner import make_plan, read_study
 
@@ -51,12 +50,11 @@ def test_a_setting_reaches_the_identity_and_the_speed_as_it_says(setting):
     assert (first.rate_key != second.rate_key) == setting.changes_speed
 
 
-def test_a_setting_that_acts_after_the_fork_stays_out_of_the_trunk(monkeypatch):
-    study = horizon(horizons=[1], grid={"decay_percent": [10, 20]})
-    first, second = (run.job.recipe for run in plan(study).runs)
-    assert first.trunk != second.trunk
-    monkeypatch.setattr(recipes, "AFTER_FORK", [replace(BY_NAME["decay_percent"], after_fork=True)])
-    assert first.trunk == second.trunk
+def test_a_setting_that_acts_after_the_fork_stays_out_of_the_trunk():
+    grid = {"decay_percent": [10, 20], "decay_shape": ["sqrt", "linear"]}
+    runs = plan(horizon(horizons=[1], grid=grid)).runs
+    assert len({run.identity for run in runs}) == 4
+    assert {run.job.recipe.trunk for run in runs} == {plan(horizon()).runs[0].job.recipe.trunk}
 
 
 def test_an_unknown_field_of_the_optimizer_changes_the_speed_key():

@@ -139,8 +139,8 @@ def train(study, **overrides):
     """Run what is missing, stage by stage, and return every run's record."""
     while True:
         planned = prepared(study, **overrides)
-        for missing in (item for item in planned.runs if not item.cached):
-            run_job(job_file(missing.job))
+        for job in (job for run in planned.runs for job in run.jobs):
+            run_job(job_file(job))
         if planned.decided:
             return [planned.store.read(item.identity) for item in planned.runs]
 

@@ -120,7 +120,7 @@ def test_the_result_is_the_mean_over_every_validation_token_up_to_the_limit(targ
     run.model.load_state_dict(
         load_file(f"results/store/weights/{record.identity}/weights.safetensors")
     )
-    (path,) = run.data.path.glob("*/validation.bin")
+    (path,) = Path("results/store/data").glob("*/*/validation.bin")
     stream = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.int16)[: targets + 1]
     losses = []
     for inputs, targets in zip(stream[:-1].split(16), stream[1:].split(16), strict=True):

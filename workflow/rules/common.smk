@@ -48,7 +48,7 @@ if isinstance(launch, JobSide):
 wildcard_constraints:
     identity="[0-9a-f]{64}",
     launch="[0-9a-f-]+",
-    stage="prepare|pilot|train",
+    stage="prepare|pilot|train|score",
     folder="|".join(sorted({str(kind.folder) for kind in KINDS.values()})),
     figure="|".join(FIGURES),
     number=r"\d+",

@@ -30,7 +30,7 @@ for kind in KINDS.values():
         log:
             kind.folder / f"logs/tables-{kind.name}.log",
         # So that a log that cannot be read stops a study before anything is trained.
-        priority: 0 if kind.trains else 2
+        priority: 0 if kind.reads_runs else 2
         localrule: True
         conda:
             ENVIRONMENT

@@ -12,6 +12,7 @@ from trunkline.launch.outdated import NOTICE
 from trunkline.spec.base import unknown_key
 from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
 from trunkline.studies.horizon.analysis.sizes import Sizes, sizes
+from trunkline.studies.horizon.columns import ranked
 from trunkline.tables.csvfile import read_table
 
 
@@ -45,7 +46,7 @@ class Results(Mapping[str, pd.DataFrame]):
     @functools.cached_property
     def fits(self) -> dict[str, Scaling]:
         """The fit over tokens of each line that has one. See its `prediction` and `row`."""
-        lines = scalings(self["horizon_runs"], self["horizon_best"])
+        lines = scalings(ranked(self["horizon_runs"]), self["horizon_best"])
         return {line.label: line for line in lines if line.fit}
 
     @functools.cached_property

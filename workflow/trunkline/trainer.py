@@ -14,9 +14,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trunkline.data.mixing import Mixed
 from trunkline.data.stream import Part, Samples, Stream, windows
 
 VARIABLE = "TRUNKLINE_REQUEST"
+
+
+def _stream(parts: list[dict[str, Any]]) -> Stream:
+    return Stream(
+        [Part(Path(p["path"]), np.dtype(p["dtype"]), p["offset"], p["tokens"]) for p in parts]
+    )
 
 
 class Request:
@@ -29,16 +36,10 @@ class Request:
         self.steps: int = given["steps"]
         self.resume = given["resume"] and Path(given["resume"])
         self.weights = Path(given["weights"])
-        train, self._held_out = (
-            Stream(
-                [
-                    Part(Path(p["path"]), np.dtype(p["dtype"]), p["offset"], p["tokens"])
-                    for p in given[key]
-                ]
-            )
-            for key in ("train", "validation")
-        )
-        self._samples = Samples(train, self.recipe["context"], self.recipe["seed"])
+        self._held_out = _stream(given["validation"])
+        context, seed = self.recipe["context"], self.recipe["seed"]
+        corpora = [Samples(_stream(parts), context, seed) for parts in given["corpora"]]
+        self._samples = Mixed(corpora, [(mix["samples"], mix["weights"]) for mix in given["mixes"]])
 
     def lr(self, step: int) -> float:
         """The learning rate of a step. Steps count from 1."""

@@ -1,8 +1,11 @@
 """Keeping the start of a job short."""
 
+import functools
 import gc
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 
 @contextmanager
@@ -14,6 +17,13 @@ def large_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@functools.cache
+def large_module(name: str) -> ModuleType:
+    """Import a module that brings torch. Once only: what is alive then is never collected."""
+    with large_imports():
+        return importlib.import_module(name)
 
 
 @contextmanager

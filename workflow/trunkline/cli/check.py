@@ -35,12 +35,13 @@ def _code_of(job: PretrainJob) -> str:
     return ", ".join(names) or f"the built-in trainer, {job.recipe.method}"
 
 
-def _one_run_for_each_code(plan: Plan) -> dict[str, tuple[PretrainJob, DataJob]]:
-    found: dict[str, tuple[PretrainJob, DataJob]] = {}
+def _one_run_for_each_code(plan: Plan) -> dict[str, tuple[PretrainJob, list[DataJob]]]:
+    found: dict[str, tuple[PretrainJob, list[DataJob]]] = {}
     for section in plan.sections.values():
         for run in [*section.runs, *(pending.run for pending in section.pending)]:
             if isinstance(run.job, PretrainJob):
-                found.setdefault(_code_of(run.job), (run.job, section.data[run.data[0]]))
+                corpora = [section.data[identity] for identity in run.data]
+                found.setdefault(_code_of(run.job), (run.job, corpora))
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import InputError, warn
 from trunkline.cli import columns
 from trunkline.cli.options import AsJson, print_json, writing_figure
 
@@ -75,6 +75,9 @@ def fit(
     if figure:
         _draw(lines, over_sizes, at_tokens, figure)
     matched = list(matches([line for line in lines if not isinstance(line, Sizes)]))
+    if not recorded.shares_its_measure:
+        warn(f"{table}: its lines read different data or tokens, so their losses are not compared")
+        matched = []
     if as_json:
         read = recorded.used | {"group": recorded.groups}
         print_json({"fits": fits, "matches": matched, "columns": read})

@@ -9,6 +9,7 @@ from trunkline.base.errors import exit_on_error
 from trunkline.cli import (
     check,
     doctor,
+    evaluate,
     export,
     fit,
     init,
@@ -36,6 +37,7 @@ for command in (
     *(upkeep.verify, upkeep.gc, upkeep.forget, fit.fit, replay.replay, pairs.pairs, export.export),
 ):
     app.command()(command)
+app.command()(evaluate.evaluate)
 app.command()(doctor.doctor)
 app.command("import")(logs.import_)
 app.command()(logs.audit)

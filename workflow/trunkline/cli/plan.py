@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import InputError, warn
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json, size
 from trunkline.plan.cost import section_cost
 from trunkline.studies.kinds import KINDS
@@ -33,6 +33,8 @@ def plan(
                 {"identity": run.identity, "label": run.job.label, "cached": run.cached}
                 for run in section.runs
             ]
+    for words in planned.warnings():
+        warn(words)
     if as_json:
         print_json(costs)
     else:
@@ -59,6 +61,8 @@ def _print_costs(planned: Plan, costs: dict[str, dict[str, Any]]) -> None:
         if cost["rate_sources"]:
             print(f"The rate for {name} is {', or '.join(cost['rate_sources'])}.")
     for name, section in planned.sections.items():
+        if section.to_score:
+            print(f"{len(section.to_score):,} cached run(s) of {name} will be scored, not trained.")
         if section.budget:
             print("", *section.budget.sentences(costs[name]["budget"]), sep="\n")
     if not planned.decided:

@@ -40,6 +40,8 @@ class SectionStatus(TypedDict):
     running: int
     failed: int
     waiting: int
+    # Of those that are done, the runs that have an evaluation yet to be scored.
+    to_score: int
     device_hours: float
     jobs: list[JobStatus]
 
@@ -66,18 +68,22 @@ def _job_status(store: Store, job: Job, done: bool) -> JobStatus:
 
 
 def _section_status(store: Store, section: Section) -> SectionStatus:
-    """The status of a section's runs. Pilots and data jobs are listed only while they matter."""
+    """The status of a section's runs. Its other jobs are listed only while they matter."""
     runs = [_job_status(store, run.job, run.cached) for run in section.runs]
     pilots = (run.job.as_pilot() for run in section.runs if isinstance(run.job, PretrainJob))
     preliminary: dict[str, Job] = {job.identity: job for job in pilots}
     preliminary |= section.data
-    before = [_job_status(store, job, not section.missing) for job in preliminary.values()]
+    before = [_job_status(store, job, section.is_finished) for job in preliminary.values()]
+    scoring = (job for run in section.runs for job in run.scoring.jobs)
+    others: list[Job] = [*section.checks, *scoring]
+    before += [_job_status(store, job, False) for job in others]
     counts = Counter(run["state"] for run in runs)
     return SectionStatus(
         done=counts["done"],
         running=counts["running"],
         failed=counts["failed"],
         waiting=counts["waiting"],
+        to_score=len(section.to_score),
         device_hours=sum(job["device_hours"] for job in runs + before),
         jobs=[job for job in before if job["state"] in SHOWN or job["cause"]] + runs,
     )
@@ -102,6 +108,8 @@ def _print_section(name: str, section: SectionStatus, unit: str) -> None:
         f"{section['failed']:,} failed, {section['waiting']:,} waiting; "
         f"{section['device_hours']:.3g} {unit}-hours in all attempts"
     )
+    if section["to_score"]:
+        print(f"  {section['to_score']:,} of those that are done have yet to be scored")
     for job in section["jobs"]:
         if job["state"] in SHOWN:
             print(_line(job))

@@ -15,6 +15,7 @@ from typing import Any
 from trunkline.base.errors import InputError
 from trunkline.base.extras import optional
 from trunkline.base.textfile import open_bytes, open_text
+from trunkline.data.python_text import code_documents, prose_documents
 from trunkline.spec.files import KnownFile, SourceFile
 from trunkline.spec.load import short_path
 from trunkline.store.entries import file_digest, stamp
@@ -163,6 +164,10 @@ def documents(files: Sequence[SourceFile], text_field: str | None) -> Iterator[s
             texts = (text_of(row, text_field or "", place) for place, row in rows)
         elif file.format == "python":
             texts = iter([python_source(file.path)])
+        elif file.format == "python-code":
+            texts = code_documents(python_source(file.path))
+        elif file.format == "python-prose":
+            texts = prose_documents(python_source(file.path))
         else:
             texts = passages(file.path)
         yield from (text for text in texts if text.strip())

@@ -10,6 +10,7 @@ from trunkline.data.dataset_rows import fetch_rows, fetched_path
 from trunkline.data.documents import check_unchanged
 from trunkline.data.problems import write_problems
 from trunkline.data.shards import Sharding, seal_shard
+from trunkline.data.stored_items import write_items
 from trunkline.data.stream import Stream, file_part
 from trunkline.spec.files import TokenFile
 from trunkline.spec.jobs import DataJob
@@ -79,10 +80,12 @@ def _clear_damage(data: Path) -> None:
 
 
 def _write_only_shard(job: DataJob, data: Path) -> None:
-    """Prepare data that never grows: a user's tokens, problems or conversations."""
+    """Prepare data that never grows: a user's tokens, items, problems or conversations."""
     with new_entry(shard_path(data, 0)) as folder:
         if job.token_files:
             counts = _check_tokens(job)
+        elif job.recipe.is_items:
+            counts = write_items(job, folder)
         elif job.recipe.kind == "problems":
             counts = write_problems(job, folder)
         else:
@@ -108,4 +111,7 @@ def prepare(job: DataJob) -> None:
         _write_only_shard(job, data)
     _, meta = require_prepared(store, identity)
     job.check(meta)
-    say(f"ready: {meta['train_tokens']:,} training tokens")
+    if job.recipe.is_items:
+        say(f"ready: {meta['shards'][0]['rows']:,} items")
+    else:
+        say(f"ready: {meta['train_tokens']:,} training tokens")

@@ -50,6 +50,15 @@ def _encoded(texts: list[str], encoder: Encoder) -> Iterator[list[int]]:
             first, size = end, 0
 
 
+def text_source(job: DataJob, spill: Path) -> Shuffled | Streamed:
+    """The blocks of a job's corpus. Local files are sorted in the folder `spill`."""
+    corpus = job.recipe.corpus
+    if isinstance(corpus, Dataset):
+        return Streamed(job, corpus)
+    assert isinstance(corpus, Corpus)
+    return Shuffled(job, corpus, spill)
+
+
 class Sharding:
     """Adds shards until the sweep has enough tokens. The caller holds the data's lock."""
 
@@ -60,13 +69,7 @@ class Sharding:
         self.store = Store(job.store)
         self.data = self.store.data_path(job.recipe.identity)
         self.spill = self.data / f"{SCRATCH}spill"
-        self.source: Shuffled | Streamed
-        corpus = job.recipe.corpus
-        if isinstance(corpus, Dataset):
-            self.source = Streamed(job, corpus)
-        else:
-            assert isinstance(corpus, Corpus)
-            self.source = Shuffled(job, corpus, self.spill)
+        self.source = text_source(job, self.spill)
         meta = prepared_meta(self.store, job.recipe.identity)
         # The next shard's number, the training tokens before it, and where its text starts.
         self.number = len(meta["shards"]) if meta else 0
@@ -74,8 +77,10 @@ class Sharding:
         self.cursor = meta["shards"][-1]["cursor"] if meta else None
 
     def _encoder(self) -> Encoder:
+        teacher = self.job.teacher
+        source = text_source(teacher, self.spill) if teacher else self.source
         return ensure_tokenizer(
-            self.job, lambda size: first_training_text(self.source.blocks(None), size)
+            teacher or self.job, lambda size: first_training_text(source.blocks(None), size)
         )
 
     def _fetched_path(self, number: int) -> Path:
@@ -97,7 +102,10 @@ class Sharding:
 
     def fetch(self) -> None:
         """Store blocks of text, until a sample says that they hold enough tokens."""
-        encoder = self._encoder()
+        try:
+            encoder = self._encoder()
+        finally:
+            shutil.rmtree(self.spill, ignore_errors=True)
         progress = Progress("tokens fetched", self.wanted, self.tokens)
         for block in self._blocks():
             path = self._fetched_path(self.number)

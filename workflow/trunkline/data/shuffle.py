@@ -95,7 +95,8 @@ class Shuffled:
         size = sum(file.text_bytes for file in job.files)
         self.width = -(-KEYS // math.ceil(size / BLOCK_BYTES))
         self.wanted = corpus.validation_fraction * size
-        self.wanted += MARGIN * BYTES_PER_TOKEN * job.demand.prepare if job.demand else size
+        if job.demand:
+            self.wanted += MARGIN * BYTES_PER_TOKEN * job.demand.prepare
         self.spilled, self.total = range(0), 0
 
     def _read_pass(self, first: int) -> None:

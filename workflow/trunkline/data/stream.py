@@ -82,6 +82,11 @@ class Stream:
                 number, filled = number + 1, filled + len(piece)
         return found
 
+    def start(self, tokens: int) -> list[Part]:
+        """The parts that hold the first so many tokens."""
+        starts = zip(self.parts, self.starts, strict=False)
+        return [p._replace(tokens=min(p.tokens, tokens - at)) for p, at in starts if at < tokens]
+
     def read(self, start: int, length: int) -> NDArray[np.int64]:
         return self.rows([start], length).reshape(length)
 

@@ -17,6 +17,11 @@ from trunkline.store.entries import file_digest, stamp, write_json
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 NOT_TEXT = {".zip", ".tar", ".tgz", ".bz2", ".xz", ".parquet", ".arrow", ".pdf"}
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
+BUILT_IN_FORMATS: dict[str, Format] = {
+    "python-stdlib": "python",
+    "python-code": "python-code",
+    "python-prose": "python-prose",
+}
 # Smaller files are hashed about as fast as they are looked up.
 REMEMBER_BYTES = 2**20
 # A file's clock is coarse, so one that has just changed can change again under the same stamp.
@@ -117,7 +122,8 @@ def source_files(source: DataSource, place: str, digests: Digests) -> list[Sourc
     paths = stdlib_files()
     if not paths:
         raise InputError(f'{place}: this Python came without its library\'s source. Use "files".')
-    return [described(path, "python", digests) for path in paths]
+    assert source.builtin
+    return [described(path, BUILT_IN_FORMATS[source.builtin], digests) for path in paths]
 
 
 def folder_files(folder: Path, digests: Digests) -> list[SourceFile]:

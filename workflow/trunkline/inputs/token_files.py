@@ -9,6 +9,7 @@ from typing import Any
 from trunkline.base.errors import InputError
 from trunkline.inputs.files import Digests, expand
 from trunkline.spec.base import digest
+from trunkline.spec.evaluations import Evaluation
 from trunkline.spec.files import TokenFile
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import TokenFiles
@@ -82,6 +83,25 @@ def _cut(files: list[TokenFile], first: int, end: int) -> list[TokenFile]:
     return parts
 
 
+def _raw_type(dtype: str | None, vocab_size: int) -> str:
+    return RAW_TYPES[dtype or ("uint16" if vocab_size <= 2**16 else "uint32")]
+
+
+def evaluation_tokens(
+    source: Evaluation, place: str, digests: Digests
+) -> tuple[TokenFiles, list[TokenFile]]:
+    """The token files of an evaluation, all of which are scored."""
+    assert source.tokens and source.vocab_size
+    raw_type = _raw_type(source.dtype, source.vocab_size)
+    files = _files(source.tokens, raw_type, f"{place}.tokens", digests)
+    if sum(file.count for file in files) < 2:
+        raise InputError(f"{place}: the evaluation is empty: it has one token, and so no target")
+    corpus = TokenFiles(
+        train="", validation=_content(files), validation_fraction=None, vocab_size=source.vocab_size
+    )
+    return corpus, files
+
+
 def token_corpus(
     source: TextSource, vocab_size: int, place: str, digests: Digests
 ) -> tuple[TokenFiles, dict[str, list[TokenFile]]]:
@@ -89,7 +109,7 @@ def token_corpus(
 
     Without files of their own, the validation tokens are the end of the stream.
     """
-    raw_type = RAW_TYPES[source.dtype or ("uint16" if vocab_size <= 2**16 else "uint32")]
+    raw_type = _raw_type(source.dtype, vocab_size)
     train = _files(source.tokens or [], raw_type, f"{place}.tokens", digests)
     held = _files(source.validation_tokens or [], raw_type, f"{place}.validation_tokens", digests)
     seen: dict[str, TokenFile] = {}

@@ -101,8 +101,7 @@ class ClusterLaunch(HeadLaunch):
         end = "fetched" if task.stage == "fetch" else f"{task.stage}.confirmed"
         return self.folder / f"{task.identity}.{end}"
 
-    def receipts(self, part: str) -> list[Path]:
-        self._require(part)
+    def _own_receipts(self, part: str) -> list[Path]:
         return [self._receipt(task) for task in self.tasks.training.get(part, [])]
 
     def tasks_before(self, identity: str) -> list[Path]:

@@ -13,7 +13,8 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.base.cards import visible_cards
@@ -28,14 +29,43 @@ from trunkline.launch.manifests import (
     outdated_parts,
 )
 from trunkline.launch.outputs import SUMMARY
-from trunkline.plan.section import Run, Section, chains
-from trunkline.spec.jobs import FinetuneJob, Job, PretrainJob, write_job
+from trunkline.plan.section import Run, chains, scoring_bundles
+from trunkline.spec.jobs import CheckJob, FinetuneJob, Job, PretrainJob, ScoringJob, write_job
 from trunkline.store.entries import write_json
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
 
 LAUNCHES = WORK / "launches"
 ALONE = {name for name, kind in KINDS.items() if kind.stands_alone}
+
+
+@dataclass(frozen=True)
+class JobSequence:
+    """What one process does in turn: train a trunk's runs and score them, or only score some."""
+
+    runs: list[Run]
+    # The data and the checks that it waits for.
+    needs: list[str]
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for run in self.runs for job in run.jobs]
+
+    @property
+    def identity(self) -> str:
+        return self.runs[0].jobs[0].identity
+
+    @property
+    def receipt(self) -> str:
+        return f"{self.identity}.{'scored' if self.runs[0].cached else 'stored'}"
+
+
+def _sequences(plan: Plan, part: str) -> Iterator[JobSequence]:
+    section = plan.parts[part]
+    for chain in chains(section.missing):
+        yield JobSequence(chain, [key for run in chain for key in run.needs] + plan.checks(part))
+    for runs in scoring_bundles(section.to_score):
+        yield JobSequence(runs, [key for run in runs for key in run.needs])
 
 
 class HeadLaunch:
@@ -45,16 +75,18 @@ class HeadLaunch:
         self.plan = plan
         self.folder = LAUNCHES / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         self.jobs: dict[str, Job] = dict(plan.to_prepare)
-        # What each process trains in turn, by the identity of its first run.
-        self.chains: dict[str, list[Run]] = {}
-        for section in plan.sections.values():
-            self._take_runs(section)
+        # What each process does in turn, by the identity of its first job.
+        self.sequences: dict[str, JobSequence] = {}
+        for name in plan.sections:
+            self._take_runs(name)
         # The parts of the results that Snakemake has asked for.
         self.asked: set[str] = set()
         # The receipts of each stage of pruning that has been reached.
         self._stages: list[list[Path]] = []
         # The parts whose manifests list runs that a later stage will choose.
-        self._staged = {SUMMARY, *plan.undecided} if plan.undecided else set()
+        self._staged = {name for name in plan.parts if set(plan.read_by(name)) & {*plan.undecided}}
+        if plan.undecided:
+            self._staged.add(SUMMARY)
         self._written: set[str] = set()
         self._stages_over = 0
         parts = manifests(plan)
@@ -70,9 +102,10 @@ class HeadLaunch:
         for part, manifest in parts.items():
             write_json(self.folder / f"{part}.json", manifest, indent=None)
 
-    def _take_runs(self, section: Section) -> None:
-        self.jobs |= {run.identity: run.job for run in section.missing}
-        self.chains |= {chain[0].identity: chain for chain in chains(section.missing)}
+    def _take_runs(self, part: str) -> None:
+        for sequence in _sequences(self.plan, part):
+            self.sequences[sequence.identity] = sequence
+            self.jobs |= {job.identity: job for job in sequence.jobs}
 
     @functools.cached_property
     def _cards(self) -> int:
@@ -81,7 +114,7 @@ class HeadLaunch:
     def threads(self, identity: str, cores: int) -> int:
         """The cores that a job takes. One that takes all of them has the machine to itself."""
         job = self.jobs[identity]
-        if not isinstance(job, PretrainJob | FinetuneJob):
+        if not isinstance(job, PretrainJob | FinetuneJob | ScoringJob):
             return cores
         if job.device == "cpu":
             return job.devices
@@ -97,23 +130,33 @@ class HeadLaunch:
             files += outputs.outputs(SUMMARY)
         return files
 
-    def prerequisites(self, identity: str) -> list[str]:
-        """The receipts of the data that a chain waits for."""
-        data = self.chains[identity][0].data
-        return [f"{self.folder}/{key}.prepared" for key in data if key in self.plan.to_prepare]
+    def _prepared(self, identities: Iterable[str]) -> list[Path]:
+        """The receipts of those of these data and checks that the store lacks."""
+        jobs = {key: self.plan.to_prepare[key] for key in identities if key in self.plan.to_prepare}
+        return [
+            self.folder / f"{key}.{'checked' if isinstance(job, CheckJob) else 'prepared'}"
+            for key, job in jobs.items()
+        ]
 
-    def chain_files(self, identity: str) -> list[str]:
-        """The job files of a chain's runs."""
-        return [f"{self.folder}/{run.identity}.json" for run in self.chains[identity]]
+    def prerequisites(self, identity: str) -> list[Path]:
+        """The receipts that a sequence of jobs, or a check, waits for."""
+        sequence = self.sequences.get(identity)
+        return self._prepared(sequence.needs if sequence else self.jobs[identity].uses)
 
-    def chain_label(self, identity: str) -> str:
-        return ", then ".join(run.job.label for run in self.chains[identity])
+    def job_files(self, identity: str) -> list[str]:
+        return [f"{self.folder}/{job.identity}.json" for job in self.sequences[identity].jobs]
+
+    def runs_label(self, identity: str) -> str:
+        return ", then ".join(run.job.label for run in self.sequences[identity].runs)
 
     def receipts(self, part: str) -> list[Path]:
-        """The receipts of a part's missing runs, one for each chain."""
+        """The receipts of all that a part's tables wait for."""
         self._require(part)
-        firsts = (chain[0] for chain in chains(self.plan.parts[part].missing))
-        return [self.folder / f"{run.identity}.stored" for run in firsts]
+        return [path for name in self.plan.read_by(part) for path in self._own_receipts(name)]
+
+    def _own_receipts(self, part: str) -> list[Path]:
+        sequences = (self.folder / sequence.receipt for sequence in _sequences(self.plan, part))
+        return [*sequences, *self._prepared(self.plan.checks(part))]
 
     def is_staged(self, part: str) -> bool:
         """Whether a part has to wait for `settle`."""
@@ -134,19 +177,21 @@ class HeadLaunch:
 
     def _take_stage(self, section: str) -> None:
         """Add the runs that a section asks for in its new stage."""
-        for run in self.plan.parts[section].missing:
-            if run.identity in self.jobs:
+        jobs = (job for run in self.plan.parts[section].runs for job in run.jobs)
+        for job in jobs:
+            if job.identity in self.jobs:
                 raise InfrastructureError(
-                    f"{run.job.place}: {run.job.label} has run, and is not in the store. "
+                    f"{job.place}: {job.label} has run, and is not in the store. "
                     "Start the workflow again."
                 )
-        self._take_runs(self.plan.parts[section])
+        self._take_runs(section)
 
     def stage_receipts(self, stage: int) -> list[Path]:
         return self._stages[stage]
 
     def outlook(self) -> Iterator[str]:
-        """For each undecided section, a line on the runs that a list of jobs leaves out."""
+        """The plan's warnings, and a line on the runs that a list of jobs leaves out."""
+        yield from (f"warning: {words}" for words in self.plan.warnings())
         for name in self.plan.undecided:
             section = self.plan.parts[name]
             cost = section.cost()
@@ -166,7 +211,7 @@ class HeadLaunch:
     def proposal(self, part: str) -> Path:
         """The file with the manifest that a part should have."""
         self._require(part)
-        self.asked.add(part)
+        self.asked.update(self.plan.read_by(part) if part in KINDS else [part])
         return self.folder / f"{part}.json"
 
     def _require(self, part: str) -> None:
@@ -211,6 +256,8 @@ class HeadLaunch:
                 'pinned. Run `trunkline plan` where the Hub can be reached, or give a "revision".'
             )
         for name, section in self.plan.parts.items():
+            if section.refusal and name in self.asked:
+                raise InputError(section.refusal)
             if section.budget and name in self.asked:
                 section.budget.check(section)
         self.plan.store.create()

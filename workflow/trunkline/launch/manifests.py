@@ -15,9 +15,10 @@ from trunkline.base.folders import WORK
 from trunkline.base.written import was_edited
 from trunkline.launch.outputs import SUMMARY, outputs
 from trunkline.plan.kind import Kind, Stored
+from trunkline.plan.section import Section
 from trunkline.spec.base import digest
 from trunkline.store.entries import file_digest
-from trunkline.store.store import Header, Store
+from trunkline.store.store import Header, Named, Store
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
 
@@ -32,12 +33,14 @@ class StoreStamp(TypedDict):
 
 class KindManifest(TypedDict):
     code: str
-    # None for a kind that trains nothing.
+    # None for a kind that reads no runs.
     store: StoreStamp | None
     # Each row's identity, with the study's names for it.
     runs: list[dict[str, Any]]
     decisions: list[dict[str, Any]]
     inputs: dict[str, list[Any]]
+    # The `runs` of the sections that it follows.
+    followed: dict[str, list[dict[str, Any]]]
 
 
 class SummaryManifest(TypedDict):
@@ -58,15 +61,20 @@ def _code() -> str:
     return digest(sorted(map(file_digest, assets.PACKAGE.rglob("*.py"))))
 
 
+def _rows(section: Section) -> list[dict[str, Any]]:
+    return [{"identity": identity, **names} for identity, names in section.rows]
+
+
 def _kind_manifest(plan: Plan, kind: Kind, store: StoreStamp) -> KindManifest:
     section = plan.parts[kind.name]
-    read = (kind.name, *kind.also_reads)
+    read = (kind.name, *kind.also_reads, *kind.follows)
     return KindManifest(
         code=_code(),
-        store=store if kind.trains else None,
-        runs=[{"identity": identity, **names} for identity, names in section.rows],
+        store=store if kind.reads_runs else None,
+        runs=_rows(section),
         decisions=section.decisions,
         inputs={name: plan.parts[name].inputs if name in plan.parts else [] for name in read},
+        followed={name: _rows(plan.parts[name]) for name in kind.follows if name in plan.parts},
     )
 
 
@@ -92,8 +100,13 @@ def read_stored(path: Path) -> Stored:
     if manifest["store"] is None:
         return Stored(inputs=manifest["inputs"])
     store = Store(Path(manifest["store"]["path"]))
-    runs = [(store.read(names["identity"]), names) for names in manifest["runs"]]
-    return Stored(store, runs, manifest["decisions"], manifest["inputs"])
+
+    def named(rows: list[dict[str, Any]]) -> list[Named]:
+        return [(store.read(names["identity"]), names) for names in rows]
+
+    followed = {name: named(rows) for name, rows in manifest["followed"].items()}
+    runs = named(manifest["runs"])
+    return Stored(store, runs, manifest["decisions"], manifest["inputs"], followed)
 
 
 def read_summary(path: Path) -> SummaryManifest:
@@ -107,7 +120,8 @@ def current_path(part: str) -> Path:
 
 def outdated_parts(plan: Plan, parts: Manifests) -> set[str]:
     """The parts whose files have to be made again."""
-    outdated = {name for name, section in plan.sections.items() if section.missing}
+    busy = {name for name, part in plan.parts.items() if not part.is_finished or plan.checks(name)}
+    outdated = {name for name in plan.parts if busy.intersection(plan.read_by(name))}
     outdated |= {part for part, manifest in parts.items() if _current(part) != manifest}
     outdated |= {part for part in parts if edited_files(part)}
     if any(part in KINDS and not KINDS[part].stands_alone for part in outdated):

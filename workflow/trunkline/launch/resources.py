@@ -10,8 +10,8 @@ from trunkline.base.errors import InputError
 from trunkline.launch.site import Site
 from trunkline.launch.submission import ask_slurm
 from trunkline.launch.tasks import Task
-from trunkline.plan.cost import MB, estimate
-from trunkline.spec.jobs import DataJob, PretrainJob, TrainingJob
+from trunkline.plan.cost import MB, estimate, scoring_estimate
+from trunkline.spec.jobs import CheckJob, DataJob, PretrainJob, ScoringJob, TrainingJob
 from trunkline.studies.planner import Plan
 
 NAMES = (
@@ -24,6 +24,7 @@ PILOT_SECONDS = 180
 PILOT_STEPS = 10
 COMPILE_SECONDS = 600
 PREPARE_BYTES_PER_SECOND = 500_000
+SEARCH_BYTES_PER_SECOND = 10_000_000
 # Each job runs inside two more Snakemake processes.
 SNAKEMAKE_MB = 500
 # A retry may follow a kill for time or memory, which leaves no word of its cause.
@@ -88,7 +89,7 @@ def layout(task: Task, site: Site) -> tuple[int, int]:
 def threads(task: Task, site: Site) -> int:
     """The CPUs that a task needs on each node."""
     job = task.jobs[0]
-    if isinstance(job, TrainingJob):
+    if isinstance(job, TrainingJob | ScoringJob):
         return job.threads * layout(task, site)[1]
     return site.prepare_cpus
 
@@ -98,10 +99,15 @@ def _seconds_and_memory(task: Task, plan: Plan) -> tuple[float, float]:
     job = task.jobs[0]
     if isinstance(job, DataJob):
         # Chat rows are held whole, and a stream goes by.
-        held = 0 if job.recipe.kind == "stream" else 8 * job.bytes
+        held = 0 if job.recipe.kind in ("stream", "held_out") else 8 * job.bytes
         return job.bytes / PREPARE_BYTES_PER_SECOND, 1500 + held / MB
+    if isinstance(job, CheckJob):
+        items = sum(scored.bytes for scored in job.evaluations.values())
+        seconds = job.data.bytes / SEARCH_BYTES_PER_SECOND + items / PREPARE_BYTES_PER_SECOND
+        return seconds, 1500 + 16 * items / MB
     section = plan.sections[task.section or ""]
-    estimates = [estimate(plan.store, run, section) for run in task.runs]
+    estimates = [estimate(plan.store, run, section) for run in task.runs if not run.cached]
+    estimates += [scoring_estimate(plan.store, j) for j in task.jobs if isinstance(j, ScoringJob)]
     seconds, memory = sum(e.seconds for e in estimates), max(e.memory_mb for e in estimates)
     if task.stage == "pilot" and isinstance(job, PretrainJob):
         steps = max(1, task.runs[0].tokens_to_train / job.recipe.batch_tokens)

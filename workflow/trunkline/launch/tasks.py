@@ -1,25 +1,25 @@
-"""A plan as cluster jobs. A task is what one does: prepare data, pilot, or train some runs."""
+"""A plan as cluster jobs. A task is what one does: prepare, pilot, train or score some runs."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from trunkline.launch.site import Site
-from trunkline.plan.section import Run, Section, chains
+from trunkline.plan.section import Run, Section, chains, scoring_bundles
 from trunkline.spec.base import digest
-from trunkline.spec.jobs import DataJob, FetchJob, Job, PretrainJob
+from trunkline.spec.jobs import CheckJob, DataJob, FetchJob, Job, PretrainJob, ScoringJob
 from trunkline.spec.recipes import Dataset, HubSource, Rows
 from trunkline.studies.planner import Plan
 
 
 @dataclass(frozen=True)
 class Task:
-    stage: Literal["fetch", "prepare", "pilot", "train"]
+    stage: Literal["fetch", "prepare", "pilot", "train", "score"]
     jobs: list[Job]
     # The tasks that must have succeeded first.
     after: list["Task"] = field(default_factory=list, repr=False)
-    # What it trains, or for a pilot the run that it tries out.
+    # What it trains or scores, or for a pilot the run that it tries out.
     runs: list[Run] = field(default_factory=list, repr=False)
     section: str | None = None
 
@@ -30,7 +30,7 @@ class Task:
 
     @property
     def label(self) -> str:
-        more = f" and {len(self.jobs) - 1} more" if len(self.jobs) > 1 else ""
+        more = f" and {len(self.runs) - 1} more" if len(self.runs) > 1 else ""
         verb = "train " if self.stage == "train" else ""
         return f"{verb}{self.jobs[0].label}{more}"
 
@@ -53,6 +53,10 @@ def bundles(runs: list[Run], size: int) -> Iterator[list[Run]]:
         yield together
 
 
+def _is_on_the_hub(job: DataJob) -> bool:
+    return isinstance(job.recipe.corpus, Dataset | Rows) and not job.folder
+
+
 class Tasks:
     """The tasks of a plan, each with those that it waits for."""
 
@@ -62,7 +66,7 @@ class Tasks:
         # The task that makes each run or piece of data.
         self._makes: dict[str, Task] = {}
         for identity, job in plan.to_prepare.items():
-            self._makes[identity] = self._add(Task("prepare", [job], self._fetches(job)))
+            self._makes[identity] = self._add(self._preparation(job))
         # The latest stage of each section.
         self.training: dict[str, list[Task]] = {}
         for name, section in plan.sections.items():
@@ -71,45 +75,59 @@ class Tasks:
     def _add(self, task: Task) -> Task:
         return self.by_identity.setdefault(task.identity, task)
 
+    def _preparation(self, job: DataJob | CheckJob) -> Task:
+        if isinstance(job, DataJob) and job.recipe.is_items and _is_on_the_hub(job):
+            # Reading items is all fetching.
+            return Task("fetch", [job])
+        return Task("prepare", [job], self._made_first(job.uses) + self._fetches(job))
+
+    def _data_fetches(self, job: DataJob) -> list[Task]:
+        """Those for a corpus and its tokenizer. Fetching a dataset's text makes its tokenizer."""
+        for data in (job, job.teacher):
+            if data and _is_on_the_hub(data):
+                return [self._add(Task("fetch", [data.as_fetch()]))]
+        return self._hub_fetches(job, [job.recipe.tokenizer], weights=False)
+
+    def _hub_fetches(self, job: Job, sources: Iterable[object], weights: bool) -> list[Task]:
+        from_the_hub = (source for source in sources if isinstance(source, HubSource))
+        return [self._add(Task("fetch", [FetchJob.of(job, s, weights)])) for s in from_the_hub]
+
     def _fetches(self, job: Job) -> list[Task]:
         """The tasks that fetch what a job reads. Compute nodes often have no network."""
-        sources: list[object] = []
         if isinstance(job, DataJob):
-            if isinstance(job.recipe.corpus, Dataset | Rows) and not job.folder:
-                return [self._add(Task("fetch", [job.as_fetch()]))]
-            sources = [job.recipe.tokenizer]
-        else:
-            sources = [*job.hub_models]
-        return [
-            self._add(
-                Task("fetch", [FetchJob.of(job, source, weights=not isinstance(job, DataJob))])
-            )
-            for source in sources
-            if isinstance(source, HubSource)
-        ]
+            return self._data_fetches(job)
+        if isinstance(job, CheckJob | ScoringJob):
+            return self._hub_fetches(job, job.tokenizers, weights=False)
+        return self._hub_fetches(job, job.hub_models, weights=True)
 
-    def _made_first(self, run: Run) -> list[Task]:
-        return [self._makes[key] for key in (*run.data, run.parent) if key in self._makes]
+    def _made_first(self, identities: Iterable[str | None]) -> list[Task]:
+        return [self._makes[key] for key in identities if key in self._makes]
 
     def _pilots(self, name: str, run: Run) -> list[Task]:
         if not (self.site.pilot and isinstance(run.job, PretrainJob)) or run.job.recipe.trainer:
             return []
-        data = [self._makes[key] for key in run.data if key in self._makes]
-        return [self._add(Task("pilot", [run.job.as_pilot()], data, [run], name))]
+        pilot = Task("pilot", [run.job.as_pilot()], self._made_first(run.data), [run], name)
+        return [self._add(pilot)]
 
-    def _add_bundle(self, name: str, runs: list[Run]) -> Task:
-        after: dict[str, Task] = {}
+    def _add_bundle(self, name: str, runs: list[Run], checks: list[Task]) -> Task:
+        """The task that trains and scores these runs, or only scores them if they are stored."""
+        jobs = [job for run in runs for job in run.jobs]
+        before = [*checks, *(task for job in jobs for task in self._fetches(job))]
         for run in runs:
-            before = self._made_first(run) + self._pilots(name, run) + self._fetches(run.job)
-            after |= {task.identity: task for task in before}
-        task = self._add(Task("train", [run.job for run in runs], list(after.values()), runs, name))
+            before += self._made_first([*run.needs, run.parent])
+            if not run.cached:
+                before += self._pilots(name, run)
+        after = list({task.identity: task for task in before}.values())
+        task = self._add(Task("score" if runs[0].cached else "train", jobs, after, runs, name))
         self._makes |= {run.identity: task for run in runs}
         return task
 
     def add_training(self, name: str, section: Section) -> None:
-        """Make the tasks for a section's missing runs, in place of those of its last stage."""
-        self.training[name] = []
+        """Make the tasks for what a section's runs lack, in place of those of its last stage."""
+        checks = self._made_first(job.identity for job in section.checks)
+        tasks = [self._add_bundle(name, runs, []) for runs in scoring_bundles(section.to_score)]
         # A job has one set of resources, so only runs with equal ranks can share one.
         for _, alike in itertools.groupby(section.missing, lambda run: run.job.ranks):
             for runs in bundles(list(alike), self.site.runs_per_job):
-                self.training[name].append(self._add_bundle(name, runs))
+                tasks.append(self._add_bundle(name, runs, checks))
+        self.training[name] = tasks + checks

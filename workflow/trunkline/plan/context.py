@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trunkline.base.folders import WORK
+from trunkline.inputs.code import CodeFiles
 from trunkline.inputs.files import Digests
 from trunkline.inputs.hub import Pins
 from trunkline.inputs.models import Models
@@ -27,6 +28,7 @@ class Context:
         self.store = Store(study.store_path)
         self.pins = Pins(LOCK_FILE)
         self.digests = Digests(WORK / "digests.json")
+        self.code_files = CodeFiles(self.digests)
         self.models = Models(self.pins, self.digests)
         self._made: dict[Hashable, Any] = {}
 

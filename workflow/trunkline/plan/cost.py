@@ -2,15 +2,25 @@
 
 import functools
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trunkline.plan.section import Run, Section
 from trunkline.plan.utilization import flops_per_token
-from trunkline.spec.jobs import BYTES_PER_TOKEN, ArmsJob, DataJob, FinetuneJob, PairJob, PretrainJob
+from trunkline.spec.jobs import (
+    BYTES_PER_TOKEN,
+    ArmsJob,
+    BaseJob,
+    DataJob,
+    FinetuneJob,
+    PairJob,
+    PretrainJob,
+    ScoringJob,
+)
 from trunkline.spec.methods import Method
-from trunkline.spec.parts import PretrainModel
+from trunkline.spec.parts import BYTE_VOCABULARY, PretrainModel
 from trunkline.spec.recipes import (
     Boundary,
     CommandRecipe,
@@ -44,6 +54,7 @@ CPU_INFO = Path("/proc/cpuinfo")
 SHORTEST_STEP_SECONDS = 0.005
 ARM_START_SECONDS = 15
 COMMAND_HOST_MB = 64_000
+SCORING_BATCH_MB = 1000
 # For a split whose size is not known until it is read.
 UNKNOWN_VALIDATION_SHARE = 0.05
 # What torch takes before it holds a model.
@@ -76,9 +87,33 @@ def estimate(store: Store, run: Run, section: Section) -> Estimate:
     speed = _flops(recipe, job.threads) * recipe.world_size / per_token
     speed = min(speed, recipe.batch_tokens / SHORTEST_STEP_SECONDS)
     # Evaluation has no backward pass, which is two thirds of the work.
-    held_out = _validation_tokens(store, section.data[run.data[0]])
+    held_out = sum(_validation_tokens(store, section.data[identity]) for identity in run.data)
     held_out = min(held_out, recipe.evaluation_tokens or held_out)
     return Estimate((run.tokens_to_train + held_out / 3) / speed, memory, GUESS)
+
+
+def scoring_estimate(store: Store, job: ScoringJob) -> Estimate:
+    """What scoring one run needs. It has no backward pass, which is two thirds of training."""
+    recipe = job.recipe
+    if isinstance(recipe, PretrainRecipe):
+        parameters, vocab_size = recipe.parameters, recipe.vocab_size
+        per_token = flops_per_token(parameters, _shape(recipe)) / 3
+    else:
+        sizes = _sizes(store, job.sizes, recipe)
+        parameters, vocab_size = sizes["parameters"], sizes["vocab_size"]
+        per_token = 2 * parameters
+    # The weights as they are read and as they are held, and a batch.
+    memory = RUNTIME_MB[job.device] + SCORING_BATCH_MB + 8 * parameters / MB
+    measured = known_rate(store, job.rate_key)
+    if measured:
+        return Estimate(measured["seconds"], memory, measured["source"])
+    tokens = sum(scored.bytes for scored in job.evaluations)
+    if vocab_size > BYTE_VOCABULARY:
+        tokens //= BYTES_PER_TOKEN
+    seconds = tokens * per_token / _flops(recipe, job.threads)
+    if job.snapshot or isinstance(recipe, FinetuneRecipe):
+        seconds += ARM_START_SECONDS
+    return Estimate(seconds, memory, GUESS)
 
 
 def _shape(recipe: PretrainRecipe) -> PretrainModel:
@@ -133,9 +168,9 @@ def _pretrain_memory_mb(recipe: PretrainRecipe) -> float:
     return RUNTIME_MB[recipe.device] + needed / MB
 
 
-def _sizes(store: Store, job: ArmsJob, arm: TrainedArm) -> dict[str, Any]:
+def _sizes(store: Store, sizes: Mapping[str, dict[str, int]], arm: TrainedArm) -> dict[str, Any]:
     if isinstance(arm.model, Pretrained):
-        known = job.sizes.get(arm.model.identity) or known_rate(store, arm.model.identity)
+        known = sizes.get(arm.model.identity) or known_rate(store, arm.model.identity)
         return UNKNOWN_MODEL | known
     vocab_size = 0
     if isinstance(arm, FinetuneRecipe):
@@ -177,7 +212,7 @@ def _arms(
             held = max(arm.cap_mib or 0, highest_cap) if arm.device == "cpu" else COMMAND_HOST_MB
             memory = max(memory, RUNTIME_MB[arm.device] + held)
             continue
-        sizes = _sizes(store, job, arm)
+        sizes = _sizes(store, job.sizes, arm)
         guess = BLIND_GUESS if sizes == UNKNOWN_MODEL else guess
         # Beside forward and backward: recomputing, or sampling and the reference; and metering.
         work = 12 * sizes["parameters"] * tokens / len(job.arms)
@@ -199,6 +234,7 @@ def disk_bytes(store: Store, section: Section) -> int:
             total += 2 * max(0, data.bytes // BYTES_PER_TOKEN - prepared)
     for run, count in section.to_pay:
         job = run.job
+        drops_weights = any(scoring.drops_weights_after for scoring in run.scoring.jobs)
         if isinstance(job, PretrainJob):
             # While pruning goes on, a trunk's first run pays for the one fork that will be left.
             first = not section.decided and run.tokens_to_train == run.tokens_from_scratch
@@ -206,22 +242,43 @@ def disk_bytes(store: Store, section: Section) -> int:
             kept = {"forks": True, "last": ends, "none": False}[job.keep.states]
             history = 8 * recipe.rates.steps
             state = 12 * _copies(recipe) + history if kept and recipe.rates.fork > 0 else 0
-            weights = 0 if job.keep.weights == "none" else 4 * recipe.parameters
+            weights = 0 if job.keep.weights == "none" or drops_weights else 4 * recipe.parameters
             total += count * (history + state + weights)
-        elif isinstance(job, FinetuneJob) and job.keep.weights != "none":
-            total += 4 * _sizes(store, job, job.recipe)["parameters"]
+        elif isinstance(job, FinetuneJob) and job.keep.weights != "none" and not drops_weights:
+            total += 4 * _sizes(store, job.sizes, job.recipe)["parameters"]
     return total
 
 
-def section_cost(store: Store, section: Section) -> dict[str, Any]:
-    estimates = [(run.job, estimate(store, run, section), n) for run, n in section.to_pay]
+def _hours(estimates: Iterable[tuple[BaseJob, Estimate, int]]) -> dict[str, float]:
+    """The device hours of these jobs, each with its estimate and how many there are of it."""
     hours = {"cpu": 0.0, "cuda": 0.0}
     for job, needs, count in estimates:
         hours[job.device] += count * needs.seconds * job.devices / 3600
-    return section.cost() | {
-        "gpu_hours": hours["cuda"],
-        "cpu_hours": hours["cpu"],
-        "disk_bytes": disk_bytes(store, section),
-        "rate_sources": sorted({needs.source for _, needs, _ in estimates}),
-        "upper_bound": not section.decided,
+    return {"gpu_hours": hours["cuda"], "cpu_hours": hours["cpu"]}
+
+
+def evaluations_cost(store: Store, section: Section) -> dict[str, Any]:
+    """How many stored runs have yet to be scored, and what those without weights would cost."""
+    again = section.retraining
+    hours = _hours((run.job, estimate(store, run, section), 1) for run in again)
+    return {
+        "runs_to_score": len(section.to_score),
+        "runs_without_weights": len(again),
+        "tokens_to_retrain": sum(run.tokens_to_train for run in again),
+        "hours_to_retrain": sum(hours.values()),
     }
+
+
+def section_cost(store: Store, section: Section) -> dict[str, Any]:
+    estimates: list[tuple[BaseJob, Estimate, int]] = [
+        (run.job, estimate(store, run, section), count) for run, count in section.to_pay
+    ]
+    for run, count in [*section.to_pay, *((run, 1) for run in section.to_score)]:
+        estimates += [(job, scoring_estimate(store, job), count) for job in run.scoring.jobs]
+    cost: dict[str, Any] = {**section.cost(), **_hours(estimates)}
+    cost["disk_bytes"] = disk_bytes(store, section)
+    cost["rate_sources"] = sorted({needs.source for _, needs, _ in estimates})
+    cost["upper_bound"] = not section.decided
+    if any(run.scoring.identities for run in section.runs):
+        cost["evaluations"] = evaluations_cost(store, section)
+    return cost

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from trunkline.base.errors import InputError
 from trunkline.inputs.files import folder_files, source_files
@@ -38,6 +38,14 @@ class DatasetOrigin:
     files: list[SourceFile] = field(default_factory=list)
 
 
+class StreamKeys(NamedTuple):
+    """Where a stream's source and tokenizer stand in the study, and what its job calls it."""
+
+    source: str
+    tokenizer: str
+    label: str
+
+
 def rows_job(
     context: Context,
     keys: str,
@@ -49,17 +57,17 @@ def rows_job(
     place = context.place(f"{keys}.{'task' if kind == 'problems' else 'data'}")
     corpus: Corpus | Rows
     if source.hub:
-        origin = _dataset_origin(context, source.hub, source.revision, place)
+        origin = dataset_origin(context, source.hub, source.revision, place)
         files, folder = origin.files, origin.folder
         corpus = Rows(
             hub=origin.hub, revision=origin.revision, subset=source.subset, split=source.split
         )
     else:
-        files, folder = _local_files(context, source, place), None
-        _refuse_tables(files, place)
-        corpus = Corpus(sha256=_content(files), text_field=None, validation_fraction=0.0)
+        files, folder = local_files(context, source, place), None
+        refuse_tables(files, place)
+        corpus = Corpus(sha256=content_of(files), text_field=None, validation_fraction=0.0)
     choice = RowChoice(**source.values(RowChoice))
-    tokenizer_recipe = _tokenizer_recipe(context, keys, tokenizer, corpus, choice)
+    tokenizer_recipe = _tokenizer_recipe(context, f"{keys}.tokenizer", tokenizer, corpus, choice)
     recipe = DataRecipe(kind=kind, corpus=corpus, tokenizer=tokenizer_recipe, choice=choice)
     if isinstance(tokenizer_recipe, Pretrained) and _has_date(context, tokenizer_recipe):
         recipe = recipe.model_copy(update={"template_date": TEMPLATE_DATE.isoformat()})
@@ -80,52 +88,65 @@ def _has_date(context: Context, tokenizer: Pretrained) -> bool:
     return context.once(tokenizer, lambda: context.models.template_has_date(tokenizer, stored))
 
 
+def text_corpus(
+    context: Context, source: TextSource, place: str
+) -> tuple[Corpus | Dataset, dict[str, Any]]:
+    """A corpus of text, with the fields that tell a job where it lies."""
+    if source.hub:
+        origin = dataset_origin(context, source.hub, source.revision, place)
+        return _streamed_dataset(source, origin), {"files": origin.files, "folder": origin.folder}
+    files = local_files(context, source, place)
+    has_rows = any(file.format in ("jsonl", "parquet") for file in files)
+    corpus = Corpus(
+        sha256=content_of(files),
+        text_field=source.text_field if has_rows else None,
+        validation_fraction=source.validation_fraction,
+    )
+    return corpus, {"files": files}
+
+
 def stream_job(
-    context: Context, keys: str, source: TextSource, tokenizer: Tokenizer, demand: Demand
+    context: Context,
+    keys: StreamKeys,
+    source: TextSource,
+    tokenizer: Tokenizer,
+    demand: Demand,
+    teacher: DataJob | None = None,
 ) -> DataJob:
-    """The job that prepares a stream of tokens for pretraining, long enough for `demand`."""
-    place = context.place(f"{keys}.data")
+    """The job that prepares a stream of tokens for pretraining, long enough for `demand`.
+
+    With a `teacher`, the tokenizer is the one that learns from that job's corpus.
+    """
+    place = context.place(keys.source)
     vocab_size = source.vocab_size or tokenizer.vocab_size
+    fields = {"vocab_size": vocab_size, "demand": demand, "teacher": teacher}
     if source.tokens:
         tokens, splits = token_corpus(source, vocab_size, place, context.digests)
         demand.check(place, sum(file.count for file in splits["train"]))
         recipe = DataRecipe(kind="stream", corpus=tokens, tokenizer=None)
-        return _job(
-            context, keys, place, recipe, vocab_size=vocab_size, demand=demand, token_files=splits
-        )
-    corpus: Corpus | Dataset
-    if source.hub:
-        origin = _dataset_origin(context, source.hub, source.revision, place)
-        files, folder = origin.files, origin.folder
-        corpus = _streamed_dataset(source, origin)
+        return _job(context, keys.label, place, recipe, token_files=splits, **fields)
+    corpus, location = text_corpus(context, source, place)
+    if isinstance(corpus, Corpus):
+        _check_size(location["files"], demand, place)
+    if teacher:
+        chosen = teacher.recipe.tokenizer
     else:
-        files, folder = _local_files(context, source, place), None
-        corpus = _local_corpus(source, files, demand, place)
-    tokenizer_recipe = _tokenizer_recipe(context, keys, tokenizer, corpus, RowChoice())
-    recipe = DataRecipe(kind="stream", corpus=corpus, tokenizer=tokenizer_recipe)
-    return _job(
-        context,
-        keys,
-        place,
-        recipe,
-        vocab_size=vocab_size,
-        demand=demand,
-        files=files,
-        folder=folder,
-    )
+        chosen = _tokenizer_recipe(context, keys.tokenizer, tokenizer, corpus, RowChoice())
+    recipe = DataRecipe(kind="stream", corpus=corpus, tokenizer=chosen)
+    return _job(context, keys.label, place, recipe, **location, **fields)
 
 
-def _job(context: Context, keys: str, place: str, recipe: DataRecipe, **fields: Any) -> DataJob:
-    label = f"{'tokenize' if recipe.tokenizer else 'check'} the data of {keys}"
+def _job(context: Context, name: str, place: str, recipe: DataRecipe, **fields: Any) -> DataJob:
+    label = f"{'tokenize' if recipe.tokenizer else 'check'} the data of {name}"
     return DataJob(store=context.store.root, label=label, place=place, recipe=recipe, **fields)
 
 
-def _local_files(context: Context, source: DataSource, place: str) -> list[SourceFile]:
-    key = ("files", *(source.files or ()))
+def local_files(context: Context, source: DataSource, place: str) -> list[SourceFile]:
+    key = ("files", source.builtin, *(source.files or ()))
     return context.once(key, lambda: source_files(source, place, context.digests))
 
 
-def _refuse_tables(files: list[SourceFile], place: str) -> None:
+def refuse_tables(files: list[SourceFile], place: str) -> None:
     for file in files:
         suffix = file.path.suffix.lower()
         if suffix in TABLES:
@@ -135,23 +156,15 @@ def _refuse_tables(files: list[SourceFile], place: str) -> None:
             )
 
 
-def _local_corpus(
-    source: TextSource, files: list[SourceFile], demand: Demand, place: str
-) -> Corpus:
+def _check_size(files: list[SourceFile], demand: Demand, place: str) -> None:
     # A token covers a byte of UTF-8 at least, and a file in UTF-16 is over half that long.
     size = sum(file.size for file in files)
     size_is_known = not any(file.packed for file in files)
     if size_is_known and demand.tokens > 2 * size and not demand.repeats:
         raise demand.shortage(place, f"the files hold {size:,} bytes")
-    has_rows = any(file.format in ("jsonl", "parquet") for file in files)
-    return Corpus(
-        sha256=_content(files),
-        text_field=source.text_field if has_rows else None,
-        validation_fraction=source.validation_fraction,
-    )
 
 
-def _dataset_origin(context: Context, name: str, revision: str | None, place: str) -> DatasetOrigin:
+def dataset_origin(context: Context, name: str, revision: str | None, place: str) -> DatasetOrigin:
     folder = Path(name).expanduser().absolute()
     # `datasets` itself takes a folder of that name in preference to the Hub.
     if not folder.is_dir():
@@ -187,8 +200,7 @@ def _tokenizer_recipe(
     if isinstance(tokenizer, Pretrained):
         return tokenizer
     if tokenizer.hub:
-        place = context.place(f"{keys}.tokenizer")
-        return context.pins.pin(tokenizer.hub, tokenizer.revision, place)
+        return context.pins.pin(tokenizer.hub, tokenizer.revision, context.place(keys))
     return TrainedTokenizer(
         corpus=corpus,
         sample_bytes=tokenizer.sample_bytes,
@@ -197,6 +209,6 @@ def _tokenizer_recipe(
     )
 
 
-def _content(files: list[SourceFile]) -> str:
+def content_of(files: list[SourceFile]) -> str:
     """The digest of some files, whatever their names and order."""
     return digest(sorted([file.format, file.sha256] for file in files))

@@ -28,13 +28,15 @@ def later(name: str) -> Callable[..., Any]:
 class Stored:
     """What a kind's tables are made from."""
 
-    # None for a kind that trains nothing.
+    # None for a kind that reads no runs.
     store: Store | None = None
     # The record of each of the section's rows, with the study's names for it.
     runs: list[Named] = field(default_factory=list)
     decisions: list[dict[str, Any]] = field(default_factory=list)
     # The `inputs` of the sections that it reads, by their names.
     inputs: Mapping[str, list[Any]] = field(default_factory=dict)
+    # The runs of the sections that it follows, by their names.
+    followed: Mapping[str, list[Named]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Kind:
     trains: bool = True
     # Other kinds whose sections' `inputs` its tables show.
     also_reads: tuple[str, ...] = ()
+    # Other kinds whose runs its tables show, so that it waits for those. It reads their `inputs`.
+    follows: tuple[str, ...] = ()
     # A kind with another folder stands alone: it has its own summary, and is always a target.
     folder: Path = RESULTS
     # A sentence that `trunkline plan` prints about its costs.
@@ -100,6 +104,10 @@ class Kind:
     @property
     def stands_alone(self) -> bool:
         return self.folder != RESULTS
+
+    @property
+    def reads_runs(self) -> bool:
+        return self.trains or bool(self.follows)
 
     @property
     def steps(self) -> tuple[TableRule, ...]:

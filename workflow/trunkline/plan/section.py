@@ -1,10 +1,27 @@
 """The plan of one section of a study."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from trunkline.spec.jobs import DataJob, TrainingJob
+from trunkline.spec.jobs import CheckJob, DataJob, Job, ScoringJob, TrainingJob
+
+RUNS_SCORED_TOGETHER = 16
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one run gets the study's evaluations."""
+
+    # The identity of each by its name, or None where the run's weights are gone and it lacks one.
+    identities: dict[str, str | None] = field(default_factory=dict)
+    # The jobs for those that the store lacks.
+    jobs: list[ScoringJob] = field(default_factory=list)
+
+    @property
+    def lacking(self) -> list[str]:
+        """The evaluations that only training the run again could give."""
+        return [name for name, identity in self.identities.items() if identity is None]
 
 
 @dataclass(frozen=True)
@@ -19,6 +36,18 @@ class Run:
     parent: str | None = None
     tokens_from_scratch: int = 0
     tokens_to_train: int = 0
+    scoring: Scoring = Scoring()
+
+    @property
+    def jobs(self) -> list[Job]:
+        """What is left to do for it, in order."""
+        return [*self.scoring.jobs] if self.cached else [self.job, *self.scoring.jobs]
+
+    @property
+    def needs(self) -> list[str]:
+        """The data that those jobs read."""
+        items = [identity for job in self.scoring.jobs for identity in job.uses]
+        return items if self.cached else [*self.data, *items]
 
 
 def chains(runs: Iterable[Run]) -> list[list[Run]]:
@@ -29,6 +58,12 @@ def chains(runs: Iterable[Run]) -> list[list[Run]]:
             found.append([])
         found[-1].append(run)
     return found
+
+
+def scoring_bundles(runs: Sequence[Run]) -> list[list[Run]]:
+    """Stored runs in groups that one job scores, since its start can take longer than a run."""
+    firsts = range(0, len(runs), RUNS_SCORED_TOGETHER)
+    return [list(runs[first : first + RUNS_SCORED_TOGETHER]) for first in firsts]
 
 
 class Unpaid(NamedTuple):
@@ -69,6 +104,22 @@ class Section:
     budget: SectionBudget | None = None
     # What its tables read from outside the store, as JSON that holds the files' digests.
     inputs: list[Any] = field(default_factory=list)
+    # The checks of its evaluations that the store lacks. Training waits for them.
+    checks: list[CheckJob] = field(default_factory=list)
+    # The runs that lack an evaluation and their weights, as they would be trained again.
+    retraining: list[Run] = field(default_factory=list)
+    # What the user should hear before it starts, and why it cannot start at all.
+    warnings: list[str] = field(default_factory=list)
+    refusal: str | None = None
+
+    @property
+    def to_score(self) -> list[Run]:
+        """The stored runs whose weights have yet to be scored."""
+        return [run for run in self.runs if run.cached and run.scoring.jobs]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.decided and not (self.missing or self.to_score or self.refusal)
 
     @property
     def missing(self) -> list[Run]:

@@ -34,10 +34,17 @@ class Quoted(str):
     """Text that stood in quotes, so that it is no number even where any type would do."""
 
 
+def canonical_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def digest(value: Any) -> str:
     """The SHA-256 of a value's canonical JSON."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
-    return hashlib.sha256(text.encode()).hexdigest()
+    return text_digest(canonical_json(value))
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -61,6 +68,11 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(SYNONYMS.get(key.lower(), key.lower()), keys, n=1)
     hint = f'Did you mean "{nearest[0]}"?' if nearest else f"The keys here are {', '.join(keys)}."
     return f'unknown key "{key}". {hint}'
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    """The cause for a name that the study gives to no corpus, evaluation or the like."""
+    return f'no {what} is named "{name}". The study has: {", ".join(known) or "none"}.'
 
 
 def refuse_unknown_keys(given: Iterable[Any], known: Collection[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 from trunkline.base.textfile import COMPRESSED
 from trunkline.spec.base import Spec
 
-Format = Literal["text", "jsonl", "parquet", "python"]
+Format = Literal["text", "jsonl", "parquet", "python", "python-code", "python-prose"]
 # For estimates only.
 COMPRESSION = 3
 

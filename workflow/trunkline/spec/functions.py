@@ -53,6 +53,13 @@ def _typed(value: Any) -> Any:
     return int(number) if number.is_integer() else number
 
 
+def _function(name: str) -> str:
+    if not FUNCTION.fullmatch(name):
+        raise ValueError(f'expected your own "module:function", not "{name}"')
+    return name
+
+
+FunctionName = Annotated[str, AfterValidator(_function)]
 ModelName = Annotated[str, _function_or("model")]
 OptimizerName = Annotated[str, _function_or("optimizer")]
 AnyLoss = Annotated[str, _function_or("loss")]

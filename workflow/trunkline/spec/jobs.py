@@ -21,6 +21,7 @@ from trunkline.spec.recipes import (
     CommandRecipe,
     DataRecipe,
     Dataset,
+    EvaluationRecipe,
     FinetuneRecipe,
     HubSource,
     Longest,
@@ -31,9 +32,10 @@ from trunkline.spec.recipes import (
 )
 from trunkline.spec.schedule import GROUP_SAMPLES
 from trunkline.spec.settings import SAME_SPEED, without
+from trunkline.spec.trunks import series_of
 
 # Beside some settings, these fields of a recipe leave a run's speed as it is.
-NOT_SPEED = {"horizon", "seed", "numerics"}
+NOT_SPEED = {"horizon", "seed", "numerics", "decay_data"}
 # For estimates only.
 BYTES_PER_TOKEN, UNKNOWN_DATASET_BYTES = 4, 500_000_000
 
@@ -63,7 +65,7 @@ class Allowance(Spec):
 
 
 class Demand(Spec):
-    """The longest run of a sweep, which the corpus must be able to feed."""
+    """The run of a sweep that reads the most of a corpus, which must be able to feed it."""
 
     horizon: float
     tokens: int
@@ -160,6 +162,8 @@ class DataJob(BaseJob):
     demand: Demand | None = None
     # Only bring a dataset's text into the store, for a job with no network to tokenize.
     fetch: bool = False
+    # The job of the corpus that its tokenizer learns from, where that is another.
+    teacher: "DataJob | None" = None
 
     def as_fetch(self) -> Self:
         return self.model_copy(update={"fetch": True, "label": f"fetch the text to {self.label}"})
@@ -202,15 +206,16 @@ class DataJob(BaseJob):
 class PretrainJob(BaseJob):
     kind: Literal["pretrain"] = "pretrain"
     recipe: PretrainRecipe
-    token_files: dict[str, list[TokenFile]] = {}
+    # For each corpus that is a user's own tokens, by its identity: the files of each split.
+    token_files: dict[str, dict[str, list[TokenFile]]] = {}
     # CPU threads for each rank.
     threads: int
     hardware: str
     checkpoint_seconds: float
     keep: Keep
-    # No longer horizon of the study waits for this run's fork.
+    # No other run of the study waits for this run's fork.
     ends_chain: bool
-    # The study's next shorter run on this trunk.
+    # The study's run that leaves this trunk last before it.
     shorter: str | None = None
     pilot: bool = False
     snapshot: Snapshot | None = None
@@ -245,7 +250,10 @@ class PretrainJob(BaseJob):
 
     @property
     def uses(self) -> list[str]:
-        return [self.recipe.trunk, self.recipe.identity, self.recipe.data.identity]
+        recipe = self.recipe
+        # The first release kept a trunk's states under the name of its series.
+        owners = dict.fromkeys([recipe.trunk, series_of(recipe.plain()), recipe.identity])
+        return [*owners, *recipe.corpora]
 
     @property
     def runs_a_command(self) -> bool:
@@ -260,9 +268,14 @@ class PretrainJob(BaseJob):
         return self.recipe.trainer.hub_models if self.recipe.trainer else []
 
     @property
-    def token_paths(self) -> list[Path]:
+    def all_token_files(self) -> list[TokenFile]:
         """A user's own token files, which are read where they lie."""
-        return [file.path for files in self.token_files.values() for file in files]
+        splits = (files for corpus in self.token_files.values() for files in corpus.values())
+        return [file for files in splits for file in files]
+
+    @property
+    def token_paths(self) -> list[Path]:
+        return [file.path for file in self.all_token_files]
 
 
 class ArmsJob(BaseJob):
@@ -368,8 +381,103 @@ class FinetuneJob(ArmsJob):
         return Steering(for_a_loss(self.device), self.recipe.variables)
 
 
+class Scored(Spec):
+    """One evaluation in a job."""
+
+    name: str
+    # How a message names its keys.
+    place: str
+    recipe: EvaluationRecipe
+    token_files: list[TokenFile] = []
+    # A rough count of what it reads, for estimates.
+    bytes: int
+
+
+class ScoringJob(BaseJob):
+    """Scores the stored weights of one run. A user's function has a job to itself."""
+
+    kind: Literal["scoring"] = "scoring"
+    run: str
+    recipe: Annotated[PretrainRecipe | FinetuneRecipe, Field(discriminator="kind")]
+    evaluations: list[Scored]
+    threads: int
+    hardware: str
+    # For estimates: the sizes of a pretrained model, by its identity.
+    sizes: dict[str, dict[str, int]] = {}
+    # The code of a user's model and evaluation.
+    snapshot: Snapshot | None = None
+    allowance: Allowance | None = None
+    # Where the weights were stored only to be scored: the evaluations after which they go.
+    drops_weights_after: list[str] = []
+
+    @property
+    def identities(self) -> list[str]:
+        return [scored.recipe.identity for scored in self.evaluations]
+
+    @property
+    def identity(self) -> str:
+        return digest(["score", *self.identities])
+
+    @property
+    def tokenizers(self) -> list[HubSource]:
+        """Those that it reads beside the run's own."""
+        return [scored.recipe.tokenizer for scored in self.evaluations if scored.recipe.tokenizer]
+
+    @property
+    def rate_key(self) -> str:
+        measures = [scored.recipe.model_dump(exclude={"run"}) for scored in self.evaluations]
+        return digest([measures, _speed_part(self.recipe), self.hardware, self.threads])
+
+    @property
+    def device(self) -> Device:
+        return self.recipe.device
+
+    @property
+    def devices(self) -> int:
+        return self.threads if self.device == "cpu" else 1
+
+    @property
+    def uses(self) -> list[str]:
+        read = (scored.recipe.data for scored in self.evaluations)
+        return [data.identity for data in read if isinstance(data, DataRecipe)]
+
+    @property
+    def steering(self) -> Steering:
+        return Steering(for_a_loss(self.device), self.recipe.variables)
+
+
+class CheckJob(BaseJob):
+    """Before training: whether evaluations fit a model's context, and occur in one corpus."""
+
+    kind: Literal["check"] = "check"
+    # The study's name for the data.
+    corpus: str
+    data: DataJob
+    # By the identity under which each result is stored. Their recipes name no run.
+    evaluations: dict[str, Scored]
+    # The shortest context of any model that reads the data, if planning knows it.
+    context: int | None
+
+    @property
+    def identity(self) -> str:
+        return digest(["check", *self.evaluations])
+
+    @property
+    def tokenizers(self) -> list[HubSource]:
+        """Those that it reads beside the data's own."""
+        return [
+            each.recipe.tokenizer for each in self.evaluations.values() if each.recipe.tokenizer
+        ]
+
+    @property
+    def uses(self) -> list[str]:
+        read = (scored.recipe.data for scored in self.evaluations.values())
+        items = [data.identity for data in read if isinstance(data, DataRecipe)]
+        return [self.data.identity, *items]
+
+
 TrainingJob = PretrainJob | PairJob | FinetuneJob
-Job = FetchJob | DataJob | TrainingJob
+Job = FetchJob | DataJob | CheckJob | TrainingJob | ScoringJob
 
 
 def write_job(path: Path, job: Job) -> None:

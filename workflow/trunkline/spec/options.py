@@ -1,5 +1,6 @@
 """What a study says beside its sections: where runs are made and kept, and what they may cost."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -13,6 +14,8 @@ from trunkline.spec.base import (
     Spec,
     Text,
 )
+from trunkline.spec.evaluations import Evaluation
+from trunkline.spec.sources import TextSource
 
 
 class Keep(Spec):
@@ -63,6 +66,16 @@ class StudyOptions(Spec):
     """• The summary says that the study was sized for show."""
     trackio: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """• A Trackio project to log fine-tunes to. It needs the `trackio` extra."""
+
+    @property
+    def named_evaluations(self) -> Mapping[str, Evaluation]:
+        """What every section scores its runs on. A whole study has them."""
+        return {}
+
+    @property
+    def named_corpora(self) -> Mapping[str, TextSource]:
+        """The corpora whose held-out documents an evaluation can name. A whole study has them."""
+        return {}
 
     @property
     def hardware_label(self) -> str:

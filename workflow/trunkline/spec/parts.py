@@ -18,6 +18,7 @@ from trunkline.spec.base import (
     Whole,
     added,
 )
+from trunkline.spec.schedule import DecayShape
 from trunkline.spec.settings import MODEL_OPTIONS
 
 # One token for each byte, and one that ends a document.
@@ -109,6 +110,7 @@ class OptimizerSettings(Spec):
 class Wsd(Spec):
     warmup_steps: Whole = 20
     decay_percent: Percent = 10
+    decay_shape: DecayShape = added("sqrt")
 
 
 class Cosine(Spec):

@@ -6,8 +6,9 @@ old behaviour: give it the default `added(OLD)`.
 """
 
 import math
+from collections.abc import Sequence
 from datetime import date
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from trunkline.spec.base import Device, LossName, Precision, Spec, added, digest
 from trunkline.spec.parts import (
@@ -22,23 +23,24 @@ from trunkline.spec.parts import (
     Wsd,
 )
 from trunkline.spec.schedule import CosineSchedule, WsdSchedule, steps_for
-from trunkline.spec.settings import AFTER_FORK, without
+from trunkline.spec.steps import Rates, StepPlan, Stretch, stretches_of
+from trunkline.spec.trunks import trunk_of
 
 # Raise a version with any change that moves the numbers of that kind of run.
-NUMERICS = {"tokenizer": 1, "data": 1, "pretrain": 1, "finetune": 1, "grpo": 1, "command": 1}
+NUMERICS = {
+    "tokenizer": 1,
+    "data": 1,
+    "pretrain": 1,
+    "finetune": 1,
+    "grpo": 1,
+    "command": 1,
+    "evaluation": 1,
+}
 
 # What a chat template gets for today, so that its tokens are the same on any day.
 TEMPLATE_DATE = date(2024, 7, 26)
 
 Arm = Literal["a", "b"]
-
-
-def trunk_of(recipe: dict[str, Any]) -> str:
-    """The name of what a pretraining run shares with every other horizon."""
-    trunk = without(recipe, AFTER_FORK)
-    trunk.pop("horizon", None)
-    trunk.pop("evaluation_tokens", None)
-    return digest(trunk)
 
 
 class Recipe(Spec):
@@ -100,13 +102,17 @@ Pretrained = HubSource | FolderSource
 
 
 class RowChoice(Spec):
-    """Which rows of fine-tuning data are read, and from which fields."""
+    """Which rows of a fine-tune or an evaluation are read, and from which fields."""
 
     max_rows: int | None = None
     messages_field: str | None = None
     prompt_field: str | None = None
     completion_field: str | None = None
     text_field: str | None = None
+    # Of multiple-choice items.
+    context_field: str | None = added(None)
+    choices_field: str | None = added(None)
+    answer_field: str | None = added(None)
 
 
 class TrainedTokenizer(Recipe):
@@ -117,14 +123,55 @@ class TrainedTokenizer(Recipe):
     choice: RowChoice = added(RowChoice())
 
 
+# What an evaluation reads. Such data stays text, and serves every tokenizer.
+ItemsKind = Literal["documents", "held_out", "choices", "rows"]
+
+
 class DataRecipe(Recipe):
-    kind: Literal["stream", "chat", "problems"]
+    kind: Literal["stream", "chat", "problems", ItemsKind]
     numerics: int = NUMERICS["data"]
     corpus: Corpus | Dataset | Rows | TokenFiles
     tokenizer: TrainedTokenizer | Pretrained | None
     choice: RowChoice = added(RowChoice())
     # Only for a chat template that asks for the date.
     template_date: str | None = added(None)
+
+    @property
+    def is_items(self) -> bool:
+        return self.kind in get_args(ItemsKind)
+
+    @property
+    def parts(self) -> list["MixPart"]:
+        """This corpus as a mix of itself alone."""
+        return [MixPart(data=self, weight=1)]
+
+
+class MixPart(Spec):
+    data: DataRecipe
+    weight: int
+
+
+class Mix(Spec):
+    """Several corpora in the order of their identities, with weights that share no divisor."""
+
+    parts: list[MixPart]
+
+    @property
+    def tokenizer(self) -> TrainedTokenizer | Pretrained | None:
+        """The tokenizer of its text. Byte tokenizers are all alike, whichever corpus names one."""
+        return next((part.data.tokenizer for part in self.parts if part.data.tokenizer), None)
+
+
+def mix_of(parts: Sequence[MixPart]) -> DataRecipe | Mix:
+    """A mix as a recipe holds it. That of one corpus is that corpus."""
+    if len(parts) == 1:
+        return parts[0].data
+    return Mix(parts=sorted(parts, key=lambda part: part.data.identity))
+
+
+def weights_of(data: DataRecipe | Mix) -> dict[str, int]:
+    """The weight of each corpus, by the identity of its data."""
+    return {part.data.identity: part.weight for part in data.parts}
 
 
 class Environment(Spec):
@@ -140,7 +187,7 @@ class Environment(Spec):
 
 
 class Function(Spec):
-    """A user's own model, optimizer or loss."""
+    """A user's own model, optimizer, loss or evaluation."""
 
     name: str
     # The digest of the code in every file that it imports, and of its libraries' versions.
@@ -167,7 +214,7 @@ class TrainerCommand(Spec):
 class PretrainRecipe(Recipe):
     kind: Literal["pretrain"] = "pretrain"
     numerics: int = NUMERICS["pretrain"]
-    data: DataRecipe
+    data: DataRecipe | Mix
     model: PretrainModel | UserSizes
     vocab_size: int
     parameters: int
@@ -190,6 +237,14 @@ class PretrainRecipe(Recipe):
     trainer: TrainerCommand | None = added(None)
     # The shell's variables that change a GPU's precision.
     variables: dict[str, str] = added({})
+    # What is read after the fork, where that is another mix.
+    decay_data: DataRecipe | Mix | None = added(None)
+
+    @property
+    def corpora(self) -> dict[str, DataRecipe]:
+        """All that it reads, by identity and in that order."""
+        parts = self.data.parts + (self.decay_data.parts if self.decay_data else [])
+        return dict(sorted({part.data.identity: part.data for part in parts}.items()))
 
     @property
     def trunk(self) -> str:
@@ -204,11 +259,21 @@ class PretrainRecipe(Recipe):
         return self.batch_size * self.model.context
 
     @property
-    def rates(self) -> WsdSchedule | CosineSchedule:
+    def rates(self) -> Rates:
         steps = steps_for(self.horizon, self.parameters, self.batch_tokens)
         if isinstance(self.schedule, Cosine):
             return CosineSchedule(steps, self.schedule.warmup_steps, self.schedule.final_percent)
-        return WsdSchedule(steps, self.schedule.warmup_steps, self.schedule.decay_percent)
+        wsd = self.schedule
+        return WsdSchedule(steps, wsd.warmup_steps, wsd.decay_percent, wsd.decay_shape)
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        decay_weights = weights_of(self.decay_data) if self.decay_data else None
+        return stretches_of(self.rates, weights_of(self.data), decay_weights)
+
+    @property
+    def step_plan(self) -> StepPlan:
+        return StepPlan(self.rates, self.stretches, self.trunk, self.identity)
 
     @property
     def tokens(self) -> int:
@@ -235,6 +300,21 @@ class FinetuneRecipe(FinetuneSettings, Recipe):
     @property
     def step_rows(self) -> int:
         return self.batch_size * self.accumulation * self.replicas
+
+
+class EvaluationRecipe(Recipe):
+    """One measure of one run. It is scored on the run's device, at the run's precision."""
+
+    kind: Literal["evaluation"] = "evaluation"
+    numerics: int = NUMERICS["evaluation"]
+    run: str
+    metric: Literal["text", "tokens", "multiple_choice", "function"]
+    # Items hold their own limit.
+    data: DataRecipe | TokenFiles | None
+    most_tokens: int | None = None
+    function: Function | None = None
+    # For a run that read token files, and so has no tokenizer of its own.
+    tokenizer: HubSource | None = None
 
 
 class GrpoRecipe(GrpoSettings):

@@ -2,11 +2,22 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Literal
 
 # Samples are shuffled within groups of this many.
 GROUP_SAMPLES = 65_536
+
+DecayShape = Literal["sqrt", "linear", "cosine", "square"]
+# The share of the peak rate, as a decay goes from 0 to 1. See arXiv:2405.18392.
+DECAYS: dict[DecayShape, Callable[[float], float]] = {
+    "sqrt": lambda x: 1.0 - math.sqrt(x),
+    "linear": lambda x: 1.0 - x,
+    "cosine": lambda x: (1.0 + math.cos(math.pi * x)) / 2,
+    "square": lambda x: 1.0 - x * x,
+}
 
 
 @functools.cache
@@ -17,11 +28,12 @@ def steps_for(horizon: float, parameters: int, batch_tokens: int) -> int:
 
 @dataclass(frozen=True)
 class WsdSchedule:
-    """Linear warm-up, a stable rate, then a 1 - sqrt decay that reaches zero at the last step."""
+    """Linear warm-up, a stable rate, then a decay that reaches zero at the last step."""
 
     steps: int
     warmup_steps: int
     decay_percent: int
+    decay_shape: DecayShape = "sqrt"
 
     @property
     def undecayed_steps(self) -> int:
@@ -40,7 +52,7 @@ class WsdSchedule:
             return 1.0
         # In hundredths of a step, since the decay may begin between two updates.
         start = max(100 * self.warmup_steps, self.steps * (100 - self.decay_percent))
-        return 1.0 - math.sqrt((100 * step - start) / (100 * self.steps - start))
+        return DECAYS[self.decay_shape]((100 * step - start) / (100 * self.steps - start))
 
 
 @dataclass(frozen=True)

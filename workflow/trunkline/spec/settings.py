@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from trunkline.spec.base import Beta, Count, NonNegative, Percent, Positive, Precision, Whole
 from trunkline.spec.functions import OPTION, AnyLoss, ModelName, OptimizerName
+from trunkline.spec.schedule import DecayShape
 from trunkline.spec.setting import Group, Setting
 
 # This is the order of the tables' columns and of a grid's axes. Add a new setting at the end.
@@ -61,7 +62,6 @@ SETTINGS = (
         "The length of the warm-up, which must end by the shortest horizon's fork.",
         changes_speed=False,
     ),
-    # It moves the fork, and the names of stored trunks hold it. So it is not `after_fork`.
     Setting(
         "decay_percent",
         Percent,
@@ -69,6 +69,7 @@ SETTINGS = (
         "schedule",
         "For `wsd`, the share of each run that decays.",
         changes_speed=False,
+        after_fork=True,
     ),
     Setting(
         "final_percent",
@@ -117,6 +118,15 @@ SETTINGS = (
         "optimizer",
         "The optimizer: `adamw`, or your own `module:function`.",
         key_name="function",
+    ),
+    Setting(
+        "decay_shape",
+        DecayShape,
+        "sqrt",
+        "schedule",
+        "For `wsd`, how the rate falls to zero.",
+        changes_speed=False,
+        after_fork=True,
     ),
 )
 BY_NAME = {setting.name: setting for setting in SETTINGS}

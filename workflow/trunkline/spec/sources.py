@@ -22,8 +22,8 @@ TEXT_KEYS = {
 class DataSource(Spec):
     files: Names | None = None
     """Names or patterns such as `data/**/*.parquet`, known by their content."""
-    builtin: Literal["python-stdlib"] | None = None
-    """The installed Python's library, without its tests."""
+    builtin: Literal["python-stdlib", "python-code", "python-prose"] | None = None
+    """The installed Python's library without its tests: whole, or its functions or docstrings."""
 
     @property
     def kind(self) -> str:
@@ -71,6 +71,8 @@ class RowSource(DataSource):
             foreign |= set(fields)
         if foreign:
             raise ValueError(f'"{min(foreign)}" has no meaning with "{self.kind}"')
+        if self.builtin not in (None, "python-stdlib"):
+            raise ValueError(f'"{self.builtin}" has no rows. Use "python-stdlib".')
         if len(fields) > 1 and fields != ["completion_field", "prompt_field"]:
             raise ValueError(f'"{fields[0]}" and "{fields[-1]}" are two forms of row: keep one')
         return self
@@ -145,4 +147,22 @@ class Tokenizer(Spec):
             raise ValueError('"revision" needs "hub"')
         if self.hub and "sample_bytes" in self.model_fields_set:
             raise ValueError('a tokenizer from the Hub is not trained: remove "sample_bytes"')
+        return self
+
+
+class SweepTokenizer(Tokenizer):
+    vocab_size: Annotated[Count, Field(ge=BYTE_VOCABULARY, le=2**24)] = BYTE_VOCABULARY
+    corpus: Text | None = None
+    """Among several `corpora`, the one that it learns from."""
+
+    @property
+    def learns(self) -> bool:
+        return not self.hub and self.vocab_size > BYTE_VOCABULARY
+
+    @model_validator(mode="after")
+    def _size_and_corpus(self) -> Self:
+        if self.hub and self.corpus:
+            raise ValueError('a tokenizer from the Hub is not trained: remove "corpus"')
+        if (self.hub or self.corpus) and "vocab_size" not in self.model_fields_set:
+            raise ValueError('the key "vocab_size" is missing')
         return self

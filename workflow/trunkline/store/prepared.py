@@ -27,7 +27,7 @@ class ShardMeta(TypedDict):
     validation_tokens: NotRequired[int]
     # Of a sweep's text: where the next shard starts.
     cursor: NotRequired[dict[str, int]]
-    # Of conversations and problems.
+    # Of conversations, problems and an evaluation's items.
     rows: NotRequired[int]
 
 

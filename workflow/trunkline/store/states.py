@@ -1,16 +1,18 @@
 """Saved training states, under (owner, step).
 
-Up to its fork a run's states belong to its trunk, where every horizon finds them. Later ones belong
-to the run's own identity, so a decayed state can never reach a longer horizon.
+Up to its fork a run's states belong to its trunk, where every horizon and every decay finds them.
+Later ones belong to the run's own identity, so a decayed state can never reach another run.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.spec.recipes import PretrainRecipe, Recipe
+from trunkline.spec.steps import StepPlan
+from trunkline.spec.trunks import trunk_names
 from trunkline.store.entries import new_entry, remove_entry
 from trunkline.store.store import Store
 
@@ -36,26 +38,54 @@ def saved_states(store: Store, owner: str) -> list[State]:
     return sorted(states)
 
 
+class Trunks:
+    """Finds the states of trunks, also under the names that the first release gave them."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        # Listed once, since asking for every name would be slow on a network's file system.
+        self._owners = {path.name for path in (store.root / "states").glob("*")}
+
+    def owners(self, recipe: PretrainRecipe) -> list[str]:
+        """The names under which the store had states of a run's trunk, when it was listed."""
+        if not self._owners:
+            return []
+        return [name for name in trunk_names(recipe.plain()) if name in self._owners]
+
+    def states(self, recipe: PretrainRecipe) -> list[State]:
+        """The states of a run's trunk, earliest first. Some may lie beyond its fork."""
+        return _states_of(self.store, self.owners(recipe))
+
+
+def _states_of(store: Store, owners: Iterable[str]) -> list[State]:
+    return sorted(state for owner in owners for state in saved_states(store, owner))
+
+
 class RunStates:
     """The states of one run: its trunk's up to the fork, and its own after that."""
 
     def __init__(self, store: Store, recipe: Recipe) -> None:
         self.store, self.identity = store, recipe.identity
         # A fine-tune shares nothing.
-        self.trunk, self.fork = self.identity, 0
+        self._plan: StepPlan | None = None
+        self._trunk_owners: set[str] = set()
         if isinstance(recipe, PretrainRecipe):
-            self.trunk, self.fork = recipe.trunk, recipe.rates.fork
+            self._plan = recipe.step_plan
+            self._trunk_owners = {self._plan.trunk, *Trunks(store).owners(recipe)}
+        self.fork = self._plan.rates.fork if self._plan else 0
 
-    def _on_trunk(self) -> list[State]:
-        return [state for state in saved_states(self.store, self.trunk) if state.step <= self.fork]
+    def on_trunk(self) -> list[State]:
+        """All states of its trunk, earliest first."""
+        return _states_of(self.store, self._trunk_owners)
 
     def usable(self) -> list[State]:
         """The states that this run can continue from, latest first."""
-        return (self._on_trunk() + saved_states(self.store, self.identity))[::-1]
+        shared = [state for state in self.on_trunk() if state.step <= self.fork]
+        return (shared + saved_states(self.store, self.identity))[::-1]
 
     @contextmanager
     def new(self, step: int) -> Iterator[Path]:
-        owner = self.trunk if step <= self.fork else self.identity
+        owner = self._plan.state_key(step) if self._plan else self.identity
         kind = "fork" if step == self.fork else "step"
         with new_entry(self.store.states_path(owner) / f"{kind}-{step:09d}") as folder:
             yield folder
@@ -75,7 +105,7 @@ class RunStates:
         remove_entry(self.store.states_path(self.identity))
         if keep == "forks":
             return
-        forks = [state for state in saved_states(self.store, self.trunk) if state.is_fork]
+        forks = [state for state in self.on_trunk() if state.is_fork]
         for state in forks:
             superseded = ends_chain and (keep == "none" or state != forks[-1])
             if state.step < self.fork or (state.step == self.fork and superseded):

@@ -127,6 +127,8 @@ class Store:
             "attempts",
             "rates",
             "ledgers",
+            "evaluations",
+            "checks",
         )
         return [self._marker, self.root / "locks", *(self.root / name for name in folders)]
 
@@ -135,6 +137,9 @@ class Store:
 
     def weights_path(self, identity: str) -> Path:
         return self.root / "weights" / identity
+
+    def evaluations_path(self, run: str) -> Path:
+        return self.root / "evaluations" / run
 
     def data_path(self, identity: str) -> Path:
         return self.root / "data" / identity
@@ -166,6 +171,8 @@ class Store:
         if earlier:
             made["earlier"] = list(earlier)
         record = Record(identity, recipe, result, made)
+        # Any that are left scored the weights of a run that has since been deleted.
+        remove_entry(self.evaluations_path(identity))
         with new_entry(self.run_path(identity)) as folder:
             write_json(folder / "record.json", vars(record))
             yield folder
@@ -182,7 +189,7 @@ class Store:
         return record
 
     def drop(self, identity: str) -> None:
-        """Remove a run with its weights and its own states."""
+        """Remove a run with its weights, its evaluations and its own states."""
         self.create()
         with self.lock(identity), self.lock("store"):
             # First, so that no table built from this run can pass as current after a crash.
@@ -192,3 +199,4 @@ class Store:
             remove_entry(self.states_path(identity))
             remove_entry(self.run_path(identity))
             remove_entry(self.weights_path(identity))
+            remove_entry(self.evaluations_path(identity))

@@ -11,6 +11,7 @@ from trunkline.store.store import Store
 KINDS = {
     "runs/*": "Restore it, or drop it with `trunkline forget {name:.12}`.",
     "weights/*": "The result stands. To train the weights anew: `trunkline forget {name:.12}`.",
+    "evaluations/*/*": "Delete this folder, and it is scored again from the weights.",
     "states/*/*": "A job that needs it falls back to an earlier state.",
     "data/*/*": "Delete this folder, and it is made again.",
     "tokenizers/*": "Restore it. If it is deleted it is trained again, perhaps not alike.",

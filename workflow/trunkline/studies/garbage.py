@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.spec.jobs import FinetuneJob, PretrainJob
+from trunkline.spec.recipes import PretrainRecipe
 from trunkline.store.attempts import running_uses
 from trunkline.store.entries import SCRATCH, scratch_target
-from trunkline.store.states import saved_states
+from trunkline.store.states import Trunks, saved_states
 from trunkline.store.store import Store
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
@@ -32,15 +33,22 @@ def _files(path: Path) -> list[Path]:
 
 
 def _usable_states(plan: Plan) -> Iterator[Path]:
-    jobs = [(run.job, run.cached) for run in plan.runs if isinstance(run.job, PretrainJob)]
-    unfinished = {owner for job, cached in jobs if not cached for owner in job.uses}
-    unfinished |= {run.identity for run in plan.runs if not run.cached}
-    if not plan.decided:
-        # Pruning can still come back to any trunk.
-        unfinished |= {job.recipe.trunk for job, _ in jobs}
-    for owner in unfinished | {job.recipe.trunk for job, _ in jobs}:
-        states = saved_states(plan.store, owner)
-        if owner not in unfinished:
+    trunks = Trunks(plan.store)
+    # A recipe of each trunk, and the trunks on which a run may yet be trained.
+    recipes: dict[str, PretrainRecipe] = {}
+    unfinished: set[str] = set()
+    for run in plan.runs:
+        if not run.cached:
+            yield from (state.path for state in saved_states(plan.store, run.identity))
+        if isinstance(run.job, PretrainJob):
+            trunk = run.job.recipe.trunk
+            recipes[trunk] = run.job.recipe
+            # Pruning can still come back to any trunk.
+            if not (run.cached and plan.decided):
+                unfinished.add(trunk)
+    for trunk, recipe in recipes.items():
+        states = trunks.states(recipe)
+        if trunk not in unfinished:
             forks = [state for state in states if state.is_fork]
             states = {"forks": forks, "last": forks[-1:], "none": []}[plan.study.keep.states]
         yield from (state.path for state in states)
@@ -54,7 +62,7 @@ def _unwanted_weights(plans: Sequence[Plan], contenders: Collection[str]) -> set
         for run in plan.runs:
             stands = run.identity in contenders or isinstance(run.job, FinetuneJob)
             lost = policy == "none" or (policy == "winners" and not stands)
-            unwanted[run.identity] = unwanted.get(run.identity, True) and run.cached and lost
+            unwanted[run.identity] = unwanted.get(run.identity, True) and lost and not run.jobs
     return {identity for identity, lost in unwanted.items() if lost}
 
 
@@ -73,15 +81,15 @@ def find_garbage(plans: Sequence[Plan], contenders: Collection[str]) -> Iterator
         for state in saved_states(store, owner.name):
             if owner.name not in running and state.path not in usable:
                 yield Garbage(state.path, "a state that the study cannot use, or does not keep")
-    read = running | {key for plan in plans for run in plan.runs for key in run.data}
+    read = running | {key for plan in plans for part in plan.parts.values() for key in part.data}
     for path in sorted((store.root / "data").glob("[!.]*")):
         if path.name not in read and not store.is_locked(path.name):
             yield Garbage(path, "prepared data that the study does not read")
     for identity in sorted(_unwanted_weights(plans, contenders)):
         if store.weights_path(identity).exists():
             yield Garbage(store.weights_path(identity), "weights that the study does not keep")
-    for pattern in (f"*/{SCRATCH}*", f"states/[!.]*/{SCRATCH}*", f"data/[!.]*/{SCRATCH}*"):
-        for path in sorted(store.root.glob(pattern)):
+    for folder in ("*", "states/[!.]*", "data/[!.]*", "evaluations/[!.]*"):
+        for path in sorted(store.root.glob(f"{folder}/{SCRATCH}*")):
             if _abandoned(store, path):
                 yield Garbage(path, "left by a job that was killed while it wrote")
 
@@ -95,7 +103,7 @@ def contenders(plan: Plan) -> set[str]:
         winners = KINDS[name].winners
         if winners is None:
             continue
-        if section.missing or not section.decided:
+        if not section.is_finished:
             found |= {run.identity for run in section.runs}
         else:
             found |= winners(plan.store, section)

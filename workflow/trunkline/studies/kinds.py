@@ -1,6 +1,7 @@
 """Every kind of study. The study file, the planner, the rules and the commands loop over these."""
 
 from trunkline.plan.kind import Figure, Kind
+from trunkline.studies.evaluations.kind import EVALUATIONS
 from trunkline.studies.finetune.kind import FINETUNE
 from trunkline.studies.horizon.kind import HORIZON
 from trunkline.studies.imported.kind import IMPORTED
@@ -13,6 +14,7 @@ REGISTERED = (
     HORIZON,
     VARIANTS,
     FINETUNE,
+    EVALUATIONS,
     OOM,
     IMPORTED,
     PUBLISHED,

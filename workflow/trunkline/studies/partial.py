@@ -5,8 +5,9 @@ import shutil
 from trunkline.base.errors import InputError
 from trunkline.base.folders import RESULTS
 from trunkline.plan.kind import Kind, Stored
-from trunkline.plan.section import Section
+from trunkline.plan.section import Run, Section
 from trunkline.spec.recipes import Longest
+from trunkline.store.store import Named
 from trunkline.studies import results
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
@@ -15,24 +16,38 @@ from trunkline.studies.summary import write_partial_summary
 PARTIAL = RESULTS / "partial"
 
 
+def _finished(section: Section) -> list[Run]:
+    """The runs that are trained and scored."""
+    return [run for run in section.runs if not run.jobs]
+
+
 def _share(section: Section) -> str:
     """How many of a section's runs are in, in words."""
-    cost = section.cost()
-    return f"{cost['cached']} of {'' if section.decided else 'at most '}{cost['runs']} runs"
+    total = section.cost()["runs"]
+    return f"{len(_finished(section))} of {'' if section.decided else 'at most '}{total} runs"
 
 
 def _has_begun(section: Section) -> bool:
     # A search for the longest rows makes no table of pairs on its own.
-    return any(run.cached and not isinstance(run.job.recipe, Longest) for run in section.runs)
+    return any(not isinstance(run.job.recipe, Longest) for run in _finished(section))
+
+
+def _named(plan: Plan, name: str) -> list[Named]:
+    section = plan.parts[name]
+    finished = {run.identity for run in _finished(section)}
+    return [(plan.store.read(key), names) for key, names in section.rows if key in finished]
 
 
 def _write_section(plan: Plan, kind: Kind) -> None:
-    section = plan.sections[kind.name]
-    cached = {run.identity for run in section.runs if run.cached}
-    runs = [(plan.store.read(key), names) for key, names in section.rows if key in cached]
-    made = kind.tables.make(Stored(plan.store, runs, section.decisions))
-    marked = {name: made[name].assign(partial=_share(section)) for name in kind.tables.tables}
-    results.write(PARTIAL, marked)
+    read = plan.read_by(kind.name)
+    inputs = {name: plan.parts[name].inputs for name in read}
+    followed = {name: _named(plan, name) for name in read if name != kind.name}
+    decisions = plan.parts[kind.name].decisions
+    made = kind.tables.make(
+        Stored(plan.store, _named(plan, kind.name), decisions, inputs, followed)
+    )
+    share = "; ".join(_share(plan.parts[name]) for name in read if name in plan.sections)
+    results.write(PARTIAL, {name: made[name].assign(partial=share) for name in kind.tables.tables})
     results.analyse(kind, PARTIAL)
     for figure in kind.figures_for(plan.study.section(kind)):
         results.draw(figure, PARTIAL)
@@ -46,7 +61,8 @@ def counts(shares: dict[str, str]) -> str:
 def write_partial(plan: Plan) -> dict[str, str]:
     """Write the partial results anew, and return for each section how many runs are in."""
     shutil.rmtree(PARTIAL, ignore_errors=True)
-    begun = [name for name, section in plan.sections.items() if _has_begun(section)]
+    trained = {name for name, section in plan.sections.items() if _has_begun(section)}
+    begun = [name for name in plan.parts if trained.intersection(plan.read_by(name))]
     if not begun:
         raise InputError(f"{plan.origin}: no run has finished yet")
     for name in begun:

@@ -1,7 +1,7 @@
 """The plan of a whole study."""
 
 import importlib.util
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 from trunkline.base import assets
 from trunkline.base.extras import lacking
 from trunkline.plan.context import Context
+from trunkline.plan.cost import evaluations_cost
 from trunkline.plan.kind import Kind
 from trunkline.plan.section import Run, Section
-from trunkline.spec.jobs import DataJob
+from trunkline.spec.jobs import CheckJob, DataJob
 from trunkline.store.prepared import prepared_meta
 from trunkline.store.store import Store
 from trunkline.studies.kinds import KINDS
@@ -25,8 +26,8 @@ class Plan:
     store: Store
     # The plan of each kind that the study asks for, and of each that stands alone.
     parts: dict[str, Section]
-    # Data that a missing run needs and the store lacks, by identity.
-    to_prepare: dict[str, DataJob]
+    # What jobs need and the store lacks, by identity: first data, and then its checks.
+    to_prepare: dict[str, DataJob | CheckJob]
     # Hub names that could not be pinned. Such a plan can be shown, but not run.
     unpinned: set[str]
     context: Context
@@ -54,10 +55,38 @@ class Plan:
     def runs(self) -> list[Run]:
         return [run for part in self.parts.values() for run in part.runs]
 
+    def read_by(self, part: str) -> list[str]:
+        """The parts whose runs a part's tables show: its own, and those that it follows."""
+        return [name for name in (part, *KINDS[part].follows) if name in self.parts]
+
+    def checks(self, part: str) -> list[str]:
+        """The checks of a part that have yet to be made, and can be."""
+        identities = (job.identity for job in self.parts[part].checks)
+        return [identity for identity in identities if identity in self.to_prepare]
+
+    def warnings(self) -> Iterator[str]:
+        """What the user should hear before anything starts."""
+        for name, section in self.parts.items():
+            yield from section.warnings
+            if section.retraining:
+                yield f"{self.context.place(name)}: {_weights_are_gone(self, section)}"
+
     def advanced(self) -> "Plan":
         """This plan with the runs that its undecided sections ask for, now that more are in."""
         kinds = [KINDS[name] for name in self.undecided]
         return replace(self, parts=self.parts | _plan_parts(self.context, self.study, kinds))
+
+
+def _weights_are_gone(plan: Plan, section: Section) -> str:
+    cost = evaluations_cost(plan.store, section)
+    names = dict.fromkeys(name for run in section.retraining for name in run.scoring.lacking)
+    unit = "GPU" if plan.study.device == "cuda" else "CPU"
+    return (
+        f"the weights of {cost['runs_without_weights']:,} run(s) are gone, so they cannot be "
+        f"scored on {', '.join(names)}. To retrain them would take "
+        f"{cost['tokens_to_retrain']:,} tokens and about {cost['hours_to_retrain']:,.3g} "
+        f"{unit}-hours. To ask for that, run `trunkline forget --unscored`."
+    )
 
 
 def read_study(configfiles: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
@@ -83,15 +112,23 @@ def _plan_parts(context: Context, study: Study, kinds: Iterable[Kind]) -> dict[s
     return {kind.name: kind.plan(context, study.section(kind)) for kind in kinds}
 
 
-def _to_prepare(store: Store, sections: Iterable[Section]) -> dict[str, DataJob]:
-    """Check the data that the store has, and return the jobs for what missing runs still need."""
-    jobs = {}
+def _to_prepare(store: Store, sections: Collection[Section]) -> dict[str, DataJob | CheckJob]:
+    """Check the data that the store has, and return the jobs for what is still needed."""
+    jobs: dict[str, DataJob | CheckJob] = {}
+    checks: dict[str, CheckJob] = {}
     for section in sections:
-        wanted = {identity for run in section.missing for identity in run.data}
+        runs = [*section.runs, *(run for run, _ in section.pending)]
+        wanted = {identity for run in runs for identity in run.needs}
+        lacking = set()
         for identity, job in section.data.items():
             prepared = prepared_meta(store, identity)
             if prepared:
                 job.check(prepared)
-            if identity in wanted and not job.satisfied_by(prepared):
-                jobs[identity] = job
-    return jobs
+            if not job.satisfied_by(prepared):
+                lacking.add(identity)
+        # A corpus that no run needs any more is not prepared again only to be searched.
+        possible = [job for job in section.checks if job.data.identity not in lacking - wanted]
+        wanted.update(identity for job in possible for identity in job.uses)
+        jobs |= {key: job for key, job in section.data.items() if key in lacking & wanted}
+        checks |= {job.identity: job for job in possible}
+    return jobs | checks

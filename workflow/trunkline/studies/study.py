@@ -9,8 +9,10 @@ from pydantic import Field, create_model
 from trunkline.base.errors import InputError
 from trunkline.plan.kind import Kind
 from trunkline.spec.base import Spec
+from trunkline.spec.evaluations import Evaluation
 from trunkline.spec.load import overlay, read_yaml, short_path, validate
 from trunkline.spec.options import StudyOptions
+from trunkline.spec.sources import TextSource
 from trunkline.studies.kinds import KINDS
 
 
@@ -30,6 +32,14 @@ class Study(_Sections, StudyOptions):
     def section(self, kind: Kind) -> Any:
         """What the study has under a kind's key."""
         return getattr(self, kind.name)
+
+    @property
+    def named_evaluations(self) -> Mapping[str, Evaluation]:
+        return self.evaluations or {}
+
+    @property
+    def named_corpora(self) -> Mapping[str, TextSource]:
+        return self.horizon.named_corpora if self.horizon else {}
 
     @property
     def kinds(self) -> list[Kind]:
@@ -59,4 +69,8 @@ def load_study(paths: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Stu
     if not study.kinds:
         *others, last = (f'"{kind.name}"' for kind in KINDS.values() if kind.trains)
         raise InputError(f"{origin}: nothing to do. Add {', '.join(others)} or {last}.")
+    for kind in study.kinds:
+        if kind.follows and not any(getattr(study, name) for name in kind.follows):
+            needed = " or ".join(f'"{name}"' for name in kind.follows)
+            raise InputError(f'{origin}: "{kind.name}" needs the runs of a {needed} section')
     return study, origin

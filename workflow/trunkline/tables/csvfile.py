@@ -20,7 +20,7 @@ TEXT_COLUMNS = (
     *("release_failure_kind", "resident_failure_kind", "release_dominant_phase"),
     *("resident_dominant_phase", "failed_phase", "evidence", "published_as", "settings"),
     *("implied_by", "run", "metric", "check", "severity", "message", "name", "device_name"),
-    "commit",
+    *("commit", "mix", "tokenizer", "measure", "evaluation", "line"),
 )
 # After the name of what a study did not train itself.
 MARK = " (imported)"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -51,6 +51,14 @@ class Recorded:
     used: dict[str, str]
     groups: list[str]
 
+    @property
+    def shares_its_measure(self) -> bool:
+        """False where groups read different data or tokens, and each has only its own loss."""
+        cells = self.table.cells.loc[self.runs.index]
+        differ = any(cells[column].nunique() > 1 for column in _data_columns(self.table))
+        is_chosen = self.table.like(["measure"]) and self.used["loss"] != "loss"
+        return bool(is_chosen) or not differ
+
 
 def _losses(table: Foreign, column: str) -> "pd.Series[float]":
     losses = table.numbers(column).replace(math.inf, math.nan)
@@ -66,7 +74,18 @@ def _groups(table: Foreign, choice: Choice, params: str | None) -> list[str]:
     if choice.group:
         return [table.named(name, "--group") for name in choice.group]
     # With their sizes known, models are points of one fit, and not groups.
-    return table.like(["method", "group", "optimizer", *([] if params else ["model"])])
+    named = table.like(["method", "group", "optimizer", *([] if params else ["model"])])
+    return named + _data_columns(table)
+
+
+def _data_columns(table: Foreign) -> list[str]:
+    """The columns in which one of our own tables names each line's data."""
+    return table.like(["mix", "tokenizer"]) if len(table.like(["method", "horizon"])) == 2 else []
+
+
+def _is_scored(table: Foreign) -> bool:
+    """Whether it is one of our own tables of runs under `choose_by`."""
+    return len(table.like(["identity", "measure", "score"])) == 3
 
 
 def _refuse_gaps(table: Foreign, column: str, groups: "pd.Series[str]") -> None:
@@ -103,6 +122,8 @@ def _tuned_columns(table: Foreign, choice: Choice) -> dict[str, str]:
 
 
 def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recorded:
+    if not choice.loss and _is_scored(table):
+        choice = replace(choice, loss="score")
     used = _main_columns(table, choice)
     groups = _groups(table, choice, used.get("params") if by_size else None)
     runs = pd.DataFrame({"group": GROUP_OF_ALL, "params": 1.0, "seed": 0}, table.cells.index)

@@ -40,7 +40,7 @@ def _config(recipe: PretrainRecipe, eos: int | None) -> dict[str, Any]:
     }
 
 
-def _write_tokenizer(source: Path, folder: Path, context: int) -> int:
+def write_tokenizer(source: Path, folder: Path, context: int) -> int:
     """Write a tokenizer as training used it, adding no token, and return its end token's id."""
     eos: int = read_json(source, "meta.json")["eos"]
     check_entry(source, "tokenizer.json")
@@ -53,7 +53,8 @@ def _write_tokenizer(source: Path, folder: Path, context: int) -> int:
     return eos
 
 
-def _weights(store: Store, record: Record) -> Path:
+def kept_weights(store: Store, record: Record) -> Path:
+    """The folder of a run's weights, once it has passed its checksums."""
     name, path = record.identity[:12], store.weights_path(record.identity)
     if record.recipe["kind"] not in ("pretrain", "finetune"):
         raise InputError(
@@ -80,7 +81,7 @@ def _export_pretrained(store: Store, record: Record, weights: Path, folder: Path
     tokenizer = recipe.data.tokenizer
     if tokenizer:
         source = store.tokenizer_path(tokenizer.identity)
-        eos = _write_tokenizer(source, folder, recipe.model.context)
+        eos = write_tokenizer(source, folder, recipe.model.context)
     if not isinstance(recipe.model, PretrainModel):
         # Only the user's own code knows how to load these.
         _copy(weights, folder)
@@ -95,7 +96,7 @@ def _export_finetuned(store: Store, record: Record, weights: Path, folder: Path)
     assert tokenizer
     source, config = store.tokenizer_path(tokenizer.identity), read_json(weights, CONFIG)
     if isinstance(tokenizer, TrainedTokenizer):
-        eos = _write_tokenizer(source, folder, record.recipe["max_length"])
+        eos = write_tokenizer(source, folder, record.recipe["max_length"])
         config |= {"bos_token_id": None, "eos_token_id": eos}
     else:
         check_entry(source)
@@ -106,7 +107,7 @@ def _export_finetuned(store: Store, record: Record, weights: Path, folder: Path)
 
 
 def export_run(store: Store, record: Record, folder: Path) -> list[str]:
-    weights = _weights(store, record)
+    weights = kept_weights(store, record)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: something is there already. Name a new or empty folder.")
     write = _export_pretrained if record.recipe["kind"] == "pretrain" else _export_finetuned

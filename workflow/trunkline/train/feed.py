@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline.data.stream import Samples
+from trunkline.data.mixing import Mixed
 from trunkline.spec.methods import Method
 from trunkline.spec.recipes import PretrainRecipe
 from trunkline.train.device import to_device
@@ -25,7 +25,7 @@ def as_batch(tokens: Tensor) -> Batch:
 
 class Feed:
     def __init__(
-        self, samples: Samples, recipe: PretrainRecipe, ranks: Ranks, device: torch.device
+        self, samples: Mixed, recipe: PretrainRecipe, ranks: Ranks, device: torch.device
     ) -> None:
         self.samples, self.batch_size, self.device = samples, recipe.batch_size, device
         share, micro = recipe.batch_size // ranks.count, recipe.micro_batch

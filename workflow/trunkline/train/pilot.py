@@ -42,10 +42,9 @@ def pilot(run: Pretraining) -> None:
 
 
 def _check_data(run: Pretraining) -> None:
-    damaged = next(iter(damaged_shards(run.data.path)), None)
-    if damaged:
-        path, cause = damaged
-        raise InputError(f"{cause}. Delete {path}, and it is made again.")
+    for corpus in run.data.corpora.values():
+        for path, cause in damaged_shards(corpus.path):
+            raise InputError(f"{cause}. Delete {path}, and it is made again.")
 
 
 def _advance(run: Pretraining, trainer: Trainer, steps: int) -> None:

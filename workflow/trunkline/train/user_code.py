@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from trunkline.base.errors import InputError, TrunklineError, first_line
 from trunkline.spec.base import digest
-from trunkline.spec.jobs import PretrainJob
+from trunkline.spec.jobs import PretrainJob, ScoringJob
+from trunkline.spec.recipes import Function, PretrainRecipe
 from trunkline.store.entries import check_entry
 from trunkline.store.provenance import check_versions, versions
 from trunkline.train.loop import Batch, Trainer
@@ -23,7 +24,7 @@ from trunkline.watch.missing import missing_module
 
 
 @contextmanager
-def from_snapshot(job: PretrainJob) -> Iterator[None]:
+def from_snapshot(job: PretrainJob | ScoringJob) -> Iterator[None]:
     """Import from the job's snapshot, and name the user's line for an error in their code.
 
     Nothing can be imported from the working directory, which may have changed since planning.
@@ -53,22 +54,30 @@ def from_snapshot(job: PretrainJob) -> Iterator[None]:
         sys.path[:] = path
 
 
-def function(job: PretrainJob, part: str) -> Callable[..., Any]:
-    """The user's function for the model, optimizer or loss, with the study's arguments given."""
-    named = job.recipe.functions[part]
-    module, _, name = named.name.partition(":")
+def imported(job: PretrainJob | ScoringJob, named: Function) -> Callable[..., Any]:
+    """A user's function from the job's snapshot, with the study's arguments given."""
+    module_name, _, name = named.name.partition(":")
     assert job.snapshot
-    imported = importlib.import_module(module)
-    if not Path(imported.__file__ or "").is_relative_to(job.snapshot.path):
-        raise InputError(f'{job.place}: a library has the name "{module}" too. Rename your file.')
-    return lambda *given: getattr(imported, name)(*given, **named.arguments)
+    module = importlib.import_module(module_name)
+    if not Path(module.__file__ or "").is_relative_to(job.snapshot.path):
+        raise InputError(
+            f'{job.place}: a library has the name "{module_name}" too. Rename your file.'
+        )
+    return lambda *given: getattr(module, name)(*given, **named.arguments)
 
 
-def make_model(job: PretrainJob) -> nn.Module:
+def function(job: PretrainJob, part: str) -> Callable[..., Any]:
+    """The user's function for the model, optimizer or loss."""
+    return imported(job, job.recipe.functions[part])
+
+
+def make_model(job: PretrainJob | ScoringJob) -> nn.Module:
+    assert isinstance(job.recipe, PretrainRecipe)
+    named = job.recipe.functions["model"]
     torch.manual_seed(job.recipe.seed)
-    model = function(job, "model")()
+    model = imported(job, named)()
     if not isinstance(model, nn.Module):
-        raise InputError(f"{job.place}: {job.recipe.functions['model'].name} returns no nn.Module")
+        raise InputError(f"{job.place}: {named.name} returns no nn.Module")
     return model
 
 

@@ -78,15 +78,16 @@ def _checks(job: PretrainJob, folder: Path) -> Iterator[Check]:
         yield Check("chain", gap <= NOISE_FACTOR * noise, words)
 
 
-def chain_checks(job: PretrainJob, data: DataJob) -> Iterator[Check]:
+def chain_checks(job: PretrainJob, corpora: list[DataJob]) -> Iterator[Check]:
     """Check the job's trainer. Only the data that these runs need goes into the study's store."""
     WORK.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK, prefix="check-") as name:
         folder, recipe = Path(name).absolute(), job.recipe
         needed = samples_to_prepare(LONG * recipe.batch_size) * recipe.model.context + 1
-        assert data.demand
-        demand = data.demand.model_copy(update={"prepare": needed, "repeats": True})
-        _run(data.model_copy(update={"demand": demand}), folder)
+        for data in corpora:
+            assert data.demand
+            demand = data.demand.model_copy(update={"prepare": needed, "repeats": True})
+            _run(data.model_copy(update={"demand": demand}), folder)
         try:
             yield from _checks(job, folder)
         except TrunklineError as error:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from trunkline.base import deadline
 from trunkline.base.errors import OutOfTimeError, TrunklineError
-from trunkline.spec.jobs import Job, PretrainJob
+from trunkline.spec.jobs import Job, PretrainJob, ScoringJob
 from trunkline.store.attempts import HEARTBEAT_SECONDS
 from trunkline.store.entries import write_json
-from trunkline.store.ledger import entries, ledger_path
+from trunkline.store.ledger import LedgerEntry, entries, ledger_path
 from trunkline.store.states import RunStates
 from trunkline.store.store import Store
 from trunkline.worker.divergence import diverged_on_trunk
@@ -52,7 +52,27 @@ class Charge:
 
 
 @contextmanager
+def _charging_hours(job: ScoringJob) -> Iterator[None]:
+    """Charge the time of scoring. It is never stopped, since its run has been paid for."""
+    assert job.allowance
+    began, failed = time.monotonic(), True
+    try:
+        yield
+        failed = False
+    finally:
+        hours = job.devices * (time.monotonic() - began) / 3600
+        entry = LedgerEntry(identity=job.run, pilot=False, failed=failed, tokens=0, gpu_hours=hours)
+        ledger = ledger_path(Store(job.store), job.allowance.ledger)
+        with suppress(TrunklineError):
+            write_json(ledger / f"{uuid.uuid4().hex}.json", entry)
+
+
+@contextmanager
 def charging(job: Job, attempt: Path) -> Iterator[None]:
+    if isinstance(job, ScoringJob) and job.allowance:
+        with _charging_hours(job):
+            yield
+        return
     if not (isinstance(job, PretrainJob) and job.allowance):
         yield
         return

@@ -1,4 +1,4 @@
-"""A trunk that has diverged once gives its longer horizons their result without training."""
+"""A trunk that has diverged once gives the runs that fork later their result without training."""
 
 import shutil
 
@@ -15,17 +15,15 @@ def diverged_on_trunk(job: PretrainJob) -> bool:
 
 def inherit_divergence(job: PretrainJob) -> None:
     """Store what training would give: the same steps as the shorter run, to the same end."""
+    from trunkline.data.run_data import RunData
+
     assert job.shorter
     store, recipe = Store(job.store), job.recipe
     shorter = store.read(job.shorter)
-    step, passes = shorter.result["diverged_at"], shorter.result["passes"]
-    result = shorter.result | {
-        "tokens": recipe.tokens,
-        "start_tokens": step * recipe.batch_tokens,
-        "passes": passes and passes * recipe.tokens / shorter.result["tokens"],
-        "train_seconds": 0.0,
-        "evaluation_seconds": 0.0,
-    }
+    step = shorter.result["diverged_at"]
+    # The shorter run may have read other corpora in its decay.
+    outcome = {key: value for key, value in shorter.result.items() if key != "corpus_passes"}
+    result = outcome | RunData(job).counts(step) | {"train_seconds": 0.0, "evaluation_seconds": 0.0}
     check_entry(store.run_path(job.shorter))
     last = shorter.provenance.copy()
     earlier = last.pop("earlier", [])

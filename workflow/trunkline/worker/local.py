@@ -3,7 +3,7 @@
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from trunkline.spec.jobs import FinetuneJob, PretrainJob, read_job
+from trunkline.spec.jobs import FinetuneJob, PretrainJob, ScoringJob, read_job
 from trunkline.worker.cards import free_cards
 from trunkline.worker.runner import run_job
 
@@ -13,7 +13,7 @@ def run_on_this_machine(job_files: list[Path], log: Path | None) -> None:
     first, *later = job_files
     job = read_job(first)
     # A pair has the machine to itself, and a user's command in it may want every card.
-    shares_cards = isinstance(job, PretrainJob | FinetuneJob) and job.device == "cuda"
+    shares_cards = isinstance(job, PretrainJob | FinetuneJob | ScoringJob) and job.device == "cuda"
     with free_cards(job.ranks, first.parent) if shares_cards else nullcontext():
         run_job(first, log)
         for job_file in later:

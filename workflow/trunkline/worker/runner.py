@@ -1,17 +1,23 @@
 """Doing one job, unless the store already has its result."""
 
-import functools
 import gc
-import importlib
 from pathlib import Path
-from types import ModuleType
 
 from trunkline.base import steering
 from trunkline.base.processes import module_command
 from trunkline.base.progress import say
 from trunkline.base.spawn import Spawn
-from trunkline.base.startup import large_imports
-from trunkline.spec.jobs import DataJob, FetchJob, FinetuneJob, Job, PairJob, read_job
+from trunkline.base.startup import large_module
+from trunkline.spec.jobs import (
+    CheckJob,
+    DataJob,
+    FetchJob,
+    FinetuneJob,
+    Job,
+    PairJob,
+    ScoringJob,
+    read_job,
+)
 from trunkline.store.attempts import Attempt, recording
 from trunkline.store.store import Store
 from trunkline.worker.charging import charging
@@ -26,10 +32,10 @@ def run_job(job_file: Path, log: Path | None = None, nodes: int = 1) -> bool:
     steering.apply(job.steering)
     say(f"{job.label} ({identity[:12]})")
     # Before the lock too: on NFS a retry can come for a job that did finish.
-    if not store.has(identity):
+    if not _is_done(store, job):
         with store.lock(identity):
             # Another workflow, or a job that outlived its head process, may have finished it.
-            if not store.has(identity):
+            if not _is_done(store, job):
                 name = str(log.absolute()) if log else None
                 attempt = Attempt(identity, job.label, job.device, job.devices, name, job.uses)
                 with recording(store, attempt) as folder, charging(job, folder):
@@ -37,6 +43,14 @@ def run_job(job_file: Path, log: Path | None = None, nodes: int = 1) -> bool:
                 return True
     say("already in the store")
     return False
+
+
+def _is_done(store: Store, job: Job) -> bool:
+    if isinstance(job, ScoringJob):
+        from trunkline.worker.scoring import is_scored
+
+        return is_scored(job)
+    return store.has(job.identity)
 
 
 def _carry_out(job: Job, job_file: Path, folder: Path, nodes: int) -> None:
@@ -48,6 +62,14 @@ def _carry_out(job: Job, job_file: Path, folder: Path, nodes: int) -> None:
         from trunkline.data.fetch import fetch
 
         fetch(job)
+    elif isinstance(job, CheckJob):
+        from trunkline.evaluate.check import check
+
+        check(job)
+    elif isinstance(job, ScoringJob):
+        from trunkline.worker.scoring import run_scoring
+
+        run_scoring(job, job_file, folder)
     elif isinstance(job, PairJob):
         from trunkline.trial.jobs import run_pair
 
@@ -71,14 +93,7 @@ def _carry_out(job: Job, job_file: Path, folder: Path, nodes: int) -> None:
 
         train_watched(job, job_file, folder)
     else:
-        rank = _rank_module()
+        rank = large_module("trunkline.worker.rank")
         # The run before and its trainer hold each other, so only a collection frees their memory.
         gc.collect()
         rank.train_here(job, folder)
-
-
-@functools.cache
-def _rank_module() -> ModuleType:
-    """`worker.rank`, and with it torch. Once only: what is alive then is never collected."""
-    with large_imports():
-        return importlib.import_module("trunkline.worker.rank")

@@ -130,6 +130,7 @@ class CommandRun(SweepRun):
             "ranks": recipe.world_size,
         }
         resume = self._resume()
+        corpora = [_parts(corpus.samples.tokens) for corpus in data.corpora.values()]
         return {
             "recipe": settings | {"options": self.trainer.options},
             "resume": resume,
@@ -137,7 +138,10 @@ class CommandRun(SweepRun):
             "fork_step": rates.fork,
             "steps": rates.steps,
             "lr_factors": [rates.factor(step) for step in range(1, rates.steps + 1)],
-            "train": _parts(data.samples.tokens),
+            # Null for a mix, so that a trainer that knows only this key cannot ignore the weights.
+            "train": corpora[0] if len(corpora) == 1 else None,
+            "corpora": corpora,
+            "mixes": [{"samples": count, "weights": weights} for count, weights in data.stretches],
             "validation": _parts(data.held_out),
             "validation_targets": data.validation_targets,
             "states": str(self.folder / "states"),

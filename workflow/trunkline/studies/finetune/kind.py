@@ -1,6 +1,7 @@
 """The finetune section as a kind of study."""
 
 from trunkline.plan.kind import Figure, Kind, TableRule, later
+from trunkline.plan.scoring import overlap_advice
 from trunkline.studies.finetune.spec import FinetuneStudy
 
 FINETUNE = Kind(
@@ -23,5 +24,6 @@ FINETUNE = Kind(
         ),
     ),
     words=later(f"{__package__}.words:finetune_section"),
+    advice=overlap_advice,
     cost_note="Fine-tunes count every row at max_length, so their tokens are an upper bound.",
 )

@@ -8,9 +8,10 @@ from trunkline.inputs.interpreters import arm_environment
 from trunkline.plan.arms import PlannedArm, job_fields, last_to_set, most_tokens, refuse_first
 from trunkline.plan.context import Context
 from trunkline.plan.data import rows_job
+from trunkline.plan.scoring import Scorer
 from trunkline.plan.section import Run, Section
 from trunkline.spec.combinations import conflicts
-from trunkline.spec.jobs import FinetuneJob
+from trunkline.spec.jobs import DataJob, FinetuneJob
 from trunkline.spec.parts import BYTE_VOCABULARY, FreshModel
 from trunkline.spec.recipes import FinetuneRecipe, Pretrained
 from trunkline.spec.sources import HubName, Tokenizer
@@ -62,6 +63,29 @@ def plan_finetune(context: Context, study: FinetuneStudy) -> Section:
     )
     done = max((state.step for state in saved_states(context.store, job.identity)), default=0)
     tokens = most_tokens(recipe), most_tokens(recipe, done)
-    data = {arm.data.identity: arm.data}
-    run = Run(job.identity, job, context.store.has(job.identity), tuple(data), None, *tokens)
-    return Section([run], data, [(job.identity, {"base": base})])
+    cached = context.store.has(job.identity)
+    run = Run(job.identity, job, cached, (arm.data.identity,), None, *tokens)
+    return _scored_section(context, run, arm.data, {"base": base})
+
+
+def _scored_section(context: Context, run: Run, data: DataJob, names: dict[str, Any]) -> Section:
+    scorer = Scorer(context)
+    run = scorer.with_scoring(run)
+    assert isinstance(run.job, FinetuneJob)
+    recipe = run.job.recipe
+    positions = recipe.max_length
+    if isinstance(recipe.model, Pretrained):
+        positions = run.job.sizes[recipe.model.identity].get("positions", 0)
+    corpora = {data.identity: ("the fine-tune", data)}
+    planned, checks = scorer.checks(corpora, positions or None)
+    if scorer.evaluations:
+        names = names | {"evaluations": run.scoring.identities}
+    return Section(
+        runs=[run],
+        data={data.identity: data} | scorer.items,
+        rows=[(run.identity, names)],
+        inputs=planned,
+        checks=checks,
+        retraining=[run] if run.scoring.lacking else [],
+        warnings=scorer.warnings(corpora, planned),
+    )

@@ -14,9 +14,12 @@ from trunkline.studies.horizon.analysis.winners import mean_losses, tuning_runs,
 from trunkline.studies.horizon.columns import (
     by_line,
     compared_columns,
+    horizon_words,
     line_label,
     matching,
+    ranked,
     tuned_columns,
+    unit_in,
 )
 from trunkline.tables.logs.runs import LoggedRun, Points, assemble, counted
 
@@ -33,7 +36,7 @@ OF_BAD_SETTINGS = (
 
 def _horizons(values: list[float]) -> str:
     noun = "horizons" if len(values) > 1 else "horizon"
-    return f"{noun} {', '.join(f'{value:g}' for value in values)}"
+    return f"{noun} {', '.join(map(horizon_words, values))}"
 
 
 def _runner_up_gaps(stage: pd.DataFrame, tuned: list[str]) -> "pd.Series[float] | None":
@@ -63,7 +66,8 @@ def _line_findings(label: str, line: pd.DataFrame, best: pd.DataFrame) -> Iterat
         if np.isnan(low):
             single_seed.append(horizon)
         elif low <= 0:
-            ties.append(f"{horizon:g} ({gap:.2g} nats, 95%: {low:.2g} to {high:.2g})")
+            size = f"{gap:.2g} {unit_in(line)}, 95%: {low:.2g} to {high:.2g}"
+            ties.append(f"{horizon_words(horizon)} ({size})")
     if edges:
         words = f"the winner has the lowest or highest lr that was tried at {_horizons(edges)}"
         yield Finding(label, "grid_edge", "warning", words)
@@ -101,4 +105,4 @@ def sweep_findings(runs: pd.DataFrame, best: pd.DataFrame, store: Store) -> Iter
             loss = Points(one, one, np.array([row["loss"]]))
             completed.append(LoggedRun(name, {"val_loss": loss}, settings=settings))
     yield from audit(completed)
-    yield from winner_findings(runs, best)
+    yield from winner_findings(ranked(runs), best)

@@ -7,6 +7,8 @@ import pandas as pd
 
 from trunkline.spec.functions import OPTION
 from trunkline.spec.settings import SETTING_COLUMNS
+from trunkline.studies.horizon.lines import ENTRIES
+from trunkline.studies.horizon.measure import DATA_PARTS, Measure
 
 COLUMNS = [
     *("identity", "method", "horizon", "lr", "beta1", "beta2", "seed"),
@@ -14,7 +16,9 @@ COLUMNS = [
 ]
 
 
-COMPARED = ("method", "model", "optimizer")
+COMPARED = tuple(ENTRIES)
+# Before a corpus's name, in the column of the passes over it.
+PASSES = "passes_"
 
 
 Names = dict[str, str]
@@ -22,6 +26,46 @@ Names = dict[str, str]
 
 def compared_columns(table: pd.DataFrame) -> list[str]:
     return [name for name in COMPARED if name in table]
+
+
+def ranked(runs: pd.DataFrame) -> pd.DataFrame:
+    """The runs with what they are ranked by as their `loss`: under `choose_by`, their `score`."""
+    return runs.assign(loss=runs["score"]) if "score" in runs else runs
+
+
+def measure_in(table: pd.DataFrame) -> Measure | None:
+    """What a table's runs or winners are ranked by, unless that is the validation loss."""
+    if "measure" not in table or table.empty:
+        return None
+    evaluation, _, metric = table["measure"].iloc[0].rpartition(": ")
+    return Measure(evaluation, metric)
+
+
+def unit_in(table: pd.DataFrame) -> str:
+    measure = measure_in(table)
+    return measure.unit if measure else "nats"
+
+
+def loss_words(table: pd.DataFrame) -> str:
+    """What a table's runs or winners are ranked by, in words."""
+    measure = measure_in(table)
+    return f"loss on {measure.evaluation}" if measure else "validation loss"
+
+
+def lacks_a_shared_measure(table: pd.DataFrame) -> bool:
+    """Whether some lines read different data or tokens, and have only their own losses."""
+    parts = (part for part in DATA_PARTS if part in table)
+    return "measure" not in table and any(table[part].nunique() > 1 for part in parts)
+
+
+def differing(a: Names, b: Names) -> list[str]:
+    """The kinds of name in which two lines differ."""
+    return [kind for kind in a if a[kind] != b[kind]]
+
+
+def horizon_words(horizon: float) -> str:
+    """A horizon as it is shown. One in tokens has all its digits."""
+    return f"{horizon:,.0f}" if horizon >= 10_000 else f"{horizon:g}"
 
 
 def tuned_columns(table: pd.DataFrame) -> list[str]:

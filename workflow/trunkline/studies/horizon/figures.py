@@ -12,20 +12,28 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from trunkline.report.axes import legend, legend_height, token_axis
-from trunkline.report.style import GREY, RED, Look, figure, looks, shorten
+from trunkline.report.style import GREY, RED, Look, figure, looks, shorten, wrap
 from trunkline.stats.fit import Array
 from trunkline.stats.intervals import mean_with_interval
 from trunkline.studies.horizon.analysis.comparison import compared_pairs, paired_gaps
 from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
 from trunkline.studies.horizon.analysis.winners import winning_runs
-from trunkline.studies.horizon.columns import matching
+from trunkline.studies.horizon.columns import (
+    lacks_a_shared_measure,
+    matching,
+    measure_in,
+    ranked,
+    unit_in,
+)
 from trunkline.tables.csvfile import MARK
 from trunkline.tables.folder import TableFolder
 
 
 def horizon_figure(tables: TableFolder, stem: Path) -> None:
-    runs = tables("horizon_runs")
-    imported = tables.imported("horizon_runs") if "imported" in runs else None
+    runs = ranked(tables("horizon_runs"))
+    # Outside runs have no score on the study's evaluations.
+    shows_imported = "imported" in runs and "measure" not in runs
+    imported = tables.imported("horizon_runs") if shows_imported else None
     draw_horizon(runs, tables("horizon_best"), stem, imported)
 
 
@@ -54,8 +62,22 @@ def draw_horizon(
         )
         token_axis(axes["loss"], [*runs["tokens"], *outside["tokens"]])
         _mark_diverged(axes["loss"], runs)
+        _label_losses(axes, runs)
         if pairs:
             _draw_gaps(axes["gap"], pairs, winning_runs(runs, best), styles)
+
+
+def _label_losses(axes: dict[str, Axes], runs: pd.DataFrame) -> None:
+    """Say what the losses are, where they are not the validation loss on one corpus."""
+    measure = measure_in(runs)
+    if lacks_a_shared_measure(runs):
+        axes["loss"].set_ylabel(
+            "Best loss on each line's own data (nats per token),\nwhich cannot rank the lines"
+        )
+    if measure:
+        axes["loss"].set_ylabel(f"Best loss on {shorten(measure.evaluation, 18)} ({measure.unit})")
+    if measure and "residual" in axes:
+        axes["residual"].set_ylabel(f"Distance from the fit\n({measure.unit})")
 
 
 def draw_fits(lines: Sequence[Scaling], budget: float | None, stem: Path) -> None:
@@ -178,7 +200,8 @@ def _draw_gaps(
     bases = {apart(a, b) for a, b in pairs}
     subject = shorten(subjects.pop(), 14) if len(subjects) == 1 else "Loss"
     base = shorten(bases.pop(), 14) if len(bases) == 1 else "its first rival's"
-    axis.set_ylabel(f"{subject} minus\n{base} (nats)")
+    second_line = wrap(f"{base} ({unit_in(won)})", 24)
+    axis.set_ylabel(f"{subject} minus\n{second_line}")
 
 
 def _mark_diverged(axis: Axes, runs: pd.DataFrame) -> None:

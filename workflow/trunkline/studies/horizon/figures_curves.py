@@ -12,6 +12,7 @@ from trunkline.report.axes import legend, short_count
 from trunkline.report.style import GREY, figure, looks, wrap
 from trunkline.studies.horizon.columns import (
     by_line,
+    horizon_words,
     line_label,
     matching,
     settings_label,
@@ -74,7 +75,9 @@ def _draw_chain(axis: Axes, curves: pd.DataFrame, runs: pd.DataFrame, colour: st
         axis.plot(points["tokens"], points["train_loss"], color=colour)
         axis.plot(run["tokens"], run["loss"], "o", color=colour, ms=4, mec="black", mew=0.5)
         place = (run["tokens"], run["loss"])
-        axis.annotate(f"{run['horizon']:g}", place, (4, 2), textcoords="offset points", size=7)
+        axis.annotate(
+            horizon_words(run["horizon"]), place, (4, 2), textcoords="offset points", size=7
+        )
     axis.set_xlim(0, None)
     axis.xaxis.set_major_locator(MaxNLocator(5))
     axis.xaxis.set_major_formatter(FuncFormatter(lambda at, _: short_count(at) if at else "0"))

@@ -14,10 +14,13 @@ from trunkline.report.style import GREY, RED, Look, figure, looks, nth_look, wra
 from trunkline.studies.horizon.analysis.winners import tuning_runs
 from trunkline.studies.horizon.columns import (
     by_line,
+    horizon_words,
     line_label,
     matching,
+    ranked,
     settings_label,
     tuned_columns,
+    unit_in,
     varied_columns,
 )
 from trunkline.tables.folder import TableFolder
@@ -28,7 +31,7 @@ FAR_OFF = 4
 
 
 def rates_figure(tables: TableFolder, stem: Path) -> None:
-    runs, best = tuning_runs(tables("horizon_runs")), tables("horizon_best")
+    runs, best = tuning_runs(ranked(tables("horizon_runs"))), tables("horizon_best")
     others = varied_columns(runs)
     labels = [settings_label(run, others) or "no option" for run in runs.to_dict("records")]
     runs = runs.assign(curve=labels)
@@ -54,10 +57,10 @@ def rates_figure(tables: TableFolder, stem: Path) -> None:
                 winner = matching(best, names | {"horizon": horizon})
                 _draw_stage(axis, stage, following, winner, style)
                 log_axis(axis, line["lr"], 2.5 if across > 3 else 5)
-                axis.set_title(f"horizon {horizon:g}")
+                axis.set_title(f"horizon {horizon_words(horizon)}")
             for axis in axes[len(shown) :]:
                 axis.remove()
-            axes[0].set_ylabel(f"{wrap(line_label(names))}\nloss (nats)")
+            axes[0].set_ylabel(f"{wrap(line_label(names))}\nloss ({unit_in(runs)})")
         for axis in grid[-1]:
             axis.set_xlabel("Peak lr")
         if others:

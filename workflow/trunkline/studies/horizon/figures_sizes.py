@@ -89,7 +89,7 @@ def _draw_sizes(by_tokens: Axes, by_compute: Axes, line: Sizes, shade: ScalarMap
         predicted = line.losses[line.costliest].mean() + line.holdout_error
         by_compute.plot(line.flops.max(), predicted, "D", color="black", mfc="none", ms=6)
     token_axis(by_tokens, line.tokens)
-    by_tokens.set_ylabel("Loss (nats per token)")
+    by_tokens.set_ylabel(f"Loss ({'nats per token' if line.unit == 'nats' else line.unit})")
     log_axis(by_compute, line.flops, 5)
     by_compute.xaxis.set_major_formatter(lambda flops, _: f"{flops:.1e}".replace("+", ""))
     by_compute.set_xlabel("Compute, 6 N D (FLOPs)")

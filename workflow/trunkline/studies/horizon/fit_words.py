@@ -44,7 +44,7 @@ def _surface(fit: Row) -> Iterator[str]:
     yield f"The best size grows as compute^{fit['params_exponent']:.2f}."
 
 
-def fit_sentences(subject: str, fit: Row) -> Iterator[str]:
+def fit_sentences(subject: str, fit: Row, unit: str = "nats") -> Iterator[str]:
     joint = _has(fit, "beta")
     if _has(fit, "alpha"):
         first, *rest = _surface(fit) if joint else _curve(fit)
@@ -55,7 +55,7 @@ def fit_sentences(subject: str, fit: Row) -> Iterator[str]:
     if _has(fit, "holdout_error"):
         yield (
             f"With the {'costliest run' if joint else 'longest horizon'} held out, its predicted "
-            f"loss is off by {fit['holdout_error']:+.2g} nats."
+            f"loss is off by {fit['holdout_error']:+.2g} {unit}."
         )
     if _has(fit, "E_without_shortest"):
         names = ("E", "alpha", "beta") if joint else ("E", "alpha")

@@ -1,6 +1,7 @@
 """The horizon section as a kind of study."""
 
 from trunkline.plan.kind import Figure, Kind, TableRule, later
+from trunkline.plan.scoring import overlap_advice
 from trunkline.studies.horizon.spec import HorizonStudy
 
 
@@ -29,8 +30,8 @@ HORIZON = Kind(
         Figure(
             name="horizon",
             caption=(
-                "The best validation loss at each token budget, with each seed, the fitted curve "
-                "and its 95% band. Where there is a fit, or a second line, further panels show the "
+                "The best loss at each token budget, with each seed, the fitted curve and its 95% "
+                "band. Where there is a fit, or a second line, further panels show the "
                 "distance from the fit and the gap between lines, paired by seed."
             ),
             tables=("horizon_runs", "horizon_best"),
@@ -38,7 +39,7 @@ HORIZON = Kind(
         ),
         Figure(
             name="horizon_lr",
-            caption="Validation loss against the learning rate at each horizon, with the winner.",
+            caption="The loss against the learning rate at each horizon, with the winner.",
             tables=("horizon_runs", "horizon_best"),
             draw=later(f"{__package__}.figures_rates:rates_figure"),
         ),
@@ -62,5 +63,6 @@ HORIZON = Kind(
     ),
     words=later(f"{__package__}.words:horizon_section"),
     also_reads=("imported",),
+    advice=overlap_advice,
     winners=later(f"{__package__}.tables:winning_identities"),
 )

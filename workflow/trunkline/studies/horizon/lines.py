@@ -1,19 +1,36 @@
-"""A line is one method with one model and one optimizer. Each has its own grid and winners."""
+"""A line is one choice of each thing that is compared. Each has its own grid and winners."""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from trunkline.base.errors import InputError
-from trunkline.spec.base import Spec, unknown_key
+from trunkline.spec.base import Spec, unknown_key, unknown_name
 from trunkline.spec.parts import Cosine, Wsd
+from trunkline.spec.schedule import steps_for
 from trunkline.spec.settings import MODEL_SIZES, in_order, settings_of
-from trunkline.studies.horizon.spec import Compared, HorizonStudy, NamedModel, NamedOptimizer
+from trunkline.studies.horizon.spec import (
+    Compared,
+    HorizonStudy,
+    NamedMix,
+    NamedModel,
+    NamedOptimizer,
+    TokenHorizons,
+)
+from trunkline.studies.horizon.weights import whole_weights
 
 MOST_RUNS = 100_000
+# What a sweep can compare, with the key that holds the entries.
+ENTRIES = {
+    "method": "methods",
+    "model": "models",
+    "optimizer": "optimizers",
+    "mix": "mixes",
+    "tokenizer": "tokenizers",
+}
 # The part of a recipe that each kind of schedule has.
 SCHEDULES: dict[str, type[Spec]] = {"wsd": Wsd, "cosine": Cosine}
 
@@ -32,24 +49,37 @@ class Candidate(NamedTuple):
 
 
 @functools.cache
-def _ignored_by(schedule: str) -> set[str]:
-    """The settings of the other kinds of schedule."""
+def _ignored_by(schedule: str, decay_percent: int) -> set[str]:
+    """The settings of the other kinds of schedule, and the shape of a decay that has no steps."""
     used = {"kind", *SCHEDULES[schedule].model_fields}
+    if not decay_percent:
+        used.discard("decay_shape")
     return {setting.name for setting in settings_of("schedule") if setting.key not in used}
 
 
 @dataclass(frozen=True)
 class Line:
-    # Its method, and its model and optimizer where the study names them.
+    # Its method, and its name for each other of `ENTRIES` that the study has.
     names: dict[str, str]
     fixed: Values
     # The values of each tuned setting, always with "lr" first.
     axes: dict[str, list[Any]]
     horizons: list[float]
+    # Whether its horizons are tokens, and not tokens per parameter.
+    in_tokens: bool
+    # The whole weight of each corpus by its name, and those of the decay where they differ.
+    weights: dict[str, int]
+    decay_weights: dict[str, int] | None
+    vocab_size: int
     ranks: int
     start_from: str | None
     # How a message names it.
     place: str
+
+    @property
+    def tokenizer(self) -> str:
+        """The name of its tokenizer, which is empty unless several are compared."""
+        return self.names.get("tokenizer", "")
 
     @functools.cached_property
     def configs(self) -> list[Config]:
@@ -57,7 +87,7 @@ class Line:
         distinct: dict[tuple[Any, ...], Config] = {}
         for config in itertools.product(*self.axes.values()):
             settings = self.settings(config)
-            ignored = _ignored_by(settings["schedule"])
+            ignored = _ignored_by(settings["schedule"], settings["decay_percent"])
             used = tuple(value for name, value in settings.items() if name not in ignored)
             distinct.setdefault(used, config)
         return list(distinct.values())
@@ -66,6 +96,12 @@ class Line:
         """Every configuration with every seed at every horizon."""
         grid = itertools.product(self.configs, sorted(seeds), self.horizons)
         return list(itertools.starmap(Candidate, grid))
+
+    def per_parameter(self, horizon: float, parameters: int, batch_tokens: int) -> float:
+        """A horizon as a recipe holds it. Budgets in tokens that come to equal steps are one."""
+        if not self.in_tokens:
+            return horizon
+        return steps_for(horizon, 1, batch_tokens) * batch_tokens / parameters
 
     def settings(self, config: Config) -> Values:
         return self.fixed | dict(zip(self.axes, config, strict=True))
@@ -136,15 +172,46 @@ def _check_sizes(
             raise InputError(f'{place}: the key "{size}" is missing')
 
 
+def _vocab_size(study: HorizonStudy, tokenizer: str, mix: NamedMix, place: str) -> int:
+    """The vocabulary of a line's corpora, which must all have the same."""
+    chosen = study.named_tokenizers[tokenizer]
+    read = {**whole_weights(mix.weights), **whole_weights(mix.decay_weights or {})}
+    sources = {name: study.named_corpora[name] for name in read}
+    sizes = {name: source.vocab_size or chosen.vocab_size for name, source in sources.items()}
+    if len({bool(source.tokens) for source in sources.values()}) > 1 and not chosen.hub:
+        raise InputError(
+            f"{place}: it mixes token files with text, so name the tokenizer that made those "
+            'tokens, as in "tokenizer: {hub: NAME, vocab_size: N}"'
+        )
+    if len(set(sizes.values())) > 1:
+        listed = ", ".join(f"{size:,} in {name}" for name, size in sizes.items())
+        raise InputError(f"{place}: its corpora must have one vocabulary, and have {listed}")
+    return max(sizes.values())
+
+
+def _check_mixes(study: HorizonStudy, place: str) -> None:
+    for name, mix in study.named_mixes.items():
+        for key, weights in (("weights", mix.weights), ("decay_weights", mix.decay_weights)):
+            for corpus in weights or ():
+                if corpus not in study.named_corpora:
+                    cause = unknown_name("corpus", corpus, study.named_corpora)
+                    raise InputError(f"{place}.mixes.{name}.{key}: {cause}")
+
+
 def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) -> Line:
-    """The line of these parts: the name and the entry of its method, model and optimizer."""
-    entries = {f"{part}s.{name}": entry for part, (name, entry) in parts.items()}
+    """The line of these parts: the name and the entry that it has for each of `ENTRIES`."""
+    entries = {f"{ENTRIES[part]}.{name}": entry for part, (name, entry) in parts.items()}
     _check_set_once(entries, place)
     fixed, axes = study.fixed, study.grid.axes
     for entry in entries.values():
         fixed |= entry.fixed
         axes = {name: values for name, values in axes.items() if name not in entry.fixed}
         axes |= entry.grid.axes
+    mix_name, mix = parts["mix"]
+    mix_place = f"{place}.mixes.{mix_name}"
+    weights, decay_weights = whole_weights(mix.weights), whole_weights(mix.decay_weights or {})
+    if decay_weights and "cosine" in axes.get("schedule", [fixed["schedule"]]):
+        raise InputError(f'{mix_place}: "decay_weights" needs the schedule wsd, and not cosine')
     model_name, model = parts["model"]
     if model_name:
         place += f".models.{model_name}"
@@ -152,11 +219,21 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
     horizons = model.horizons or study.horizons
     if not horizons:
         raise InputError(f'{place}: the key "horizons" is missing')
+    in_tokens = isinstance(horizons, TokenHorizons)
+    if study.tokenizers and not in_tokens:
+        raise InputError(
+            f"{place}.horizons: a vocabulary changes the number of parameters, so with "
+            '"tokenizers" give them in tokens, as in "horizons: {tokens: [1M, 2M]}"'
+        )
     return Line(
         names={part: name for part, (name, _) in parts.items() if name},
         fixed=fixed,
         axes=_ordered({"lr": [fixed["lr"]]} | axes),
-        horizons=sorted(horizons),
+        horizons=sorted(horizons.tokens if isinstance(horizons, TokenHorizons) else horizons),
+        in_tokens=in_tokens,
+        weights=weights,
+        decay_weights=decay_weights if decay_weights not in ({}, weights) else None,
+        vocab_size=_vocab_size(study, parts["tokenizer"][0], mix, mix_place),
         ranks=model.ranks or study.ranks,
         start_from=model.start_from,
         place=place,
@@ -167,12 +244,21 @@ def lines_of(study: HorizonStudy, place: str) -> list[Line]:
     """A sweep's lines, in an order where a model comes after the one that it starts from."""
     models = study.models or {"": NamedModel()}
     optimizers = study.optimizers or {"": NamedOptimizer()}
+    tokenizers: Mapping[str, Compared] = study.tokenizers or {"": Compared()}
     _check_starts(models, place)
+    _check_mixes(study, place)
+    compared: list[Mapping[str, Compared]] = [
+        models,
+        study.methods,
+        optimizers,
+        study.named_mixes,
+        tokenizers,
+    ]
+    if math.prod(map(len, compared)) > MOST_RUNS:
+        raise InputError(f"{place}: the sweep has more lines than the limit of {MOST_RUNS:,} runs")
     lines = [
-        _line(study, {"method": method, "model": model, "optimizer": optimizer}, place)
-        for model in models.items()
-        for method in study.methods.items()
-        for optimizer in optimizers.items()
+        _line(study, dict(zip(ENTRIES, (method, model, *others), strict=True)), place)
+        for model, method, *others in itertools.product(*(entries.items() for entries in compared))
     ]
     sizes = (math.prod(map(len, [line.horizons, *line.axes.values()])) for line in lines)
     count = sum(sizes) * len(study.seeds)

@@ -1,20 +1,19 @@
 """A horizon sweep's runs: those that its searches ask for so far, chained trunk by trunk."""
 
-import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from trunkline.base.errors import InputError
 from trunkline.plan.context import Context
-from trunkline.plan.data import stream_job
 from trunkline.plan.section import Run, Section, Unpaid
 from trunkline.spec.functions import OPTION
-from trunkline.spec.jobs import Demand, PretrainJob, samples_to_prepare
-from trunkline.store.query import trunk_divergence
-from trunkline.store.states import saved_states
 from trunkline.studies.horizon.budget.budgeting import Budgeting
 from trunkline.studies.horizon.budget.pricing import question_of
+from trunkline.studies.horizon.chains import chained
 from trunkline.studies.horizon.lines import Config, Line, lines_of
+from trunkline.studies.horizon.measure import unshared_measure
 from trunkline.studies.horizon.recipes import check_line
 from trunkline.studies.horizon.search.policies import tuning_seeds
 from trunkline.studies.horizon.search.state import Search
@@ -27,28 +26,11 @@ ALWAYS_SHOWN = ("lr", "beta1", "beta2")
 
 def plan_horizon(context: Context, study: HorizonStudy) -> Section:
     lines = lines_of(study, context.place("horizon"))
-    demand = _demand(study, lines)
-    data = context.once(
-        "horizon.data", lambda: stream_job(context, "horizon", study.data, study.tokenizer, demand)
-    )
-    sweep = Sweep(context, study, lines, data)
+    sweep = Sweep(context, study, lines)
     budgeting = None
     if study.budget:
         budgeting = Budgeting(context, study.budget, question_of(sweep, study.budget))
     return _section(sweep, _searches(sweep, budgeting), budgeting)
-
-
-def _demand(study: HorizonStudy, lines: list[Line]) -> Demand:
-    """Check every line, and return what the longest run needs of the corpus."""
-    longest = [run for line in lines for run in check_line(study, line)]
-    prepare = max(samples_to_prepare(run.tokens // run.context) * run.context for run in longest)
-    return Demand(
-        horizon=max(longest).horizon,
-        tokens=max(longest).tokens,
-        # The last target lies one token past the last input.
-        prepare=prepare + 1,
-        repeats=study.data.allow_repeats,
-    )
 
 
 def _searches(sweep: Sweep, budgeting: Budgeting | None) -> list[tuple[Line, Search]]:
@@ -100,6 +82,17 @@ def _names(sweep: Sweep, line: Line, config: Config) -> dict[str, Any]:
     return line.names | {"settings": shown}
 
 
+def _line_facts(sweep: Sweep, line: Line) -> dict[str, Any]:
+    """What the tables need of a line's rows under the keys that only some studies have."""
+    facts: dict[str, Any] = {}
+    if sweep.study.corpora:
+        # With an empty identity for a corpus that this line does not read.
+        facts["corpora"] = dict.fromkeys(sweep.study.corpora, "") | sweep.corpora.identities(line)
+    if sweep.measure:
+        facts["choose_by"] = list(sweep.measure)
+    return facts
+
+
 def _choosing_seeds(study: HorizonStudy, search: Search) -> dict[float, list[int]]:
     """The seeds that choose each horizon's winner."""
     seeds = dict.fromkeys(search.horizons, study.seeds)
@@ -113,12 +106,13 @@ def _section(
     sweep: Sweep, searches: list[tuple[Line, Search]], budgeting: Budgeting | None
 ) -> Section:
     allowance = budgeting.allowance if budgeting else None
-    # The jobs of each trunk, by identity. Lines can share runs and trunks, which are trained once.
-    trunks: dict[str, dict[str, PretrainJob]] = {}
+    # The runs of each trunk, by identity. Lines can share runs and trunks, which are trained once.
+    trunks: dict[str, dict[str, Run]] = {}
     rows, decisions = [], []
     pending: list[Unpaid] = []
     for line, search in searches:
         names = {config: _names(sweep, line, config) for config in line.configs}
+        facts, data = _line_facts(sweep, line), sweep.corpora.read_by(line)
         choosing = _choosing_seeds(sweep.study, search)
         # A trunk's name is a digest, so it is taken once and not for every horizon.
         trunk_names: dict[tuple[Config, int], str] = {}
@@ -128,48 +122,71 @@ def _section(
             if (config, seed) not in trunk_names:
                 trunk_names[config, seed] = job.recipe.trunk
             identity = job.identity
-            trunks.setdefault(trunk_names[config, seed], {}).setdefault(identity, job)
-            rows.append((identity, names[config] | {"winner_seed": seed not in choosing[horizon]}))
+            run = Run(identity, job, sweep.context.store.has(identity), data)
+            trunks.setdefault(trunk_names[config, seed], {}).setdefault(identity, run)
+            row = names[config] | facts | {"winner_seed": seed not in choosing[horizon]}
+            rows.append((identity, row | {"horizon": horizon} if line.in_tokens else row))
         for horizon, config, decision, reason in search.decisions:
             decisions.append(
                 names[config] | {"horizon": horizon, "decision": decision, "reason": reason}
             )
         pending += [sweep.estimate_pending(line, runs, allowance) for runs in search.pending]
     decided = all(search.decided for _, search in searches)
-    return Section(
-        runs=[run for trunk, jobs in trunks.items() for run in _chain(sweep, trunk, jobs, decided)],
-        data={sweep.data.identity: sweep.data},
+    chains = [list(chained(sweep.trunks, runs.values(), decided)) for runs in trunks.values()]
+    section = Section(
+        runs=[run for chain in chains for run in chain],
+        data=sweep.corpora.jobs,
         rows=rows,
         decisions=decisions,
         pending=pending,
         decided=decided,
         budget=budgeting,
+        warnings=list(_measure_warnings(sweep)),
     )
+    return _with_evaluations(sweep, section, chains) if sweep.scorer.evaluations else section
 
 
-def _chain(sweep: Sweep, trunk: str, jobs: dict[str, PretrainJob], decided: bool) -> Iterator[Run]:
-    """A trunk's runs from the shortest to the longest, each continuing the one before it."""
-    store, data, parent = sweep.context.store, (sweep.data.identity,), None
-    trunk_steps = [state.step for state in saved_states(store, trunk)]
-    ordered = sorted(jobs, key=lambda identity: jobs[identity].recipe.horizon)
-    missing = [identity for identity in ordered if not store.has(identity)]
-    has_diverged = False
-    for shorter, identity in itertools.pairwise([None, *ordered]):
-        assert identity
-        job, cached = jobs[identity], identity not in missing
-        if not cached:
-            ends_chain = decided and identity == missing[-1]
-            job = job.model_copy(update={"ends_chain": ends_chain, "shorter": shorter})
-            if shorter not in missing:
-                has_diverged = trunk_divergence(store, shorter) is not None
-        recipe, rates = job.recipe, job.recipe.rates
-        usable = [step for step in trunk_steps if step <= rates.fork]
-        if not cached:
-            usable += [state.step for state in saved_states(store, identity)]
-        to_train = (rates.steps - max(usable, default=0)) * recipe.batch_tokens
-        if has_diverged and not cached:
-            to_train = 0
-        yield Run(identity, job, cached, data, parent, recipe.tokens, to_train)
-        if not cached and rates.fork:
-            parent = identity
-            trunk_steps.append(rates.fork)
+def _measure_warnings(sweep: Sweep) -> Iterator[str]:
+    place, evaluations = sweep.context.place("horizon"), sweep.scorer.evaluations
+    for words in unshared_measure(sweep.study, sweep.lines, evaluations):
+        if not evaluations and sweep.context.study.keep.weights == "none":
+            raise InputError(f"{place}: {words} No weights are kept, so it cannot be added later.")
+        yield f"{place}: {words}"
+
+
+def _retraining(sweep: Sweep, chain: list[Run]) -> list[Run]:
+    """Those of a trunk's runs that lack an evaluation, as they would be trained once dropped."""
+    lacking = {run.identity for run in chain if run.scoring.lacking}
+    if not lacking:
+        return []
+    dropped = (replace(run, cached=False) if run.identity in lacking else run for run in chain)
+    return [run for run in chained(sweep.trunks, dropped, True) if run.identity in lacking]
+
+
+def _with_evaluations(sweep: Sweep, section: Section, chains: list[list[Run]]) -> Section:
+    scorer, corpora = sweep.scorer, sweep.corpora.named
+    planned, checks = scorer.checks(corpora, sweep.corpora.shortest_context)
+    chains = [list(map(sweep.with_scoring, chain)) for chain in chains]
+    runs = {run.identity: run for chain in chains for run in chain}
+    refusal = None
+    chosen = sweep.study.choose_by
+    if any(chosen in run.scoring.lacking for run in runs.values()):
+        refusal = (
+            f'{sweep.context.place("horizon.choose_by")}: some runs lack "{chosen}", and their '
+            "weights are gone, so no winner can be picked. `trunkline plan` says what training "
+            "them again would cost."
+        )
+    rows = [
+        (key, names | {"evaluations": runs[key].scoring.identities}) for key, names in section.rows
+    ]
+    return replace(
+        section,
+        runs=list(runs.values()),
+        data=section.data | scorer.items,
+        rows=rows,
+        inputs=planned,
+        checks=checks,
+        retraining=[run for chain in chains for run in _retraining(sweep, chain)],
+        warnings=section.warnings + scorer.warnings(corpora, planned),
+        refusal=refusal,
+    )

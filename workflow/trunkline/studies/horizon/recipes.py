@@ -1,6 +1,7 @@
 """From a line's settings to its recipes, refusing those that cannot be trained as written."""
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from trunkline.base import steering
@@ -9,9 +10,10 @@ from trunkline.spec.base import Device, Spec
 from trunkline.spec.load import validate
 from trunkline.spec.methods import Method
 from trunkline.spec.parts import OptimizerSettings, PretrainModel
-from trunkline.spec.recipes import DataRecipe, Function, PretrainRecipe, UserSizes
+from trunkline.spec.recipes import DataRecipe, Function, Mix, PretrainRecipe, UserSizes
 from trunkline.spec.schedule import WsdSchedule, steps_for
 from trunkline.spec.settings import MODEL_SIZES, settings_of
+from trunkline.spec.steps import most_samples, stretches_of
 from trunkline.studies.horizon.lines import SCHEDULES, Config, Line, Values
 from trunkline.studies.horizon.spec import HorizonStudy
 from trunkline.studies.horizon.user_code import UserCode, model_options
@@ -21,14 +23,23 @@ CHECKED = (
     *(setting.name for setting in settings_of("model")),
     *("batch_size", "micro_batch", "schedule", "warmup_steps", "decay_percent"),
 )
+PER_PARAMETER = "horizons are tokens per parameter"
 
 
-class LongestRun(NamedTuple):
-    """What the longest run of one model size reads."""
+class Reading(NamedTuple):
+    """The most that one run reads of one corpus."""
 
-    tokens: int
+    corpus: str
+    samples: int
     context: int
     horizon: float
+
+
+class LineData(NamedTuple):
+    """What a line's recipes read, and in their decays if that is something else."""
+
+    mix: DataRecipe | Mix
+    decay_mix: DataRecipe | Mix | None
 
 
 def _model(
@@ -40,15 +51,15 @@ def _model(
     if settings["model_function"] == "llama" and not study.trainer:
         place = line.place if "model" in line.names else f"{line.place}.model"
         model = validate(PretrainModel, shape, place)
-        return model, model.parameters(study.vocab_size)
+        return model, model.parameters(line.vocab_size)
     parameters = settings["parameters"]
     if parameters is None:
         if len(sizes) < len(MODEL_SIZES):
             raise InputError(
-                f"{line.place}: horizons are tokens per parameter, "
+                f"{line.place}: {'fits need its size' if line.in_tokens else PER_PARAMETER}, "
                 'so give the model\'s "parameters"'
             )
-        parameters = PretrainModel.model_construct(**shape).parameters(study.vocab_size)
+        parameters = PretrainModel.model_construct(**shape).parameters(line.vocab_size)
     context = shape.pop("context")
     return UserSizes(context=context, sizes=shape), parameters
 
@@ -103,21 +114,29 @@ def _check_steps(line: Line, settings: Values, steps: dict[float, int]) -> None:
         )
 
 
-def check_line(study: HorizonStudy, line: Line) -> list[LongestRun]:
-    """Refuse a line that cannot be trained, and return the longest run of each of its sizes."""
+def _readings(line: Line, settings: Values, steps: dict[float, int]) -> Iterator[Reading]:
+    for horizon, count in steps.items():
+        rates = WsdSchedule(count, settings["warmup_steps"], settings["decay_percent"])
+        stretches = stretches_of(rates, line.weights, line.decay_weights)
+        for corpus, samples in most_samples(stretches, settings["batch_size"]).items():
+            yield Reading(corpus, samples, settings["context"], horizon)
+
+
+def check_line(study: HorizonStudy, line: Line) -> list[Reading]:
+    """Refuse a line that cannot be trained, and return what its runs read of each corpus."""
     distinct = {}
     for settings in map(line.settings, line.configs):
         distinct[tuple(settings[name] for name in CHECKED)] = settings
-    longest = []
+    readings: list[Reading] = []
     for settings in distinct.values():
         _check_batch(line, settings["batch_size"], settings["micro_batch"])
         _, parameters = _model(study, line, settings)
         batch_tokens = settings["batch_size"] * settings["context"]
-        steps = {h: steps_for(h, parameters, batch_tokens) for h in line.horizons}
+        unit = 1 if line.in_tokens else parameters
+        steps = {horizon: steps_for(horizon, unit, batch_tokens) for horizon in line.horizons}
         _check_steps(line, settings, steps)
-        tokens = max(steps.values()) * batch_tokens
-        longest.append(LongestRun(tokens, settings["context"], line.horizons[-1]))
-    return longest
+        readings += _readings(line, settings, steps)
+    return readings
 
 
 def _optimizer(settings: Values, function: Function | None) -> OptimizerSettings:
@@ -133,16 +152,19 @@ def _optimizer(settings: Values, function: Function | None) -> OptimizerSettings
 def _schedule(settings: Values) -> Spec:
     kind = SCHEDULES[settings["schedule"]]
     values = {setting.key: settings[setting.name] for setting in settings_of("schedule")}
+    if not settings["decay_percent"]:
+        # A decay without steps has no shape.
+        del values["decay_shape"]
     return kind(**{key: value for key, value in values.items() if key in kind.model_fields})
 
 
 def trunk_recipe(
-    code: UserCode, line: Line, config: Config, data: DataRecipe, device: Device
+    code: UserCode, line: Line, config: Config, data: LineData, device: Device
 ) -> PretrainRecipe:
     """The recipe of a line's configuration, with a seed and a horizon yet to be put in."""
     study, settings, method = code.study, line.settings(config), line.names["method"]
     model, parameters = _model(study, line, settings)
-    functions = code.functions(settings, line.place)
+    functions = code.functions(settings | {"vocab_size": line.vocab_size}, line.place)
     trainer = code.trainer(settings)
     if trainer and functions:
         raise InputError(f'{line.place}: a "trainer" brings its own {min(functions)}: name none')
@@ -156,9 +178,10 @@ def trunk_recipe(
         fields["loss"] = "nll"
     fields["schedule"] = _schedule(settings)
     return PretrainRecipe(
-        data=data,
+        data=data.mix,
+        decay_data=data.decay_mix if settings["decay_percent"] else None,
         model=model,
-        vocab_size=study.vocab_size,
+        vocab_size=line.vocab_size,
         parameters=parameters,
         method=method,
         optimizer=_optimizer(settings, functions.get("optimizer")),

@@ -1,12 +1,20 @@
-"""The horizon section: what is compared (methods, models, optimizers) and what is tuned (grids).
+"""The horizon section: what is compared, such as methods or mixes, and what is tuned (grids).
 
 The keys that are settings come from `spec.settings`, through base classes that are built here.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
 
 from trunkline.spec.arms import Interpreter, Program, Words
 from trunkline.spec.base import (
@@ -24,13 +32,15 @@ from trunkline.spec.base import (
 from trunkline.spec.functions import OPTION, Option, OptionName
 from trunkline.spec.methods import Method, MethodName
 from trunkline.spec.options import Budget
-from trunkline.spec.parts import BYTE_VOCABULARY
 from trunkline.spec.setting import Group, Setting
 from trunkline.spec.settings import BY_NAME, SETTINGS, settings_of
-from trunkline.spec.sources import TextSource, Tokenizer
+from trunkline.spec.sources import SweepTokenizer, TextSource
+from trunkline.studies.horizon.weights import Weights
 
 Horizons = Annotated[list[Positive], LISTED, DISTINCT]
 Options = dict[OptionName, Option]
+# The name of the corpus under `data`.
+ONLY_CORPUS = "data"
 # A grid may name a setting with its place, as in `optimizer.lr`.
 GROUPS = ("optimizer", "schedule", "model")
 BY_PLACE = {setting.place: setting for setting in SETTINGS}
@@ -103,6 +113,21 @@ def _grid_name(key: Any) -> Any:
     return "schedule" if short == "kind" else short
 
 
+class TokenHorizons(Spec):
+    tokens: Annotated[list[Amount], LISTED, DISTINCT]
+    """Budgets in tokens, which are the same for a model of any size."""
+
+
+def _horizons_by_form(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
+    """Choose the form first, so that an error speaks of that form alone."""
+    if isinstance(value, dict | TokenHorizons):
+        return TokenHorizons.model_validate(value)
+    return TypeAdapter(Horizons).validate_python(value)
+
+
+AnyHorizons = Annotated[Horizons | TokenHorizons, WrapValidator(_horizons_by_form)]
+
+
 class Grid(_GridSettings, Spec):
     """Lists of values to tune, for any of the settings."""
 
@@ -173,7 +198,7 @@ class SweepModel(_ModelSettings, Spec):
 
 
 class NamedModel(_PerModel, SweepModel, Compared):
-    horizons: Horizons | None = None
+    horizons: AnyHorizons | None = None
     """This model's horizons, which replace the section's."""
     ranks: Count | None = None
     start_from: Text | None = None
@@ -188,6 +213,17 @@ class NamedOptimizer(_PerOptimizer, Compared):
     @property
     def fixed(self) -> dict[str, Any]:
         return super().fixed | _given(self, PER_OPTIMIZER)
+
+
+class NamedMix(Compared):
+    weights: Weights
+    """Each corpus's share of the tokens, on any scale. A corpus that is left out has none."""
+    decay_weights: Weights | None = None
+    """The shares during the decay, for annealing."""
+
+
+class NamedTokenizer(SweepTokenizer, Compared):
+    """One of the tokenizers that are compared."""
 
 
 class PretrainOptimizer(_OptimizerSettings, Spec):
@@ -234,10 +270,16 @@ class TrainerSetup(Program, Interpreter):
 class _DataAndModel(Spec):
     """The keys that come before the settings in the reference."""
 
-    data: TextSource
-    """The corpus."""
-    tokenizer: Tokenizer = Tokenizer(vocab_size=BYTE_VOCABULARY)
+    data: TextSource | None = None
+    """The corpus. Give this or `corpora`."""
+    corpora: Annotated[dict[Text, TextSource], NOT_EMPTY] | None = None
+    """Several corpora by name, each with the keys of `data`."""
+    mixes: Annotated[dict[Text, NamedMix], NOT_EMPTY] | None = None
+    """Mixes of the corpora to compare, by name. Without any, each corpus is compared alone."""
+    tokenizer: SweepTokenizer = SweepTokenizer()
     """The tokenizer. Without one, a token is a byte."""
+    tokenizers: Annotated[dict[Text, NamedTokenizer], NOT_EMPTY, NAMES_ALONE] | None = None
+    """Tokenizers to compare, by name, in place of `tokenizer`. Horizons must then be in tokens."""
     model: SweepModel | None = None
     """The model, or what all `models` share."""
 
@@ -262,9 +304,9 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     """Models to compare, by name. Renaming one trains nothing."""
     optimizers: Annotated[dict[Text, NamedOptimizer], NOT_EMPTY, NAMES_ALONE] | None = None
     """Optimizers to compare, by name. Renaming one trains nothing."""
-    horizons: Horizons | None = None
-    """Budgets, in tokens per parameter (embedding included). Required, unless each model has its
-    own."""
+    horizons: AnyHorizons | None = None
+    """Budgets, as a list of tokens per parameter (embedding included), or as `{tokens: [1B, 2B]}`.
+    Required, unless each model has its own."""
     grid: Grid = Grid()
     """Lists of values to tune."""
     seeds: Seeds = [42]
@@ -272,6 +314,9 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     samples."""
     winner_seeds: Seeds | None = None
     """More seeds for each horizon's winner. They enter its mean, but have no say in who wins."""
+    choose_by: Text | None = None
+    """• The evaluation that picks the winners and carries the fits and gaps, in place of the
+    validation loss."""
     prune: Literal["none", "lr_ceiling", "race"] = "none"
     """How to spend the longer horizons on what can still win."""
     ranks: Count = 1
@@ -302,8 +347,36 @@ class HorizonStudy(_RunSettings, _DataAndModel):
         return settings | _as_settings(self.options)
 
     @property
-    def vocab_size(self) -> int:
-        return self.data.vocab_size or self.tokenizer.vocab_size
+    def named_corpora(self) -> dict[str, TextSource]:
+        return {ONLY_CORPUS: self.data} if self.data else self.corpora or {}
+
+    @property
+    def named_mixes(self) -> dict[str, NamedMix]:
+        """The mixes that are compared. A study with `data` has one, with no name."""
+        if self.data:
+            return {"": NamedMix(weights={ONLY_CORPUS: 1})}
+        return self.mixes or {name: NamedMix(weights={name: 1}) for name in self.named_corpora}
+
+    @property
+    def named_tokenizers(self) -> Mapping[str, SweepTokenizer]:
+        return self.tokenizers or {"": self.tokenizer}
+
+    @model_validator(mode="after")
+    def _one_form_of_data(self) -> Self:
+        if not (self.data or self.corpora):
+            raise ValueError('the key "data" is missing')
+        if self.data and self.corpora:
+            raise ValueError('give "data" or "corpora", not both')
+        if self.mixes and not self.corpora:
+            raise ValueError('"mixes" needs "corpora" in place of "data"')
+        if self.tokenizers and "tokenizer" in self.model_fields_set:
+            raise ValueError('give "tokenizer" or "tokenizers", not both')
+        for name, source in self.named_corpora.items():
+            if source.tokens and self.tokenizers:
+                raise ValueError(f'"{name}" has tokens, so "tokenizers" cannot be compared on it')
+            if source.tokens and not (source.vocab_size or "tokenizer" in self.model_fields_set):
+                raise ValueError(f'"{name}" has tokens, so it needs their "vocab_size"')
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -318,6 +391,4 @@ class HorizonStudy(_RunSettings, _DataAndModel):
         twice = set(self.seeds) & set(self.winner_seeds or ())
         if twice:
             raise ValueError(f'{min(twice)} is in both "seeds" and "winner_seeds": keep one')
-        if self.data.tokens and not (self.data.vocab_size or "tokenizer" in self.model_fields_set):
-            raise ValueError('"data" has tokens, so it needs their "vocab_size"')
         return self

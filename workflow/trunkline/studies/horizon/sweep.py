@@ -1,29 +1,24 @@
 """All that a sweep could run: the recipe, the job and the stored loss of any of its candidates."""
 
-import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from trunkline.plan.context import Context
+from trunkline.plan.scoring import Scorer
 from trunkline.plan.section import Run, Unpaid
 from trunkline.spec.functions import OPTION
-from trunkline.spec.jobs import Allowance, DataJob, PretrainJob
+from trunkline.spec.jobs import Allowance, PretrainJob
 from trunkline.spec.recipes import PretrainRecipe
 from trunkline.spec.settings import in_order
-from trunkline.store.store import Store
+from trunkline.store.states import Trunks
+from trunkline.studies.horizon.corpora import Corpora
 from trunkline.studies.horizon.lines import Candidate, Config, Line
+from trunkline.studies.horizon.measure import measure_of, stored_loss, stored_score
 from trunkline.studies.horizon.recipes import trunk_recipe
 from trunkline.studies.horizon.search.policies import prune
 from trunkline.studies.horizon.search.state import PendingRuns, Search
 from trunkline.studies.horizon.spec import HorizonStudy
 from trunkline.studies.horizon.user_code import UserCode
-
-
-def stored_loss(store: Store, identity: str) -> float | None:
-    """A run's validation loss: NaN if it diverged, and None if it has not run."""
-    if not store.has(identity):
-        return None
-    loss = store.read(identity).result["loss"]
-    return math.nan if loss is None else loss
 
 
 def _columns(lines: list[Line]) -> list[str]:
@@ -47,13 +42,15 @@ def _label(line: Line, candidate: Candidate) -> str:
 class Sweep:
     """A sweep's lines, with the data and the user's code that they train on."""
 
-    def __init__(
-        self, context: Context, study: HorizonStudy, lines: list[Line], data: DataJob
-    ) -> None:
-        self.context, self.study, self.lines, self.data = context, study, lines, data
+    def __init__(self, context: Context, study: HorizonStudy, lines: list[Line]) -> None:
+        self.context, self.study, self.lines = context, study, lines
+        self.corpora = context.once("horizon.data", lambda: Corpora(context, study, lines))
+        self.scorer = Scorer(context, self.corpora.hub_tokenizer())
+        self.measure = measure_of(study, self.scorer.evaluations, context.place("horizon"))
+        self.trunks = Trunks(context.store)
         self.code = context.once("horizon.code", lambda: UserCode(context, study))
         self.columns = _columns(lines)
-        self._trunks: dict[Hashable, PretrainRecipe] = {}
+        self._recipes: dict[Hashable, PretrainRecipe] = {}
         self._losses: dict[Hashable, float | None] = {}
         self._check_options()
 
@@ -71,21 +68,30 @@ class Sweep:
     def trunk_recipe(self, line: Line, config: Config) -> PretrainRecipe:
         """A configuration's recipe, with zero for its seed and its horizon."""
         key = (*line.names.values(), *line.axes, *config)
-        if key not in self._trunks:
+        if key not in self._recipes:
             device = self.context.study.device
-            self._trunks[key] = trunk_recipe(self.code, line, config, self.data.recipe, device)
-        return self._trunks[key]
+            data = self.corpora.of(line)
+            self._recipes[key] = trunk_recipe(self.code, line, config, data, device)
+        return self._recipes[key]
 
     def recipe(self, line: Line, candidate: Candidate) -> PretrainRecipe:
         trunk = self.trunk_recipe(line, candidate.config)
-        return trunk.model_copy(update={"seed": candidate.seed, "horizon": candidate.horizon})
+        horizon = line.per_parameter(candidate.horizon, trunk.parameters, trunk.batch_tokens)
+        return trunk.model_copy(update={"seed": candidate.seed, "horizon": horizon})
+
+    def _stored_value(self, recipe: PretrainRecipe) -> float | None:
+        store, identity = self.context.store, recipe.identity
+        if self.measure is None:
+            return stored_loss(store, identity)
+        has_tokenizer = recipe.data.tokenizer is not None
+        scored = self.scorer.scored(self.measure.evaluation, identity, has_tokenizer)
+        return stored_score(store, identity, scored.recipe.identity, self.measure)
 
     def outcome(self, line: Line, candidate: Candidate) -> float | None:
-        """A candidate's `stored_loss`, which is read once."""
+        """What a candidate is ranked by: NaN if it diverged, and None if that is not known yet."""
         key = (*line.names.values(), *line.axes, candidate)
         if key not in self._losses:
-            identity = self.recipe(line, candidate).identity
-            self._losses[key] = stored_loss(self.context.store, identity)
+            self._losses[key] = self._stored_value(self.recipe(line, candidate))
         return self._losses[key]
 
     def search(self, line: Line, chosen: Sequence[Candidate] | None = None) -> Search:
@@ -95,6 +101,8 @@ class Sweep:
         search = Search(
             list(line.axes), line.configs, seeds, line.horizons, lambda run: self.outcome(line, run)
         )
+        if self.measure:
+            search.unit = self.measure.unit
         if chosen is not None:
             configs = {run.config for run in chosen}
             search.configs = [config for config in line.configs if config in configs]
@@ -129,7 +137,7 @@ class Sweep:
             place=line.place,
             recipe=recipe,
             snapshot=self.code.snapshot(functions),
-            token_files=self.data.token_files,
+            token_files=self.corpora.token_files(line),
             threads=self.study.threads,
             hardware=options.hardware_label,
             checkpoint_seconds=options.checkpoint_seconds,
@@ -156,12 +164,15 @@ class Sweep:
 
         costliest = max(line.configs, key=tokens)
         to_train, from_scratch = tokens(costliest)
-        stand_in = Run(
-            identity="",
-            job=self.job(line, Candidate(costliest, 0, pending.horizon), allowance),
-            cached=False,
-            data=(self.data.identity,),
-            tokens_from_scratch=from_scratch,
-            tokens_to_train=to_train,
-        )
+        stand_in = self.stand_in(line, Candidate(costliest, 0, pending.horizon), allowance)
+        stand_in = replace(stand_in, tokens_from_scratch=from_scratch, tokens_to_train=to_train)
         return Unpaid(stand_in, pending.runs)
+
+    def stand_in(self, line: Line, candidate: Candidate, allowance: Allowance | None = None) -> Run:
+        """A run like this candidate's that is not in the store, to put a price on."""
+        job = self.job(line, candidate, allowance)
+        return self.with_scoring(Run("", job, cached=False, data=self.corpora.read_by(line)))
+
+    def with_scoring(self, run: Run) -> Run:
+        assert isinstance(run.job, PretrainJob)
+        return self.scorer.with_scoring(run, self.code.model_code(run.job.recipe))

@@ -1,5 +1,6 @@
 """A sweep's tables: its runs, its pruning's decisions, its curves and its audit."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,11 +20,14 @@ from trunkline.studies.horizon.audit import sweep_findings
 from trunkline.studies.horizon.columns import (
     COLUMNS,
     COMPARED,
+    PASSES,
     by_line,
     compared_columns,
     leading,
+    ranked,
     tuned_columns,
 )
+from trunkline.studies.horizon.measure import Measure, stored_score
 from trunkline.studies.horizon.published_recipe import is_published
 from trunkline.tables.csvfile import whole_where_possible
 from trunkline.tables.imported import imported_runs, with_imported
@@ -35,14 +39,34 @@ def _named(names: dict[str, Any]) -> dict[str, Any]:
     return {kind: names[kind] for kind in COMPARED if kind in names} | settings
 
 
-def _row(record: Record, names: dict[str, Any]) -> dict[str, Any]:
+def _passes_by_corpus(
+    recipe: PretrainRecipe, result: dict[str, Any], corpora: dict[str, str]
+) -> dict[str, float | None]:
+    """The cell of each of the study's corpora, which `corpora` gives with their identities."""
+    passes = result.get("corpus_passes") or dict.fromkeys(recipe.corpora, result["passes"])
+    cells = {name: passes.get(identity, 0.0) for name, identity in corpora.items()}
+    return {PASSES + name: math.nan if value is None else value for name, value in cells.items()}
+
+
+def _score(store: Store, record: Record, names: dict[str, Any]) -> dict[str, Any]:
+    """The cells that `choose_by` adds."""
+    if "choose_by" not in names:
+        return {}
+    measure = Measure(*names["choose_by"])
+    evaluation = names["evaluations"][measure.evaluation]
+    score = stored_score(store, record.identity, evaluation, measure) if evaluation else None
+    return {"measure": ": ".join(measure), "score": math.nan if score is None else score}
+
+
+def _row(store: Store, record: Record, names: dict[str, Any]) -> dict[str, Any]:
     recipe, result = PretrainRecipe.model_validate(record.recipe), record.result
     trained = result["tokens"] - result["start_tokens"]
     timed = result["status"] == "completed" and trained >= STEPS_FOR_A_RATE * recipe.batch_tokens
     speed = trained / result["train_seconds"] if timed else None
     return {
         "identity": record.identity,
-        "horizon": recipe.horizon,
+        # A recipe holds a budget in tokens as tokens per parameter.
+        "horizon": names.get("horizon", recipe.horizon),
         "seed": recipe.seed,
         **{key: result[key] for key in ("tokens", "start_tokens", "status", "loss", "passes")},
         **_named(names),
@@ -52,12 +76,14 @@ def _row(record: Record, names: dict[str, Any]) -> dict[str, Any]:
         "winner_seed": names["winner_seed"],
         "published_recipe": is_published(record.recipe),
         "mfu": mfu(recipe, speed, record.provenance["device_name"]),
+        **_score(store, record, names),
+        **_passes_by_corpus(recipe, result, names.get("corpora", {})),
     }
 
 
-def runs_table(runs: Iterable[Named]) -> pd.DataFrame:
+def runs_table(store: Store, runs: Iterable[Named]) -> pd.DataFrame:
     """A row for each run, line by line."""
-    table = leading([_row(record, names) for record, names in runs], COLUMNS)
+    table = leading([_row(store, record, names) for record, names in runs], COLUMNS)
     table = table.astype(dict.fromkeys(("loss", "passes", "tokens_per_second", "mfu"), float))
     order = ["horizon", *tuned_columns(table), "seed"]
     table = pd.concat([rows.sort_values(order) for _, rows in by_line(table)], ignore_index=True)
@@ -73,8 +99,8 @@ def _decisions_table(decisions: Sequence[dict[str, Any]], runs: pd.DataFrame) ->
 def horizon_tables(stored: Stored) -> dict[str, pd.DataFrame]:
     """The tables that need the store."""
     assert stored.store
-    runs = runs_table(stored.runs)
-    best = winners(runs)
+    runs = runs_table(stored.store, stored.runs)
+    best = winners(ranked(runs))
     tables = {
         "horizon_runs": runs,
         "horizon_decisions": _decisions_table(stored.decisions, runs),
@@ -89,5 +115,6 @@ def horizon_tables(stored: Stored) -> dict[str, pd.DataFrame]:
 
 def winning_identities(store: Store, section: Section) -> set[str]:
     """The runs that won their horizon."""
-    runs = runs_table((store.read(identity), names) for identity, names in section.rows)
+    named = ((store.read(identity), names) for identity, names in section.rows)
+    runs = ranked(runs_table(store, named))
     return set(winning_runs(runs, winners(runs))["identity"])

@@ -1,7 +1,6 @@
 """From a sweep's settings to its user's functions or trainer, and to the snapshot that jobs run."""
 
 import ast
-import copy
 import functools
 import os
 import re
@@ -10,24 +9,29 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.code import Code, CodeFile, CodeFiles
+from trunkline.inputs.code import Code
 from trunkline.inputs.command_files import add_named_files
 from trunkline.inputs.files import expand
 from trunkline.inputs.interpreters import CommandEnvironment, command_environment
-from trunkline.inputs.snapshots import planned_files, write_snapshot
 from trunkline.plan.context import Context
+from trunkline.plan.functions import (
+    ModelCode,
+    UserFunction,
+    read_function,
+    snapshot_of,
+    taken_arguments,
+)
 from trunkline.spec.base import unknown_key
 from trunkline.spec.files import Snapshot
 from trunkline.spec.functions import BUILT_IN, OPTION
-from trunkline.spec.load import short_path
-from trunkline.spec.recipes import Function, TrainerCommand
+from trunkline.spec.recipes import Function, PretrainRecipe, TrainerCommand
 from trunkline.spec.settings import MODEL_OPTIONS, MODEL_SIZES
 from trunkline.studies.horizon.lines import Values
 from trunkline.studies.horizon.spec import HorizonStudy
 from trunkline.watch.places import Places
 
-# How many arguments each kind of function gets by position.
-POSITIONAL = {"model": 0, "optimizer": 1, "loss": 2}
+# What each kind of function gets by position.
+POSITIONAL = {"model": (), "optimizer": ("the model",), "loss": ("the logits", "the targets")}
 # The settings that each can ask for by name. More here would change the identity of a function
 # that takes **kwargs.
 OFFERED = {
@@ -35,14 +39,6 @@ OFFERED = {
     "optimizer": ("lr", "beta1", "beta2", "eps", "weight_decay"),
     "loss": (),
 }
-
-
-@dataclass(frozen=True)
-class UserFunction:
-    code: Code
-    # Of its code, and of the versions of the libraries that it imports.
-    sha256: str
-    signature: ast.arguments
 
 
 @dataclass(frozen=True)
@@ -67,50 +63,13 @@ def model_options(settings: Values) -> dict[str, Any]:
     }
 
 
-def _signature(source: CodeFile, name: str, place: str) -> ast.arguments:
-    """The arguments of a function in a file, or for a class those of its `__init__`."""
-    kinds = (ast.FunctionDef, ast.ClassDef)
-    defined = {node.name: node for node in source.tree.body if isinstance(node, kinds)}
-    node = defined.get(name)
-    if isinstance(node, ast.FunctionDef):
-        return node.args
-    if isinstance(node, ast.ClassDef):
-        for item in node.body:
-            if isinstance(item, ast.FunctionDef) and item.name == "__init__":
-                without_self = copy.copy(item.args)
-                without_self.args = without_self.args[1:]
-                return without_self
-    raise InputError(
-        f'{place}: {short_path(source.path)} defines no function "{name}". '
-        f"It has: {', '.join(defined) or 'none'}."
-    )
-
-
 def _arguments(part: str, signature: ast.arguments, settings: Values, place: str) -> dict[str, Any]:
     """The settings and options that a function takes, with their values."""
     offered = {name: settings[name] for name in OFFERED[part] if settings[name] is not None}
     if part == "model":
         offered |= model_options(settings)
     offered |= options_of(settings)
-    count = POSITIONAL[part]
-    positional = [argument.arg for argument in (*signature.posonlyargs, *signature.args)]
-    if len(positional) < count and not signature.vararg:
-        first = "the model" if part == "optimizer" else "the logits and the targets"
-        raise InputError(f"{place} must first take {first}")
-    keywords = dict(zip((a.arg for a in signature.kwonlyargs), signature.kw_defaults, strict=True))
-    required = positional[count : len(positional) - len(signature.defaults)]
-    required += [name for name, default in keywords.items() if default is None]
-    for name in required:
-        if name not in offered:
-            raise InputError(f'{place} needs "{name}", which is no setting or option of the study')
-    taken = offered if signature.kwarg else {*positional[count:], *keywords}
-    return {name: value for name, value in offered.items() if name in taken}
-
-
-def _module_name(source: CodeFile) -> str:
-    """The last part of the name by which a file is imported."""
-    is_package = source.path.stem == "__init__"
-    return source.path.parent.stem if is_package else source.path.stem
+    return taken_arguments(signature, POSITIONAL[part], offered, place)
 
 
 def _add_command_files(code: Code, command: list[str], places: Places, place: str) -> None:
@@ -135,7 +94,7 @@ class UserCode:
 
     def __init__(self, context: Context, study: HorizonStudy) -> None:
         self.context, self.study, self.place = context, study, context.place("horizon")
-        self._reader = CodeFiles(context.digests)
+        self._reader = context.code_files
         self._sources = expand(study.sources or [], f"{self.place}.sources", empty=True)
         self._functions: dict[str, UserFunction] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
@@ -145,19 +104,6 @@ class UserCode:
             code.add_file(path, Path.cwd())
         return code
 
-    def _read_function(self, name: str, place: str) -> UserFunction:
-        module, _, function = name.partition(":")
-        parts = module.split(".")
-        code = self._with_sources(Code(self._reader))
-        source = code.add_module(parts)
-        if source is None or _module_name(source) != parts[-1]:
-            raise InputError(
-                f'{place}: "{name}": there is no {"/".join(parts)}.py in {Path.cwd()}. '
-                "For a library's function, write one of your own that calls it."
-            )
-        sha256 = code.identity(code.libraries.items())
-        return UserFunction(code, sha256, _signature(source, function, place))
-
     def functions(self, settings: Values, place: str) -> dict[str, Function]:
         """The user's functions that these settings name, by the part that each replaces."""
         found = {}
@@ -166,10 +112,9 @@ class UserCode:
             if name in built_in:
                 continue
             if name not in self._functions:
-                self._functions[name] = self._read_function(name, place)
+                self._functions[name] = read_function(self._reader, name, self._sources, place)
             function = self._functions[name]
-            given = settings | {"vocab_size": self.study.vocab_size}
-            arguments = _arguments(part, function.signature, given, f'{place}: "{name}"')
+            arguments = _arguments(part, function.signature, settings, f'{place}: "{name}"')
             found[part] = Function(name=name, sha256=function.sha256, arguments=arguments)
         return found
 
@@ -219,19 +164,19 @@ class UserCode:
     def _take_snapshot(self, names: tuple[str, ...]) -> Snapshot:
         trainer = self._trainer
         codes = [trainer.code] if trainer else [self._functions[name].code for name in names]
-        files = {name: file for code in codes for name, file in code.laid_out.items()}
-        if trainer:
-            libraries = trainer.runs_on.environment.libraries
-        else:
-            libraries = {name: v for code in codes for name, v in code.libraries.items()}
-        return Snapshot(
-            path=write_snapshot(files),
-            files=planned_files(files),
-            roots=list(dict.fromkeys(root for code in codes for root in code.roots)),
-            place=self.place,
-            sources=self.study.sources or [],
-            ignored=self.study.ignored or [],
-            libraries=libraries,
-            editable=trainer.runs_on.editable if trainer else [],
-            python=trainer.runs_on.python if trainer else None,
+        study = self.study
+        snapshot = snapshot_of(codes, self.place, study.sources or [], study.ignored or [])
+        if not trainer:
+            return snapshot
+        runs_on = trainer.runs_on
+        interpreter = {"editable": runs_on.editable, "python": runs_on.python}
+        return snapshot.model_copy(
+            update=interpreter | {"libraries": runs_on.environment.libraries}
         )
+
+    def model_code(self, recipe: PretrainRecipe) -> ModelCode | None:
+        """The code that builds a run's model again, if that is the user's."""
+        function = recipe.functions.get("model")
+        if function is None:
+            return None
+        return ModelCode(self._functions[function.name].code, self.study.ignored or [])

@@ -11,7 +11,8 @@ import pandas as pd
 from trunkline.stats.intervals import mean_with_interval
 from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
 from trunkline.studies.horizon.analysis.winners import mean_losses, winning_runs
-from trunkline.studies.horizon.columns import matching, tuned_columns
+from trunkline.studies.horizon.columns import differing, matching, tuned_columns
+from trunkline.studies.horizon.measure import DATA_PARTS
 
 COLUMNS = [
     *("a", "b", "horizon", "tokens_a", "tokens_b", "seeds", "gap", "gap_low", "gap_high"),
@@ -21,9 +22,10 @@ COLUMNS = [
 
 
 def compared_pairs(lines: list[Scaling]) -> Iterator[tuple[Scaling, Scaling]]:
-    """Lines that differ in one thing: the method, the model or the optimizer."""
+    """Lines that differ in one thing. If that is their data, they must share their measure."""
     for a, b in itertools.combinations(lines, 2):
-        if sum(a.names[kind] != b.names[kind] for kind in a.names) == 1:
+        apart = differing(a.names, b.names)
+        if len(apart) == 1 and (a.is_shared or apart[0] not in DATA_PARTS):
             yield a, b
 
 

@@ -5,7 +5,13 @@ from typing import Any
 
 import pandas as pd
 
-from trunkline.studies.horizon.columns import compared_columns, tuned_columns
+from trunkline.studies.horizon.columns import (
+    compared_columns,
+    horizon_words,
+    loss_words,
+    tuned_columns,
+    unit_in,
+)
 
 SPELT = {
     "\\": "textbackslash",
@@ -32,9 +38,10 @@ def escape(text: Any) -> str:
 def winners_table(best: pd.DataFrame) -> str:
     compared, tuned = compared_columns(best), tuned_columns(best)
     names = [*compared, "horizon", "tokens", *tuned, "seeds"]
-    lines = [[*(TITLES.get(name) or escape(name) for name in names), "validation loss"]]
+    lines = [[*(TITLES.get(name) or escape(name) for name in names), escape(loss_words(best))]]
     for row in best.to_dict("records"):
         cells = {name: escape(row[name]) for name in names} | {"tokens": f"{row['tokens']:,}"}
+        cells["horizon"] = horizon_words(row["horizon"])
         if row["at_grid_edge"]:
             cells["lr"] += r"$^\dagger$"
         spread = "" if pd.isna(row["loss_sd"]) else rf" \pm {row['loss_sd']:.4f}"
@@ -46,7 +53,8 @@ def winners_table(best: pd.DataFrame) -> str:
         body += [r"\midrule", rf"\multicolumn{{{len(columns)}}}{{l}}{{{mark}}} \\"]
     return "\n".join(
         [
-            r"% Loss in nats: the mean and sd over seeds. \dagger: the lr is at the grid's edge.",
+            f"% Loss in {unit_in(best)}: the mean and sd over seeds. "
+            r"\dagger: the lr is at the grid's edge.",
             *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body),
             *(r"\bottomrule", r"\end{tabular}", ""),
         ]

@@ -32,6 +32,8 @@ class Scaling:
     def __init__(self, names: Names, won: pd.DataFrame) -> None:
         """`won` has the tokens, seed and loss of the winning runs."""
         self.names, self.label = names, line_label(names)
+        # Whether its losses are those of an evaluation that all lines share.
+        self.is_shared = "measure" in won
         self.by_seed = won.groupby(["tokens", "seed"])["loss"].mean().unstack().dropna(how="all")
         self.tokens = self.by_seed.index.to_numpy(float)
         self.mean = self.by_seed.mean(axis=1).to_numpy(float)

@@ -16,7 +16,7 @@ from trunkline.stats.joint import (
     Objective,
     shortfall,
 )
-from trunkline.studies.horizon.columns import Names, by_line, leading, line_label
+from trunkline.studies.horizon.columns import Names, by_line, leading, line_label, unit_in
 
 COLUMNS = [
     *("E", "A", "alpha", "alpha_low", "alpha_high", "B", "beta", "beta_low", "beta_high"),
@@ -37,6 +37,7 @@ class Sizes:
     ) -> None:
         self.names, self.label = names, line_label(names)
         self.shared, self.objective = shared, objective
+        self.unit = unit_in(runs)
         columns = ["params", "tokens", "loss"]
         runs = runs.sort_values(columns)
         self.params, self.tokens, self.losses = runs[columns].to_numpy(float).T
@@ -110,7 +111,7 @@ class Sizes:
 
 
 def sizes(best: pd.DataFrame) -> list[Sizes]:
-    """A `Sizes` for each method and optimizer that has winners with several models."""
+    """A `Sizes` for each set of lines that differ only in their model."""
     if "model" not in best:
         return []
     lines = by_line(best.drop(columns="model").rename(columns={"loss_mean": "loss"}))

@@ -7,6 +7,7 @@ from trunkline.studies.horizon.analysis.latex import winners_table
 from trunkline.studies.horizon.analysis.scaling import fit_table
 from trunkline.studies.horizon.analysis.sizes import sizes_table
 from trunkline.studies.horizon.analysis.winners import winners
+from trunkline.studies.horizon.columns import ranked
 from trunkline.tables.folder import TableFolder
 
 
@@ -23,7 +24,7 @@ def sweep_tables(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def analyse(tables: TableFolder) -> dict[str, pd.DataFrame | str]:
     """The same from a folder's table of runs, with the winners in LaTeX too."""
-    runs = tables("horizon_runs")
+    runs = ranked(tables("horizon_runs"))
     made = sweep_tables(runs)
     if "partial" in runs:
         made = {name: table.assign(partial=runs["partial"].iloc[0]) for name, table in made.items()}

@@ -61,7 +61,8 @@ def winners(runs: pd.DataFrame) -> pd.DataFrame:
             row["lr_optimum"] = lr_optimum(tuning_runs(stage), config)
             rows.append(row)
     columns = [*COLUMNS, *compared_columns(runs), *tuned, "params", "configs", "lr_optimum"]
-    return leading(rows, columns)
+    best = leading(rows, columns)
+    return best.assign(measure=runs["measure"].iloc[0]) if "measure" in runs else best
 
 
 def winning_runs(runs: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:

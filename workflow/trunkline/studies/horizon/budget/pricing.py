@@ -1,16 +1,19 @@
 """Pricing what a sweep offers to its budget: each run, or under pruning each quota of runs."""
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from trunkline.base.errors import InputError
-from trunkline.plan.cost import estimate
-from trunkline.plan.section import Run, Section
+from trunkline.plan.cost import estimate, scoring_estimate
+from trunkline.plan.section import Section
 from trunkline.spec.base import digest
 from trunkline.spec.options import Budget
 from trunkline.spec.recipes import PretrainRecipe
+from trunkline.spec.trunks import series_of
 from trunkline.store.states import saved_states
 from trunkline.studies.horizon.budget import worth
 from trunkline.studies.horizon.budget.offers import (
@@ -58,12 +61,12 @@ def question_of(sweep: Sweep, budget: Budget) -> Question:
 def _fingerprint(sweep: Sweep, budget: Budget) -> str:
     """A digest that another grid or budget changes. Saved choices are found by it."""
     study = sweep.study
-    trunks = [
-        [line.horizons, [sweep.trunk_recipe(line, config).trunk for config in line.configs]]
+    series = [
+        [line.horizons, [series_of(sweep.trunk_recipe(line, c).plain()) for c in line.configs]]
         for line in sweep.lines
     ]
     seeds = [sorted(study.seeds), sorted(study.winner_seeds or ())]
-    return digest([trunks, seeds, study.prune, budget.plain()])[:16]
+    return digest([series, seeds, study.prune, budget.plain()])[:16]
 
 
 def _group(line: Line) -> str:
@@ -104,16 +107,16 @@ class Pricing:
         return self._prices[key]
 
     def _price_in_hours(self, line: Line, config: Config) -> Price:
-        job, data = self.sweep.job(line, Candidate(config, 0, line.horizons[0])), self.sweep.data
-        section = Section([], {data.identity: data}, [])
+        run = self.sweep.stand_in(line, Candidate(config, 0, line.horizons[0]))
+        job, section = run.job, Section([], self.sweep.corpora.jobs, [])
 
         def seconds(tokens: int) -> float:
-            run = Run("", job, cached=False, data=(data.identity,), tokens_to_train=tokens)
-            return estimate(self.store, run, section).seconds
+            return estimate(self.store, replace(run, tokens_to_train=tokens), section).seconds
 
+        scoring = (scoring_estimate(self.store, j).seconds * j.devices for j in run.scoring.jobs)
         hours, overhead = job.devices / 3600, seconds(0)
         per_token = hours * (seconds(MANY_TOKENS) - overhead) / MANY_TOKENS
-        return Price(per_token, hours * (overhead + START_SECONDS))
+        return Price(per_token, hours * (overhead + START_SECONDS) + sum(scoring) / 3600)
 
     def needs(self, line: Line, candidate: Candidate) -> dict[Hashable, float]:
         """The price of each part of a run that the store lacks."""
@@ -123,6 +126,17 @@ class Pricing:
             cached = self.store.has(recipe.identity)
             self._needs[key] = {} if cached else self._parts(line, candidate.config, recipe)
         return self._needs[key]
+
+    @functools.cached_property
+    def _forks(self) -> dict[str, set[int]]:
+        """The steps at which any line may leave each trunk, by that trunk's name without a seed."""
+        forks: dict[str, set[int]] = {}
+        for line in self.sweep.lines:
+            for config in line.configs:
+                recipes = (self.sweep.recipe(line, Candidate(config, 0, h)) for h in line.horizons)
+                trunk = self.sweep.trunk_recipe(line, config).trunk
+                forks.setdefault(trunk, set()).update(recipe.rates.fork for recipe in recipes)
+        return forks
 
     def _parts(self, line: Line, config: Config, recipe: PretrainRecipe) -> dict[Hashable, float]:
         """The prices of a run's decay, and of each stretch of its trunk since the last state."""
@@ -134,9 +148,9 @@ class Pricing:
         parts: dict[Hashable, float] = {identity: price.per_run + per_step * decay_steps}
         if decayed_to:
             return parts
-        saved = (state.step for state in saved_states(self.store, trunk))
+        saved = (state.step for state in self.sweep.trunks.states(recipe))
         start = max((step for step in saved if step <= rates.fork), default=0)
-        forks = (recipe.model_copy(update={"horizon": h}).rates.fork for h in line.horizons)
+        forks = self._forks[self.sweep.trunk_recipe(line, config).trunk]
         marks = sorted({start, *(fork for fork in forks if start < fork <= rates.fork)})
         for first, last in itertools.pairwise(marks):
             parts[trunk, first, last] = per_step * (last - first)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NotRequired, TypedDict
 
 from trunkline.spec.options import Budget
+from trunkline.studies.horizon.lines import ENTRIES
 
 
 class LeftOut(TypedDict):
@@ -12,6 +13,8 @@ class LeftOut(TypedDict):
     method: str
     model: NotRequired[str]
     optimizer: NotRequired[str]
+    mix: NotRequired[str]
+    tokenizer: NotRequired[str]
     runs: int
     configurations: int
     seeds: list[int]
@@ -42,7 +45,7 @@ class BudgetReport(TypedDict):
 
 
 def _left_out_sentence(line: LeftOut) -> str:
-    names = filter(None, [line["method"], line.get("model"), line.get("optimizer")])
+    names = (str(name) for part, name in line.items() if part in ENTRIES)
     sentence = f"Left out of {', '.join(names)}: {line['runs']:,} runs"
     wholly = []
     if line["configurations"]:

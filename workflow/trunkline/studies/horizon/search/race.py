@@ -79,7 +79,7 @@ def _final(
         finalists = [config for config in waiting[:FINALISTS] if gaps[config] <= near]
         losses = search.losses(finalists, search.seeds, horizon)
         for config in finalists:
-            reason = f"{gaps[config]:.2g} nats behind the leader on seed {search.seeds[0]}"
+            reason = f"{gaps[config]:.2g} {search.unit} behind the leader on seed {search.seeds[0]}"
             search.decide(horizon, config, "gets all seeds", reason)
         failed |= set(finalists) - set(losses)
         if losses:
@@ -127,7 +127,7 @@ def _survivors(
             kept[config] = f"it is the winner at the {side}"
     dropped = {}
     for config, gap in gaps.items():
-        behind = f"{gap:.2g} nats behind the leader"
+        behind = f"{gap:.2g} {search.unit} behind the leader"
         if config in kept:
             continue
         if gap > margin:

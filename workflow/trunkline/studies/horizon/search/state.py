@@ -50,6 +50,8 @@ class Search:
     # What the policy may still ask for, if it has to stop where it is.
     pending: list[PendingRuns] = field(default_factory=list)
     decided: bool = True
+    # What a decision's reason calls the unit of the losses.
+    unit: str = "nats"
 
     def ask(self, configs: Iterable[Config], seeds: Sequence[int], horizon: float) -> None:
         self.asked |= dict.fromkeys(Candidate(c, seed, horizon) for c in configs for seed in seeds)

@@ -1,0 +1,23 @@
+# Code against prose, a blend of both, and code that is annealed on prose. It needs no network, and
+# takes a few minutes on two cores. docs/data.md walks through it.
+demonstration: true
+
+evaluations:
+  code: {corpus: code}
+  prose: {corpus: prose}
+  word order: {files: config/examples/word-order.jsonl, metric: multiple_choice}
+
+horizon:
+  corpora:
+    code: {builtin: python-code}
+    prose: {builtin: python-prose, validation_fraction: 0.05}
+  mixes:
+    code: {weights: {code: 1}}
+    prose: {weights: {prose: 1}}
+    blend: {weights: {code: 7, prose: 3}}
+    anneal: {weights: {code: 1}, decay_weights: {code: 1, prose: 1}}
+  model: {layers: 1, width: 32, heads: 2, ffn_width: 96, context: 64}
+  horizons: {tokens: [100k, 200k, 400k, 800k]}
+  grid: {lr: [0.01, 0.02]}
+  seeds: [1, 2, 3]
+  choose_by: prose

@@ -1,0 +1,1 @@
+"""Scoring a model on an evaluation's items. Nothing here trains."""

@@ -1,0 +1,43 @@
+"""The tokenizers of stored runs and of Transformers models, in the form that the metrics take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trunkline.base.errors import InputError
+from trunkline.data.tokenizer import Encoder, fetch_tokenizer
+from trunkline.evaluate.scores import Coding
+from trunkline.spec.recipes import HubSource, Pretrained, TrainedTokenizer
+from trunkline.store.store import Store
+
+
+def stored_encoder(store: Store, spec: TrainedTokenizer | Pretrained, place: str) -> Encoder:
+    if isinstance(spec, HubSource):
+        return fetch_tokenizer(store, spec, place)
+    return Encoder(store.tokenizer_path(spec.identity))
+
+
+def stored_coding(store: Store, spec: TrainedTokenizer | Pretrained, place: str) -> Coding:
+    """A tokenizer as a sweep uses it: what comes before a document is the end of the last."""
+    encoder = stored_encoder(store, spec, place)
+
+    def decode(tokens: Sequence[int]) -> str:
+        return str(encoder.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    return Coding(encoder.encode, decode, encoder.eos)
+
+
+def transformers_coding(tokenizer: Any, place: str) -> Coding:
+    """A tokenizer as lm-evaluation-harness uses it: with its BOS, or else its EOS."""
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if start is None:
+        raise InputError(f"{place}: its tokenizer has no token to start or to end a text")
+
+    def encode(texts: Sequence[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return list(tokenizer(list(texts), return_attention_mask=False, **options)["input_ids"])
+
+    def decode(tokens: Sequence[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(tokenizer.decode(tokens, **options))
+
+    return Coding(encode, decode, start, always_starts=tokenizer.encode("a")[:1] == [start])

@@ -1,0 +1,81 @@
+"""The job that scores one stored run, and stores each evaluation as soon as it has it."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.numpy import save
+
+from trunkline.base.errors import InputError
+from trunkline.base.progress import say
+from trunkline.data.documents import check_unchanged
+from trunkline.evaluate.function import scores_of
+from trunkline.evaluate.metrics import METRICS, items_of
+from trunkline.evaluate.scores import Scores
+from trunkline.evaluate.stored_run import StoredRun
+from trunkline.spec.jobs import Scored, ScoringJob
+from trunkline.store.evaluations import ITEMS_FILE, has_evaluation, new_evaluation
+from trunkline.store.store import Store
+from trunkline.train import user_code
+from trunkline.train.device import device_name, keep_freed_memory, open_device
+
+
+def _by_function(job: ScoringJob, run: StoredRun, scored: Scored, scratch: Path) -> Scores:
+    assert scored.recipe.function
+    given = [run.model(scratch), run.tokenizer(scratch)]
+    data = scored.recipe.data
+    if data:
+        items = items_of(run.store, scored)
+        given.append([{"text": item} if isinstance(item, str) else item for item in items])
+    function = user_code.imported(job, scored.recipe.function)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        return scores_of(function(*given), scored.place)
+
+
+def _scores(job: ScoringJob, run: StoredRun, scratch: Path) -> Iterator[tuple[Scored, Scores]]:
+    model = functools.cache(run.scorable)
+    for scored in job.evaluations:
+        recipe = scored.recipe
+        if has_evaluation(run.store, job.run, recipe.identity):
+            continue
+        if recipe.function:
+            yield scored, _by_function(job, run, scored, scratch)
+        else:
+            items = items_of(run.store, scored)
+            yield scored, METRICS[recipe.metric](model(), items, scored.place)
+
+
+def _keep(store: Store, scored: Scored, scores: Scores, device: torch.device) -> None:
+    result = scores.result()
+    with new_evaluation(store, scored.recipe, result, device_name(device)) as folder:
+        # By their place in the record, since a user's names could be anything.
+        arrays = {
+            str(place): np.stack(ratio) for place, ratio in enumerate(scores.metrics.values())
+        }
+        (folder / ITEMS_FILE).write_bytes(save(arrays))
+    values = (f"{name} {value}" for name, value in result["metrics"].items())
+    say(f"{scored.name}: {', '.join(values)}")
+
+
+def score(job: ScoringJob, scratch: Path) -> None:
+    """Score what the store lacks of a job's evaluations, in this process."""
+    store = Store(job.store)
+    device = open_device(job.device, job.threads, job.place)
+    if device.type == "cpu":
+        keep_freed_memory()
+    tokenizer = next(iter(job.tokenizers), None)
+    build = functools.partial(user_code.make_model, job)
+    run = StoredRun(store, store.read(job.run), device, job.place, tokenizer, build)
+    try:
+        with user_code.from_snapshot(job):
+            for scored, scores in _scores(job, run, scratch):
+                check_unchanged(job.snapshot.in_place if job.snapshot else [])
+                _keep(store, scored, scores, device)
+    except torch.OutOfMemoryError:
+        raise InputError(
+            f"{job.evaluations[0].place}: a run is scored on one GPU, and this one does not fit "
+            f"{device_name(device)}. Its weights are stored, so score them on a larger card."
+        ) from None

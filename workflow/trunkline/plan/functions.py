@@ -1,0 +1,108 @@
+"""Reading a user's function without running it, and the snapshot from which a job imports it."""
+
+import ast
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trunkline.base.errors import InputError
+from trunkline.inputs.code import Code, CodeFile, CodeFiles
+from trunkline.inputs.snapshots import planned_files, write_snapshot
+from trunkline.spec.files import Snapshot
+from trunkline.spec.load import short_path
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    code: Code
+    # Of its code, and of the versions of the libraries that it imports.
+    sha256: str
+    signature: ast.arguments
+
+
+@dataclass(frozen=True)
+class ModelCode:
+    """The code of a user's model, with the files that the study lets it read beside that."""
+
+    code: Code
+    ignored: list[str]
+
+
+def _signature(source: CodeFile, name: str, place: str) -> ast.arguments:
+    """The arguments of a function in a file, or for a class those of its `__init__`."""
+    kinds = (ast.FunctionDef, ast.ClassDef)
+    defined = {node.name: node for node in source.tree.body if isinstance(node, kinds)}
+    node = defined.get(name)
+    if isinstance(node, ast.FunctionDef):
+        return node.args
+    if isinstance(node, ast.ClassDef):
+        for item in node.body:
+            if isinstance(item, ast.FunctionDef) and item.name == "__init__":
+                without_self = copy.copy(item.args)
+                without_self.args = without_self.args[1:]
+                return without_self
+    raise InputError(
+        f'{place}: {short_path(source.path)} defines no function "{name}". '
+        f"It has: {', '.join(defined) or 'none'}."
+    )
+
+
+def _module_name(source: CodeFile) -> str:
+    """The last part of the name by which a file is imported."""
+    is_package = source.path.stem == "__init__"
+    return source.path.parent.stem if is_package else source.path.stem
+
+
+def read_function(
+    reader: CodeFiles, name: str, sources: Iterable[Path], place: str
+) -> UserFunction:
+    """The function `module:function`, with all that it imports and the files of `sources`."""
+    module, _, function = name.partition(":")
+    parts = module.split(".")
+    code = Code(reader)
+    for path in sources:
+        code.add_file(path, Path.cwd())
+    source = code.add_module(parts)
+    if source is None or _module_name(source) != parts[-1]:
+        raise InputError(
+            f'{place}: "{name}": there is no {"/".join(parts)}.py in {Path.cwd()}. '
+            "For a library's function, write one of your own that calls it."
+        )
+    sha256 = code.identity(code.libraries.items())
+    return UserFunction(code, sha256, _signature(source, function, place))
+
+
+def taken_arguments(
+    signature: ast.arguments, first: Sequence[str], offered: Mapping[str, Any], place: str
+) -> dict[str, Any]:
+    """Those of the offered values that a function takes. It gets `first` by position."""
+    count = len(first)
+    positional = [argument.arg for argument in (*signature.posonlyargs, *signature.args)]
+    if len(positional) < count and not signature.vararg:
+        raise InputError(f"{place} must first take {' and '.join(first)}")
+    keywords = dict(zip((a.arg for a in signature.kwonlyargs), signature.kw_defaults, strict=True))
+    required = positional[count : len(positional) - len(signature.defaults)]
+    required += [name for name, default in keywords.items() if default is None]
+    for name in required:
+        if name not in offered:
+            raise InputError(f'{place} needs "{name}", which is no setting or option of the study')
+    taken = offered if signature.kwarg else {*positional[count:], *keywords}
+    return {name: value for name, value in offered.items() if name in taken}
+
+
+def snapshot_of(
+    codes: Sequence[Code], place: str, sources: list[str], ignored: list[str]
+) -> Snapshot:
+    """Copy this code for the jobs. `place` holds the keys `sources` and `ignored`."""
+    files = {name: file for code in codes for name, file in code.laid_out.items()}
+    return Snapshot(
+        path=write_snapshot(files),
+        files=planned_files(files),
+        roots=list(dict.fromkeys(root for code in codes for root in code.roots)),
+        place=place,
+        sources=sources,
+        ignored=ignored,
+        libraries={name: version for code in codes for name, version in code.libraries.items()},
+    )

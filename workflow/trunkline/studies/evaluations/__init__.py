@@ -1,0 +1,1 @@
+"""What the runs of a sweep or a fine-tune score on the study's evaluations."""
