@@ -1,7 +1,8 @@
-"""How often the fit's 95% intervals hold the truth, on simulated sweeps like the published one."""
+"""How often our 95% intervals hold the truth, on simulated sweeps like the published one."""
 
 import numpy as np
 
+from trunkline.stats.crossed import ratio_with_interval
 from trunkline.stats.fit import Array, Curve, Fit
 from trunkline.stats.joint import JointFit, Surface
 
@@ -12,6 +13,8 @@ OWN_SD, SHARED_SD = 0.002, 0.004
 NOISES = ("independent", "shared shift", "shared slope", "walk along the trunk")
 SURFACE = Surface(1.7, 400.0, 0.34, 410.0, 0.28)
 JOINT_SWEEPS = 100
+ITEMS = 100
+GAP_NOISES = {"seeds": (1, 0, 1), "items": (0, 5, 1), "both": (0.5, 3, 1), "neither": (0, 0, 1)}
 
 
 def noise(kind: str, seeds: int, generator: np.random.Generator) -> Array:
@@ -47,6 +50,18 @@ def joint_coverage(sizes: int, shared_sd: float) -> Array:
     return hits / JOINT_SWEEPS
 
 
+def gap_coverage(seeds: int, sds: tuple[float, float, float]) -> float:
+    """Of a gap over 100 items of unequal length, with noise of each seed, item and cell."""
+    generator, hits = np.random.default_rng(1), 0
+    for _ in range(SWEEPS):
+        weights = generator.lognormal(0, 1, ITEMS)
+        shapes = ((seeds, 1), (1, ITEMS), (seeds, ITEMS))
+        errors = sum(generator.normal(0, sd, shape) for sd, shape in zip(sds, shapes, strict=True))
+        _, low, high = ratio_with_interval(errors * weights, weights)
+        hits += low <= 0 <= high
+    return hits / SWEEPS
+
+
 if __name__ == "__main__":
     for kind in NOISES:
         for seeds in (1, 2, 3):
@@ -57,3 +72,6 @@ if __name__ == "__main__":
     for sizes, shared_sd in ((3, 0), (5, 0), (5, SHARED_SD)):
         alpha, beta = joint_coverage(sizes, shared_sd)
         print(f"{sizes} sizes, shared sd {shared_sd}  alpha {alpha:.0%}  beta {beta:.0%}")
+    for name, sds in GAP_NOISES.items():
+        shares = "  ".join(f"{seeds} seeds {gap_coverage(seeds, sds):.1%}" for seeds in (2, 3, 5))
+        print(f"an evaluation's gap, mostly from {name}: {shares}")

@@ -1,7 +1,9 @@
 """The groups of benchmarks that train: their contenders, and their ratios with targets."""
 
+import json
 from collections.abc import Iterator
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from measuring import Contenders
@@ -13,6 +15,7 @@ from trunkline.base.steering import PINNED_ALLOCATOR
 # Where there is none, the GPU's groups are rehearsed on the CPU at a small size.
 GPU = "cuda" if torch.cuda.is_available() else "rehearsal"
 ON_THE_GPU = torch.cuda.get_device_name() if GPU == "cuda" else "no GPU"
+HARNESS_BATCH_SIZES = (1, 8, 32)
 PUBLISHED_TOKENS_IN_A_TURN = 10 * 131_072
 PUBLISHED_FLOPS_FOR_A_TOKEN = 6 * 20_403_520 + 12 * 8 * 320 * 1024
 
@@ -86,6 +89,25 @@ def decentralized() -> list[Result]:
     arguments = {"sync": "default sync", "awc8": "default awc8"}
     ratio = Ratio("awc8 tokens/s, over sync", "sync s", "awc8 s", at_least=0.87)
     return _measured("pretraining.py", arguments, [ratio], OMP_NUM_THREADS="1")
+
+
+def scoring() -> Iterator[Result]:
+    if not find_spec("lm_eval"):
+        print("scoring is left out, until you run: pip install 'lm_eval[hf]'")
+        return
+    for metric in ("multiple_choice", "text"):
+        peers = {f"harness{size}": f"{metric} harness {size}" for size in HARNESS_BATCH_SIZES}
+        name = f"scoring {metric}, over lm-evaluation-harness with batches of"
+        ratios = [
+            Ratio(f"{name} {size}", f"harness{size} s", "ours s", at_least=1)
+            for size in HARNESS_BATCH_SIZES
+        ]
+        yield from _measured("scoring.py", {"ours": f"{metric} ours"} | peers, ratios)
+        ours, theirs = (
+            json.loads(Path(f"{metric}-{n}.json").read_text()) for n in ("ours", "harness1")
+        )
+        gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+        print(f"The log-likelihoods differ by at most {gap:.2g}.")
 
 
 def gpu_pretraining() -> list[Result]:

@@ -25,7 +25,13 @@ def cpu_groups() -> list[Group]:
     import overhead
     import since_release
 
-    beside_peers = [peers.pretraining, peers.finetuning, peers.loss_head, peers.decentralized]
+    beside_peers = [
+        peers.pretraining,
+        peers.finetuning,
+        peers.loss_head,
+        peers.decentralized,
+        peers.scoring,
+    ]
     beside_training = [overhead.dry_runs, overhead.job_start, overhead.reporting]
     return [*beside_peers, *beside_training, since_release.default_sweep]
 

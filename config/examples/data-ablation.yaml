@@ -5,6 +5,7 @@ demonstration: true
 evaluations:
   code: {corpus: code}
   prose: {corpus: prose}
+  # The pairs of sentences in this file were written and labelled by a language model.
   word order: {files: config/examples/word-order.jsonl, metric: multiple_choice}
 
 horizon:
@@ -17,7 +18,7 @@ horizon:
     blend: {weights: {code: 7, prose: 3}}
     anneal: {weights: {code: 1}, decay_weights: {code: 1, prose: 1}}
   model: {layers: 1, width: 32, heads: 2, ffn_width: 96, context: 64}
-  horizons: {tokens: [100k, 200k, 400k, 800k]}
-  grid: {lr: [0.01, 0.02]}
+  horizons: {tokens: [150k, 300k, 600k, 1.2M]}
+  grid: {lr: 0.01} # One rate keeps it short. For a paper, give each mix several to choose from.
   seeds: [1, 2, 3]
   choose_by: prose

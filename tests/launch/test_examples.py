@@ -89,6 +89,15 @@ def test_an_example_with_own_code_chains_and_learns(tmp_path, name, lines, chang
 
 
 @pytest.mark.long
+def test_in_the_data_ablation_each_corpus_wins_its_own_evaluation(tmp_path):
+    gaps = run(tmp_path, "data-ablation").table("evaluations_gaps")
+    last = gaps.query("metric == 'bits_per_byte' and horizon == 1_200_000 and a == 'sync, code'")
+    last = last.set_index(["evaluation", "b"])
+    assert last.loc["code", "sync, prose"]["gap_low"] > 0
+    assert (last.loc["prose"]["gap_high"] < 0).all()
+
+
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("conda"), reason="conda is not installed")
 def test_the_tiny_study_runs_in_its_conda_environment(tmp_path):
     project = Project.create(tmp_path / "project")

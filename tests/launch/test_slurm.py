@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.corpora import evaluations
 from tests.support.project import RUNS
 from tests.support.slurm import POLL_FAST, PROFILE, needs_slurm, slurm
 from tests.support.starts import until
-from tests.support.studies import horizon, oom, outcome, train, variants
+from tests.support.studies import horizon, oom, outcome, tables, train, variants
 
 pytestmark = needs_slurm
 
@@ -51,6 +52,25 @@ def test_a_pruned_sweep_goes_through_its_stages_as_it_does_here(site):
     site.finish()
     assert site.outcomes() == local
     assert (len(site.table("horizon_runs")), len(site.jobs("train"))) == (3, 2)
+
+
+def test_evaluations_are_checked_scored_with_training_and_choose_the_next_stage(site):
+    changes = {"grid": {"lr": [0.0001, 0.03]}, "horizons": {"tokens": [1280, 2560]}}
+    train(
+        horizon(**changes | {"horizons": {"tokens": 1280}, "grid": {"lr": 0.03}}),
+        store=str(site.root / "results/store"),
+    )
+    named = {
+        name: {**e, "files": str(Path(e["files"]).absolute())}
+        for name, e in evaluations()["evaluations"].items()
+    }
+    study = horizon(**changes, prune="lr_ceiling", choose_by="sums") | {"evaluations": named}
+    site.configure(study, pilot=False)
+    site.start("results/tables/evaluations.csv")
+    local = tables(study, "evaluations")["evaluations"]
+    site.finish()
+    assert list(site.table("evaluations")["value"]) == pytest.approx(list(local["value"]), abs=1e-9)
+    assert [len(site.jobs(stage)) for stage in ("prepare", "score", "train")] == [3, 1, 2]
 
 
 def test_ranks_on_two_nodes_under_a_head_job_equal_ranks_on_this_machine(site):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.corpora import mixed, sums, write_rows
 from tests.support.studies import ROOT, horizon, job_file, oom, plan, prepared, trunkline, variants
 from trunkline.base.errors import InputError
 from trunkline.launch.resources import parse_minutes, resources
@@ -39,6 +40,18 @@ def test_bundles_hold_every_run_once_and_trunks_never_wait_on_each_other(size, c
     assert len({job.identity for task in training for job in task.jobs}) == 9
     assert all(pilot in task.after for task in training)
     assert sum(other.stage == "train" for task in training for other in task.after) == waits
+
+
+def test_items_and_a_tokenizers_corpus_are_fetched_and_training_waits_for_the_checks():
+    hub = {"hub": "some/data", "revision": "a" * 40}
+    corpora = {"web": hub, "math": {"files": write_rows("math.jsonl", sums(150))}}
+    study = mixed({"math": {"weights": {"math": 1}}}, corpora=corpora, horizons=[1])
+    found = tasks(study | {"evaluations": {"e": hub}, "device": "cuda"}, pilot=False)
+    teacher, prepare, items, check, training = found
+    assert [task.stage for task in found] == ["fetch", "prepare", "fetch", "prepare", "train"]
+    assert (prepare.after, check.after) == ([teacher], [prepare, items])
+    assert training.after == [check, prepare, items]
+    assert [job.kind for job in training.jobs] == ["pretrain", "scoring"]
 
 
 def test_what_comes_from_the_hub_is_fetched_first():

@@ -48,3 +48,23 @@ def test_no_rate_up_to_the_fork_depends_on_the_horizon(decay_percent):
         own = WsdSchedule(steps, 1, decay_percent)
         assert own.factor(own.fork) == longest.factor(own.fork) == 1
         assert own.fork == steps or own.factor(own.fork + 1) < 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "theirs"), [("sqrt", "1-sqrt"), ("linear", "linear"), ("cosine", "cosine")]
+)
+def test_the_decays_are_those_of_transformers(shape, theirs):
+    from transformers import get_wsd_schedule
+
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    peer = get_wsd_schedule(optimizer, 10, 30, num_training_steps=100, decay_type=theirs)
+    for step in range(1, 101):
+        assert WsdSchedule(100, 10, 30, shape).factor(step) == pytest.approx(
+            peer.lr_lambdas[0](step)
+        )
+
+
+def test_the_square_decay_is_one_less_the_square():
+    assert [WsdSchedule(8, 1, 50, "square").factor(step) for step in range(4, 9)] == [
+        1 - x * x for x in (0, 0.25, 0.5, 0.75, 1)
+    ]

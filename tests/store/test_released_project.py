@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from tests.support.corpora import evaluations
 from tests.support.project import Project
 from tests.support.studies import CHAT, CORPUS, FIXTURES, as_json, train
 
@@ -117,3 +118,20 @@ def test_a_fine_tune_goes_on_from_its_state_to_the_released_losses(expected, stu
     assert run.result["resumed_from"] == then["resumed_from"] == 2
     for key in ("losses", "grad_norms"):
         assert run.result[key] == pytest.approx(then[key], abs=TOLERANCE)
+
+
+def test_adding_evaluations_scores_the_released_weights_and_trains_nothing(expected, tmp_path):
+    study = json.loads(Path("finished.yaml").read_text())
+    study = {key: study[key] for key in ("horizon", "finetune")} | evaluations()
+    Path("finished.yaml").write_text(json.dumps(study))
+    project = Project.create(tmp_path)
+    assert project.run("results/figures/evaluations.pdf", *FINISHED) == []
+    runs = {
+        run["identity"]
+        for key in study.keys() - {"evaluations"}
+        for run in expected["plan"][key]["list"]
+    }
+    assert set(project.table("evaluations")["identity"]) == runs
+    assert project.output.count(": score ") == 2, "a job for each section"
+    project.run("-n", "results/figures/evaluations.pdf", *FINISHED)
+    assert "Nothing to be done" in project.output

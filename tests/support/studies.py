@@ -91,21 +91,28 @@ def with_problems(folder, **changes):
 def report(study, section):
     """Train, and make a section's tables, figures and text as the workflow does."""
     from trunkline.base.folders import RESULTS
-    from trunkline.plan.kind import Stored
     from trunkline.studies import results
     from trunkline.studies.kinds import KINDS
     from trunkline.studies.summary import summary
     from trunkline.tables.folder import TableFolder
 
-    train(study)
-    planned, kind = plan(study), KINDS[section]
-    runs = [(planned.store.read(key), names) for key, names in planned.sections[section].rows]
-    made = kind.tables.make(Stored(planned.store, runs))
+    made, kind = tables(study, section), KINDS[section]
     results.write(RESULTS, made)
     results.analyse(kind, RESULTS)
     for figure in kind.figures:
         results.draw(figure, RESULTS)
     return made | {"text": summary("", "", [section], TableFolder(RESULTS))}
+
+
+def tables(study, section, **overrides):
+    """Train, and make the tables that a section makes from the store."""
+    from trunkline.launch.manifests import manifests, read_stored
+    from trunkline.studies.kinds import KINDS
+
+    train(study, **overrides)
+    manifest = Path(f"{section}.manifest")
+    manifest.write_text(json.dumps(manifests(plan(study, **overrides))[section]))
+    return KINDS[section].tables.make(read_stored(manifest))
 
 
 def write(study, path="study.yaml"):

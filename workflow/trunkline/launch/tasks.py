@@ -112,11 +112,12 @@ class Tasks:
     def _add_bundle(self, name: str, runs: list[Run], checks: list[Task]) -> Task:
         """The task that trains and scores these runs, or only scores them if they are stored."""
         jobs = [job for run in runs for job in run.jobs]
-        before = [*checks, *(task for job in jobs for task in self._fetches(job))]
+        before = list(checks)
         for run in runs:
             before += self._made_first([*run.needs, run.parent])
             if not run.cached:
                 before += self._pilots(name, run)
+        before += [task for job in jobs for task in self._fetches(job)]
         after = list({task.identity: task for task in before}.values())
         task = self._add(Task("score" if runs[0].cached else "train", jobs, after, runs, name))
         self._makes |= {run.identity: task for run in runs}

@@ -74,7 +74,9 @@ def _chance_sentence(best: pd.DataFrame, names: Mapping[str, str]) -> str:
         )
     by_metric = above.groupby("metric", sort=False)["line"].agg(list)
     parts = (f"{', '.join(names[line] for line in lines)} by {m}" for m, lines in by_metric.items())
-    rest = " The other lines are still at chance." if set(above["line"]) < set(last["line"]) else ""
+    rest = (
+        " The others cannot be told from chance." if set(above["line"]) < set(last["line"]) else ""
+    )
     return f"Above {chance}: {escape('; '.join(parts))}.{rest}"
 
 

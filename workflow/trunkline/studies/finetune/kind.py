@@ -1,7 +1,6 @@
 """The finetune section as a kind of study."""
 
 from trunkline.plan.kind import Figure, Kind, TableRule, later
-from trunkline.plan.scoring import overlap_advice
 from trunkline.studies.finetune.spec import FinetuneStudy
 
 FINETUNE = Kind(
@@ -24,6 +23,6 @@ FINETUNE = Kind(
         ),
     ),
     words=later(f"{__package__}.words:finetune_section"),
-    advice=overlap_advice,
+    advice=later("trunkline.plan.scoring:overlap_advice"),
     cost_note="Fine-tunes count every row at max_length, so their tokens are an upper bound.",
 )

@@ -1,7 +1,6 @@
 """The horizon section as a kind of study."""
 
 from trunkline.plan.kind import Figure, Kind, TableRule, later
-from trunkline.plan.scoring import overlap_advice
 from trunkline.studies.horizon.spec import HorizonStudy
 
 
@@ -63,6 +62,6 @@ HORIZON = Kind(
     ),
     words=later(f"{__package__}.words:horizon_section"),
     also_reads=("imported",),
-    advice=overlap_advice,
+    advice=later("trunkline.plan.scoring:overlap_advice"),
     winners=later(f"{__package__}.tables:winning_identities"),
 )
