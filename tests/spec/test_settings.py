@@ -34,6 +34,7 @@ TWO_VALUES = {
     "loss_chunk": [8, 16],
     "model_function": ["lab:model", "llama"],
     "optimizer_function": ["adamw", "lab:optimizer"],
+    "decay_shape": ["linear", "sqrt"],
 }
 
 

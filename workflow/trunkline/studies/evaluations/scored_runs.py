@@ -68,7 +68,7 @@ class Point:
 
 def points(store: Store, followed: Mapping[str, list[Named]]) -> Iterator[Point]:
     if followed.get("horizon"):
-        runs = ranked(runs_table(store, followed["horizon"]))
+        runs = ranked(runs_table(followed["horizon"], store))
         for names, line in by_line(winning_runs(runs, winners(runs))):
             for _, won in line.groupby("horizon"):
                 by_seed = dict(zip(won["seed"], won["identity"], strict=True))

@@ -29,9 +29,10 @@ HORIZON = Kind(
         Figure(
             name="horizon",
             caption=(
-                "The best loss at each token budget, with each seed, the fitted curve and its 95% "
-                "band. Where there is a fit, or a second line, further panels show the "
-                "distance from the fit and the gap between lines, paired by seed."
+                "The best validation loss at each token budget, or that of the chosen evaluation, "
+                "with each seed, the fitted curve and its 95% band. Where there is a fit, or a "
+                "second line, further panels show the distance from the fit and the gap between "
+                "lines, paired by seed."
             ),
             tables=("horizon_runs", "horizon_best"),
             draw=later(f"{__package__}.figures:horizon_figure"),

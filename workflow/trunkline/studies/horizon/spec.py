@@ -272,12 +272,12 @@ class _DataAndModel(Spec):
 
     data: TextSource | None = None
     """The corpus. Give this or `corpora`."""
+    tokenizer: SweepTokenizer = SweepTokenizer()
+    """The tokenizer. Without one, a token is a byte."""
     corpora: Annotated[dict[Text, TextSource], NOT_EMPTY] | None = None
     """Several corpora by name, each with the keys of `data`."""
     mixes: Annotated[dict[Text, NamedMix], NOT_EMPTY] | None = None
     """Mixes of the corpora to compare, by name. Without any, each corpus is compared alone."""
-    tokenizer: SweepTokenizer = SweepTokenizer()
-    """The tokenizer. Without one, a token is a byte."""
     tokenizers: Annotated[dict[Text, NamedTokenizer], NOT_EMPTY, NAMES_ALONE] | None = None
     """Tokenizers to compare, by name, in place of `tokenizer`. Horizons must then be in tokens."""
     model: SweepModel | None = None

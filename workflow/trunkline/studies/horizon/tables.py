@@ -48,17 +48,18 @@ def _passes_by_corpus(
     return {PASSES + name: math.nan if value is None else value for name, value in cells.items()}
 
 
-def _score(store: Store, record: Record, names: dict[str, Any]) -> dict[str, Any]:
+def _score(store: Store | None, record: Record, names: dict[str, Any]) -> dict[str, Any]:
     """The cells that `choose_by` adds."""
     if "choose_by" not in names:
         return {}
+    assert store
     measure = Measure(*names["choose_by"])
     evaluation = names["evaluations"][measure.evaluation]
     score = stored_score(store, record.identity, evaluation, measure) if evaluation else None
     return {"measure": ": ".join(measure), "score": math.nan if score is None else score}
 
 
-def _row(store: Store, record: Record, names: dict[str, Any]) -> dict[str, Any]:
+def _row(store: Store | None, record: Record, names: dict[str, Any]) -> dict[str, Any]:
     recipe, result = PretrainRecipe.model_validate(record.recipe), record.result
     trained = result["tokens"] - result["start_tokens"]
     timed = result["status"] == "completed" and trained >= STEPS_FOR_A_RATE * recipe.batch_tokens
@@ -81,8 +82,8 @@ def _row(store: Store, record: Record, names: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def runs_table(store: Store, runs: Iterable[Named]) -> pd.DataFrame:
-    """A row for each run, line by line."""
+def runs_table(runs: Iterable[Named], store: Store | None = None) -> pd.DataFrame:
+    """A row for each run, line by line. The scores of `choose_by` are read from the store."""
     table = leading([_row(store, record, names) for record, names in runs], COLUMNS)
     table = table.astype(dict.fromkeys(("loss", "passes", "tokens_per_second", "mfu"), float))
     order = ["horizon", *tuned_columns(table), "seed"]
@@ -99,7 +100,7 @@ def _decisions_table(decisions: Sequence[dict[str, Any]], runs: pd.DataFrame) ->
 def horizon_tables(stored: Stored) -> dict[str, pd.DataFrame]:
     """The tables that need the store."""
     assert stored.store
-    runs = runs_table(stored.store, stored.runs)
+    runs = runs_table(stored.runs, stored.store)
     best = winners(ranked(runs))
     tables = {
         "horizon_runs": runs,
@@ -116,5 +117,5 @@ def horizon_tables(stored: Stored) -> dict[str, pd.DataFrame]:
 def winning_identities(store: Store, section: Section) -> set[str]:
     """The runs that won their horizon."""
     named = ((store.read(identity), names) for identity, names in section.rows)
-    runs = ranked(runs_table(store, named))
+    runs = ranked(runs_table(named, store))
     return set(winning_runs(runs, winners(runs))["identity"])
