@@ -2,6 +2,8 @@
 
 import gzip
 import json
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import pandas as pd
@@ -45,6 +47,14 @@ def test_a_dataset_with_labelled_choices_is_read_by_its_own_fields():
     assert found == [{"context": "Which?", "choices": ["a rock", "a bird"], "answer": 0}] * 2
 
 
+def test_a_function_gets_dates_and_decimals_as_text():
+    pd.DataFrame({"when": [date(2020, 1, 2)], "sum": [Decimal("1.50")]}).to_parquet("rows.parquet")
+    Path("lab.py").write_text("def probe(model, tokenizer, rows): pass")
+    assert items(files="rows.parquet", function="lab:probe") == [
+        {"when": "2020-01-02", "sum": "1.50"}
+    ]
+
+
 def test_a_corpus_gives_exactly_the_documents_that_are_held_out_of_it():
     training, validation = decoded(prepared(horizon()))
     assert items(corpus="data") == items(mixed(), corpus="web") == validation
@@ -66,7 +76,11 @@ def test_the_names_and_order_of_files_decide_nothing():
         ({"answer": -1}, "out of range"),
         ({"answer": True}, "out of range"),
         ({"answer": "C"}, "out of range"),
-        ({"answer": "1", "choices": ["1", "0"]}, "the text of one choice and the place of another"),
+        ({"answer": "1", "choices": ["1", "0"]}, "the text or label of one choice and the place"),
+        (
+            {"choices": {"text": ["a", "b"], "label": ["1", "2"]}},
+            "label of one choice and the place",
+        ),
         ({"choices": ["only"]}, '"choices" must be a list of two or more'),
         ({"choices": ["a", " "]}, 'one of its "choices" is empty'),
         ({"choices": ["a", 2]}, '"choices" must be text, not 2'),

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.checkpoints import checkpoint
 from tests.support.corpora import evaluations, streams, sums, write_rows
+from tests.support.project import RUNS, Project
 from tests.support.studies import (
     as_json,
     finetune,
@@ -91,7 +92,7 @@ def test_evaluations_go_with_their_run_and_damage_is_found():
     assert "scored again" in trunkline("verify", *STUDY).stdout
 
 
-def test_without_weights_plan_names_the_cost_and_only_forget_retrains():
+def test_without_weights_plan_names_the_cost_and_retrains_only_if_asked():
     short, long = train(horizon())
     shutil.rmtree(f"results/store/weights/{long.identity}")
     study = horizon() | evaluations()
@@ -108,11 +109,46 @@ def test_without_weights_plan_names_the_cost_and_only_forget_retrains():
     refused = plan(horizon(choose_by="sums") | evaluations()).sections["horizon"].refusal
     assert "no winner can be picked" in refused
 
-    assert as_json("forget", "--unscored", *STUDY) == {"forgotten": [long.identity]}
-    _, again = train(study)
+    assert left_to_do(study, retrain=True) == ["pretrain", "scoring"]
+    _, again = train(study, retrain=True)
     assert again.result["tokens"] - again.result["start_tokens"] == decay
     assert again.result["loss"] == long.result["loss"]
     assert len(values(study)) == 10
+
+
+def test_retraining_goes_through_every_stage_in_one_start_and_loses_no_result(tmp_path):
+    changes = {"grid": {"lr": [0.0001, 0.03]}, "prune": "lr_ceiling", "horizons": [0.5, 1]}
+    options = {"keep": {"weights": "none"}}
+    before = {run.identity: run.result["loss"] for run in train(horizon(**changes) | options)}
+    project = Project.create(tmp_path)
+    project.set_study(horizon(**changes, choose_by="sums") | options | evaluations())
+    refused = project.call("snakemake", RUNS)
+    assert refused.returncode and "--config retrain=true" in refused.stdout
+    done = project.call("snakemake", RUNS, "--config", "retrain=true")
+    assert done.returncode == 0, done.stdout
+    runs, store = project.table("horizon_runs"), plan(horizon()).store
+    assert (len(runs), runs["score"].notna().all()) == (3, True)
+    assert {key: store.read(key).result["loss"] for key in store.identities()} == before
+    assert not list(store.root.glob("weights/*"))
+
+
+def test_a_function_without_the_chosen_metric_stops_at_the_first_run_and_keeps_its_weights():
+    study = with_size(sources=["hp.txt"]) | {"keep": {"weights": "none"}}
+    study["horizon"] |= {"choose_by": "e", "horizons": [1, 2]}
+    with pytest.raises(InputError, match=r'needs its function to return "loss".* returned: value'):
+        train(study)
+    assert len(list(Path("results/store/weights").iterdir())) == 1
+
+
+def test_tokens_that_the_runs_cannot_have_read_are_refused_and_no_tokenizer_is_pinned_unasked():
+    np.arange(4000, dtype="<u2").clip(max=299).tofile("ids.bin")
+    tokens = {"tokens": "ids.bin", "vocab_size": 300}
+    with pytest.raises(InputError, match="these tokens cannot be its own"):
+        plan(horizon() | {"evaluations": {"e": tokens}})
+    study = horizon(horizons=[1], data=tokens, tokenizer={"hub": "no/such", "vocab_size": 301})
+    assert not plan(study).unpinned
+    with pytest.raises(InputError, match="cannot be the tokenizer that made those"):
+        plan(study | evaluations())
 
 
 def test_gc_keeps_weights_until_they_are_scored_and_a_diverged_run_is_not_scored():

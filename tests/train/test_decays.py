@@ -17,6 +17,7 @@ from tests.support.studies import (
     train,
     write,
 )
+from trunkline.base.errors import InputError
 from trunkline.data.run_data import RunData
 from trunkline.spec.trunks import series_of
 from trunkline.store.states import saved_states
@@ -115,9 +116,23 @@ def test_states_under_a_released_name_serve_other_decays_and_are_found_by_gc_and
 
 
 def test_a_decay_without_steps_has_no_shape_and_no_mix():
-    study = mixed({"web": WEB, "anneal": ANNEAL}, horizons=TOKENS, schedule={"decay_percent": 0})
-    study["horizon"]["grid"]["decay_shape"] = ["linear", "square"]
-    assert len(plan(study).runs) == 1
+    grid = {"decay_percent": [0, 10], "decay_shape": ["linear", "square"]}
+    assert (
+        len(plan(mixed({"web": WEB, "anneal": ANNEAL}, horizons=TOKENS, grid=grid)).runs) == 1 + 4
+    )
+    with pytest.raises(InputError, match='"decay_weights" needs a decay'):
+        plan(mixed({"anneal": ANNEAL}, schedule={"decay_percent": 0}))
+
+
+@pytest.mark.parametrize(("keep", "forks"), [("last", [24, 72]), ("none", [])])
+def test_under_pruning_each_length_of_decay_keeps_a_fork_to_go_on_from(keep, forks):
+    changes = {"grid": {"decay_percent": [10, 70]}, "horizons": {"tokens": [1280, 2560, 5120]}}
+    study = horizon(**changes, prune="lr_ceiling") | {"keep": {"states": keep}}
+    assert [record.result["start_tokens"] for record in train(study)].count(0) == 1
+    left = [int(path.name[5:]) for path in sorted(Path("results/store/states").glob("*/*"))]
+    assert left == forks or keep == "none"
+    garbage = [item["path"] for item in as_json("gc", "--configfile", "study.yaml")["items"]]
+    assert len(left) - len(garbage) == len(forks)
 
 
 def test_an_annealed_run_inherits_its_trunks_divergence_with_its_own_passes():

@@ -12,6 +12,8 @@ from tests.support.corpora import evaluations, mixed
 from tests.support.studies import as_json, horizon, plan, report, tables, train, trunkline
 from trunkline.base.errors import InputError
 from trunkline.stats.crossed import ratio_with_interval
+from trunkline.studies.evaluations.comparison import Measured, level_row
+from trunkline.studies.evaluations.scored_runs import Point
 from trunkline.studies.horizon.analysis.sweep import sweep_tables
 from trunkline.studies.horizon.columns import ranked
 
@@ -24,6 +26,14 @@ def test_with_one_seed_or_one_item_the_interval_is_students():
     expected = stats.ttest_1samp(values, 0).confidence_interval()
     assert ratio_with_interval(values[None], np.ones(4))[1:] == pytest.approx(expected)
     assert ratio_with_interval(values[:, None], np.ones(1))[1:] == pytest.approx(expected)
+
+
+def test_two_items_that_are_both_right_are_not_above_chance():
+    point = Point({"method": "sync"}, 1, 100, {1: "a", 2: "b"})
+    row = level_row(Measured(point, {1: np.ones(2), 2: np.ones(2)}, np.ones(2), 0.5))
+    wilson = stats.binomtest(2, 2).proportion_ci(method="wilson")
+    assert (row["low"], row["high"]) == pytest.approx(wilson)
+    assert row["low"] < row["chance"]
 
 
 @pytest.mark.parametrize("sds", [(1, 0, 1), (0, 5, 1), (0.5, 3, 1), (0, 0, 1)])

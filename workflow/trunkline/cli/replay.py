@@ -39,10 +39,10 @@ def replay(
     if as_json:
         print_json(found)
     else:
-        _print_report(prune, found)
+        _print_report(prune, found, "in score" if recorded.used["loss"] == "score" else "nats")
 
 
-def _print_report(policy: str, found: "ReplayReport") -> None:
+def _print_report(policy: str, found: "ReplayReport", unit: str) -> None:
     for stage in found["horizons"]:
         pick = "no winner"
         if stage["winner"]:
@@ -57,4 +57,4 @@ def _print_report(policy: str, found: "ReplayReport") -> None:
     if found["unrecorded"]:
         print(f"The table lacks {found['unrecorded']:,} of them, which are charged and dropped.")
     if not math.isnan(found["max_regret"]):
-        print(f"The largest regret is {found['max_regret']:.4f} nats.")
+        print(f"The largest regret is {found['max_regret']:.4f} {unit}.")

@@ -118,14 +118,6 @@ def _matching(store: Store, study: tuple[Study, str], where: list[str], whole: b
     return [identity for identity in found if identity in planned]
 
 
-def _unscored(study: Study, origin: str) -> list[str]:
-    sections = make_plan(study, origin).sections.values()
-    found = [run.identity for section in sections for run in section.retraining]
-    if not found:
-        raise InputError(f"{origin}: no run lacks both an evaluation and its weights")
-    return found
-
-
 def _trunk_states(store: Store, identity: str) -> list[Path]:
     """The states of a stored run's trunk, but for the checkpoints that a longer run has got to."""
     recipe: dict[str, Any] = {}
@@ -157,31 +149,23 @@ def forget(
     whole_store: Annotated[
         bool, typer.Option("--whole-store", help="Let --where match other studies' runs too.")
     ] = False,
-    unscored: Annotated[
-        bool,
-        typer.Option("--unscored", help="The study's runs that lack an evaluation and weights."),
-    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only list them.")] = False,
     configfile: ConfigFiles = None,
     config: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Drop stored runs and their trunks' states, so that the next start trains them anew."""
-    if [identity is not None, bool(where), unscored].count(True) != 1:
-        raise InputError("forget: give either an ID or --where KEY=VALUE or --unscored")
+    if (identity is None) == (not where):
+        raise InputError("forget: give either an ID or --where KEY=VALUE")
     study = chosen_study(configfile, config)
     store = Store(study[0].store_path)
-    if unscored:
-        found = _unscored(*study)
-    elif identity is None:
+    if identity is None:
         found = _matching(store, study, where or [], whole_store)
     else:
         found = list(filter(None, [only_match(identity, store.identities())]))
     if not found:
         raise InputError(f'no run "{identity or " and ".join(where or [])}" in {store.root}')
-    # A run that only lacks its weights is not in doubt, so it goes on from its trunk's states.
-    doubted = [] if unscored else found
-    states = sorted({state for match in doubted for state in _trunk_states(store, match)})
+    states = sorted({state for match in found for state in _trunk_states(store, match)})
     _check_not_in_use(store, states)
     if not dry_run:
         for match in found:

@@ -59,12 +59,11 @@ def _choices(row: Row, key: str, place: str) -> tuple[list[str], list[str]]:
 
 def _meanings(answer: Any, choices: list[str], labels: list[str]) -> set[int]:
     """The index of every choice that an answer could mean."""
-    if labels and str(answer) in labels:
-        return {labels.index(str(answer))}
+    labelled = {labels.index(str(answer))} if str(answer) in labels else set()
     if isinstance(answer, int | float) and not isinstance(answer, bool):
-        return {index for index in range(len(choices)) if index == answer}
-    if not isinstance(answer, str):
-        return set()
+        return labelled | {index for index in range(len(choices)) if index == answer}
+    if labelled or not isinstance(answer, str):
+        return labelled
     letters = list(string.ascii_uppercase[: len(choices)])
     indices = list(map(str, range(len(choices))))
     forms = (choices, letters, indices)
@@ -80,12 +79,17 @@ def question(row: Row, fields: RowChoice, place: str) -> Question:
     meanings, shown = _meanings(row[key], choices, labels), json.dumps(row[key], default=repr)[:40]
     if len(meanings) > 1:
         raise InputError(
-            f'{place}: "{key}" is {shown}, which is the text of one choice and the place of '
-            "another. Give the index as a number, counted from 0."
+            f'{place}: "{key}" is {shown}, which is the text or label of one choice and the place '
+            "of another. Give an index from 0 as a number, and a label as text."
         )
     if not meanings or max(meanings) >= len(choices):
+        cause = (
+            "the text of no choice, and out of range"
+            if isinstance(row[key], str)
+            else "out of range"
+        )
         raise InputError(
-            f'{place}: "{key}" is {shown}, which is out of range: its {len(choices)} choices are '
+            f'{place}: "{key}" is {shown}, which is {cause}: its {len(choices)} choices are '
             f"numbered 0 to {len(choices) - 1}"
         )
     return Question(context=context, choices=choices, answer=meanings.pop())

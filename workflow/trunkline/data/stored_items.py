@@ -3,9 +3,12 @@
 import json
 import shutil
 from collections.abc import Iterator
+from datetime import date, time, timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from trunkline.base.errors import warn
 from trunkline.data.dataset_rows import dataset_rows
 from trunkline.data.items import Placed, checked_items, file_rows
 from trunkline.data.shards import text_source
@@ -39,9 +42,18 @@ def write_items(job: DataJob, folder: Path) -> dict[str, int]:
         items = checked_items(recipe.kind, rows, recipe.choice, job.place)
     finally:
         shutil.rmtree(spill, ignore_errors=True)
+    lost: set[str] = set()
+
+    def as_json(value: Any) -> str | None:
+        if isinstance(value, date | time | timedelta | Decimal):
+            return str(value)
+        lost.add(type(value).__name__)
+        return None
+
     with (folder / FILE).open("w") as file:
-        # A field that JSON cannot hold, such as an image, becomes null.
-        file.writelines(json.dumps(item, default=lambda _: None) + "\n" for item in items)
+        file.writelines(json.dumps(item, default=as_json) + "\n" for item in items)
+    if lost:
+        warn(f"{job.place}: its function gets None for each value of the type {min(lost)}")
     return {"rows": len(items), "train_tokens": 0, "vocab_size": 0}
 
 

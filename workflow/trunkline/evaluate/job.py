@@ -16,7 +16,7 @@ from trunkline.evaluate.metrics import METRICS, items_of
 from trunkline.evaluate.scores import Scores
 from trunkline.evaluate.stored_run import StoredRun
 from trunkline.spec.jobs import Scored, ScoringJob
-from trunkline.store.evaluations import ITEMS_FILE, has_evaluation, new_evaluation
+from trunkline.store.evaluations import ITEMS_FILE, chosen_value, has_evaluation, new_evaluation
 from trunkline.store.store import Store
 from trunkline.train import user_code
 from trunkline.train.device import device_name, keep_freed_memory, open_device
@@ -50,6 +50,9 @@ def _scores(job: ScoringJob, run: StoredRun, scratch: Path) -> Iterator[tuple[Sc
 
 def _keep(store: Store, scored: Scored, scores: Scores, device: torch.device) -> None:
     result = scores.result()
+    if scored.chosen_metric:
+        # At the first run, while its weights are still there.
+        chosen_value(result, scored.chosen_metric, scored.place)
     with new_evaluation(store, scored.recipe, result, device_name(device)) as folder:
         # By their place in the record, since a user's names could be anything.
         arrays = {

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trunkline.base.deadline import time_is_up
-from trunkline.base.errors import StalledError
+from trunkline.base.errors import InputError, StalledError
 from trunkline.base.progress import Progress
 from trunkline.evaluate.scores import Coding, Values, Window
 from trunkline.spec.base import Precision
@@ -63,6 +63,11 @@ class TorchModel:
             end = len(window.tokens) - 1
             tokens[row, : end + 1] = window.tokens
             is_target[row, end - window.targets : end] = True
+        if tokens.max() >= self.vocab_size:
+            raise InputError(
+                f"an evaluation has the token {tokens.max():,}, and the model knows only "
+                f"{self.vocab_size:,}. Its tokenizer is not the model's."
+            )
         arrays = (tokens[:, :-1].copy(), np.flatnonzero(is_target), tokens[:, 1:][is_target])
         inputs, places, targets = (to_device(torch.from_numpy(a), self.device) for a in arrays)
         states = self.body(inputs).flatten(0, 1)

@@ -12,8 +12,13 @@ from trunkline.plan.section import Run, Scoring, Section
 from trunkline.spec.base import digest
 from trunkline.spec.files import Snapshot
 from trunkline.spec.jobs import CheckJob, DataJob, FinetuneJob, PretrainJob, Scored, ScoringJob
-from trunkline.spec.recipes import HubSource
-from trunkline.store.evaluations import has_evaluation, known_overlap, overlap_words
+from trunkline.spec.recipes import HubSource, TrainedTokenizer
+from trunkline.store.evaluations import (
+    has_evaluation,
+    known_overlap,
+    lacks_weights_for,
+    overlap_words,
+)
 from trunkline.store.store import Store
 
 
@@ -42,10 +47,20 @@ def overlap_advice(store: Store, section: Section) -> Iterator[str]:
 
 
 class Scorer:
-    """Plans the evaluations of one section. `tokenizer` is the study's for runs on token files."""
+    """Plans the evaluations of one section.
 
-    def __init__(self, context: Context, tokenizer: HubSource | None = None) -> None:
+    `tokenizer` is the study's for runs on token files, and `chosen` names the evaluation and the
+    metric that pick the winners.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        tokenizer: HubSource | None = None,
+        chosen: tuple[str, str] | None = None,
+    ) -> None:
         self.context, self.store, self.tokenizer = context, context.store, tokenizer
+        self._chosen_metrics = dict([chosen] if chosen else [])
         self.evaluations = planned_evaluations(context)
         self._snapshots: dict[Hashable, Snapshot] = {}
 
@@ -60,7 +75,8 @@ class Scorer:
         scored = self.evaluations[name].scored
         needs_ours = not has_tokenizer and scored.recipe.metric != "tokens"
         changes = {"run": run, "tokenizer": self.tokenizer if needs_ours else None}
-        return scored.model_copy(update={"recipe": scored.recipe.model_copy(update=changes)})
+        recipe, chosen = scored.recipe.model_copy(update=changes), self._chosen_metrics.get(name)
+        return scored.model_copy(update={"recipe": recipe, "chosen_metric": chosen})
 
     def _snapshot(self, name: str | None, model: ModelCode | None) -> Snapshot | None:
         """The code of a user's model, with that of this evaluation if it is a function."""
@@ -104,14 +120,27 @@ class Scorer:
                 drops_weights_after=[s.recipe.identity for s in wanted] if is_temporary else [],
             )
 
+    def _all_scored(self, run: Run) -> list[Scored]:
+        assert isinstance(run.job, PretrainJob | FinetuneJob)
+        has_tokenizer = run.job.recipe.data.tokenizer is not None
+        return [self.scored(name, run.identity, has_tokenizer) for name in self.evaluations]
+
+    def if_retrained(self, run: Run) -> Run:
+        """A stored run as one to train again, if it lacks both an evaluation and its weights."""
+        if not (run.cached and self.evaluations):
+            return run
+        identities = [scored.recipe.identity for scored in self._all_scored(run)]
+        if not lacks_weights_for(self.store, run.identity, identities):
+            return run
+        return replace(run, cached=False, job=run.job.model_copy(update={"again_for": identities}))
+
     def with_scoring(self, run: Run, model: ModelCode | None = None) -> Run:
         """A run with the jobs for the evaluations that it lacks. None of those trains anything."""
         if not self.evaluations:
             return run
         job, store = run.job, self.store
         assert isinstance(job, PretrainJob | FinetuneJob)
-        has_tokenizer = job.recipe.data.tokenizer is not None
-        wanted = [self.scored(name, run.identity, has_tokenizer) for name in self.evaluations]
+        wanted = self._all_scored(run)
         identities: dict[str, str | None] = {each.name: each.recipe.identity for each in wanted}
         if run.cached:
             wanted = [
@@ -134,6 +163,11 @@ class Scorer:
             raise InputError(
                 f"{place}: its tokens have a vocabulary of {spec.vocab_size:,}, and some runs have "
                 f"one of {data.vocab_size:,}. Give its text instead."
+            )
+        if spec.tokens and isinstance(data.recipe.tokenizer, TrainedTokenizer):
+            raise InputError(
+                f"{place}: the runs' tokenizer is made by this study, so these tokens cannot be "
+                "its own. Give the evaluation's text instead."
             )
         if not (spec.tokens or spec.function or data.recipe.tokenizer or self.tokenizer):
             raise InputError(

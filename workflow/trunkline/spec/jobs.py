@@ -220,6 +220,10 @@ class PretrainJob(BaseJob):
     pilot: bool = False
     snapshot: Snapshot | None = None
     allowance: Allowance | None = None
+    # For a stored run that is trained again for its weights, the evaluations that want them.
+    again_for: list[str] = []
+    # Beside its own, the forks from which the study's other decays go on to longer horizons.
+    kept_forks: list[int] = []
 
     def as_pilot(self) -> Self:
         return self.model_copy(update={"pilot": True, "label": f"pilot with {self.label}"})
@@ -357,6 +361,8 @@ class FinetuneJob(ArmsJob):
     hardware: str
     checkpoint_seconds: float
     keep: Keep
+    # For a stored run that is trained again for its weights, the evaluations that want them.
+    again_for: list[str] = []
 
     @property
     def identity(self) -> str:
@@ -391,6 +397,8 @@ class Scored(Spec):
     token_files: list[TokenFile] = []
     # A rough count of what it reads, for estimates.
     bytes: int
+    # The metric that picks the winners, which it must give.
+    chosen_metric: str | None = None
 
 
 class ScoringJob(BaseJob):

@@ -62,6 +62,8 @@ class StudyOptions(Spec):
     """• How often a sweep's run or a single fine-tune saves its state."""
     keep: Keep = Keep()
     """• What stays on disk beside the results."""
+    retrain: bool = False
+    """Train a stored run again if it lacks an evaluation and its weights are gone."""
     demonstration: bool = False
     """• The summary says that the study was sized for show."""
     trackio: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None

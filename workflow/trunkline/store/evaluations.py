@@ -1,11 +1,13 @@
 """Stored evaluations, under the run that they score, and the checks of their items."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
 
+from trunkline.base.errors import InputError
 from trunkline.spec.recipes import EvaluationRecipe
 from trunkline.store.entries import DamagedEntryError, new_entry, read_json, write_json
 from trunkline.store.provenance import provenance
@@ -21,6 +23,15 @@ def evaluation_path(store: Store, run: str, identity: str) -> Path:
 
 def has_evaluation(store: Store, run: str, identity: str) -> bool:
     return evaluation_path(store, run, identity).is_dir()
+
+
+def lacks_weights_for(store: Store, run: str, identities: Iterable[str]) -> bool:
+    """Whether a stored run could get one of these evaluations only by being trained again."""
+    if store.weights_path(run).is_dir():
+        return False
+    if all(has_evaluation(store, run, identity) for identity in identities):
+        return False
+    return bool(store.read(run).result["status"] == "completed")
 
 
 @contextmanager
@@ -40,6 +51,17 @@ def read_evaluation(store: Store, run: str, identity: str) -> Record:
         return Record(**read_json(path, "record.json"))
     except DamagedEntryError as error:
         raise DamagedEntryError(f"{error}. Delete {path}, and it is scored again.") from None
+
+
+def chosen_value(result: Mapping[str, Any], metric: str, place: str) -> float:
+    """An evaluation's value of the metric that picks the winners, or NaN if it is not finite."""
+    metrics = result["metrics"]
+    if metric not in metrics:
+        raise InputError(
+            f'{place}: "choose_by" needs its function to return "{metric}", of which less is '
+            f"better. It returned: {', '.join(metrics)}."
+        )
+    return math.nan if metrics[metric] is None else float(metrics[metric])
 
 
 class Overlap(TypedDict):

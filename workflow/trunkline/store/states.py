@@ -5,12 +5,13 @@ Later ones belong to the run's own identity, so a decayed state can never reach 
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.spec.recipes import PretrainRecipe, Recipe
+from trunkline.spec.schedule import WsdSchedule
 from trunkline.spec.steps import StepPlan
 from trunkline.spec.trunks import trunk_names
 from trunkline.store.entries import new_entry, remove_entry
@@ -99,14 +100,32 @@ class RunStates:
             if not state.is_fork and state.step > since:
                 remove_entry(state.path)
 
-    def finish(self, keep: str, ends_chain: bool) -> None:
-        """Remove the states of a finished run, but for the forks that `keep` names."""
+    def finish(self, keep: str, ends_chain: bool, kept_forks: Collection[int] = ()) -> None:
+        """Remove the states of a finished run, but for the forks that `keep` names.
+
+        `kept_forks` are the last of other decays, and go only with the whole trunk.
+        """
         self._thin(0)
         remove_entry(self.store.states_path(self.identity))
         if keep == "forks":
             return
+        if keep == "none" and ends_chain:
+            kept_forks = ()
         forks = [state for state in self.on_trunk() if state.is_fork]
         for state in forks:
             superseded = ends_chain and (keep == "none" or state != forks[-1])
-            if state.step < self.fork or (state.step == self.fork and superseded):
+            is_passed = state.step < self.fork or (state.step == self.fork and superseded)
+            if is_passed and state.step not in kept_forks:
                 remove_entry(state.path)
+
+
+def last_forks(recipes: Iterable[PretrainRecipe]) -> list[int]:
+    """Of one trunk's runs, the last fork for each length of decay.
+
+    A long decay leaves the trunk early, so a longer horizon of it cannot use a short one's fork.
+    """
+    last: dict[int, int] = {}
+    for rates in (recipe.rates for recipe in recipes):
+        if isinstance(rates, WsdSchedule):
+            last[rates.decay_percent] = max(rates.fork, last.get(rates.decay_percent, 0))
+    return sorted(last.values())

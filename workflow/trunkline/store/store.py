@@ -171,8 +171,6 @@ class Store:
         if earlier:
             made["earlier"] = list(earlier)
         record = Record(identity, recipe, result, made)
-        # Any that are left scored the weights of a run that has since been deleted.
-        remove_entry(self.evaluations_path(identity))
         with new_entry(self.run_path(identity)) as folder:
             write_json(folder / "record.json", vars(record))
             yield folder
@@ -188,15 +186,28 @@ class Store:
             ) from None
         return record
 
-    def drop(self, identity: str) -> None:
-        """Remove a run with its weights, its evaluations and its own states."""
-        self.create()
-        with self.lock(identity), self.lock("store"):
+    def _remove_record(self, identity: str) -> None:
+        with self.lock("store"):
             # First, so that no table built from this run can pass as current after a crash.
             header = self.header()
             assert header is not None
             self._write_header(header["id"], header["generation"] + 1)
-            remove_entry(self.states_path(identity))
             remove_entry(self.run_path(identity))
-            remove_entry(self.weights_path(identity))
-            remove_entry(self.evaluations_path(identity))
+
+    def make_way(self, identity: str) -> None:
+        """Remove all that came of an earlier training of a run. The caller holds the run's lock.
+
+        Weights that an attempt left need not be the new ones, and neither need those that an old
+        record and its evaluations speak of.
+        """
+        if self.has(identity):
+            self._remove_record(identity)
+        remove_entry(self.evaluations_path(identity))
+        remove_entry(self.weights_path(identity))
+
+    def drop(self, identity: str) -> None:
+        """Remove a run with its weights, its evaluations and its own states."""
+        self.create()
+        with self.lock(identity):
+            remove_entry(self.states_path(identity))
+            self.make_way(identity)

@@ -9,7 +9,7 @@ from trunkline.spec.jobs import FinetuneJob, PretrainJob
 from trunkline.spec.recipes import PretrainRecipe
 from trunkline.store.attempts import running_uses
 from trunkline.store.entries import SCRATCH, scratch_target
-from trunkline.store.states import Trunks, saved_states
+from trunkline.store.states import Trunks, last_forks, saved_states
 from trunkline.store.store import Store
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
@@ -34,23 +34,25 @@ def _files(path: Path) -> list[Path]:
 
 def _usable_states(plan: Plan) -> Iterator[Path]:
     trunks = Trunks(plan.store)
-    # A recipe of each trunk, and the trunks on which a run may yet be trained.
-    recipes: dict[str, PretrainRecipe] = {}
+    # The recipes of each trunk, and the trunks on which a run may yet be trained.
+    recipes: dict[str, list[PretrainRecipe]] = {}
     unfinished: set[str] = set()
     for run in plan.runs:
         if not run.cached:
             yield from (state.path for state in saved_states(plan.store, run.identity))
         if isinstance(run.job, PretrainJob):
             trunk = run.job.recipe.trunk
-            recipes[trunk] = run.job.recipe
+            recipes.setdefault(trunk, []).append(run.job.recipe)
             # Pruning can still come back to any trunk.
             if not (run.cached and plan.decided):
                 unfinished.add(trunk)
-    for trunk, recipe in recipes.items():
-        states = trunks.states(recipe)
+    for trunk, on_trunk in recipes.items():
+        states = trunks.states(on_trunk[0])
         if trunk not in unfinished:
             forks = [state for state in states if state.is_fork]
-            states = {"forks": forks, "last": forks[-1:], "none": []}[plan.study.keep.states]
+            of_long_decays = last_forks(on_trunk)[:-1]
+            last = [state for state in forks if state.step in of_long_decays] + forks[-1:]
+            states = {"forks": forks, "last": last, "none": []}[plan.study.keep.states]
         yield from (state.path for state in states)
 
 

@@ -81,12 +81,17 @@ def _weights_are_gone(plan: Plan, section: Section) -> str:
     cost = evaluations_cost(plan.store, section)
     names = dict.fromkeys(name for run in section.retraining for name in run.scoring.lacking)
     unit = "GPU" if plan.study.device == "cuda" else "CPU"
-    return (
+    words = (
         f"the weights of {cost['runs_without_weights']:,} run(s) are gone, so they cannot be "
         f"scored on {', '.join(names)}. To retrain them would take "
         f"{cost['tokens_to_retrain']:,} tokens and about {cost['hours_to_retrain']:,.3g} "
-        f"{unit}-hours. To ask for that, run `trunkline forget --unscored`."
+        f"{unit}-hours. To ask for that, add `--config retrain=true`."
     )
+    if not section.decided:
+        words += " Later stages of the search can need more: with that flag, `plan` bounds them."
+    if any(run.job.runs_a_command for run in section.retraining):
+        words += ' It helps only if the trainer writes its model to "weights".'
+    return words
 
 
 def read_study(configfiles: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:

@@ -15,7 +15,6 @@ from trunkline.store.entries import (
     check_entry,
     new_entry,
     read_json,
-    remove_entry,
     write_json,
 )
 from trunkline.store.steplog import Step
@@ -117,8 +116,7 @@ def run_single(run: Finetuning, job: FinetuneJob, folder: Path) -> dict[str, Any
     result = steplog.as_result(single.steps)
     weights = Store(job.store).weights_path(job.identity)
     if run.ranks.first:
-        # An attempt that died before its result may have left weights, which need not be these.
-        remove_entry(weights)
+        Store(job.store).make_way(job.identity)
     if result["status"] == "completed" and job.keep.weights != "none":
         with written_together(new_entry(weights), run.ranks) as entry:
             write_weights(single.trainer.model, run.origin, run.ranks, entry)

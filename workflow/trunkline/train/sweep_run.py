@@ -6,7 +6,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from trunkline.data.run_data import RunData
 from trunkline.spec.jobs import PretrainJob
-from trunkline.store.entries import new_entry, remove_entry
+from trunkline.store.entries import new_entry
 from trunkline.store.rates import STEPS_FOR_A_RATE, save_rate
 from trunkline.store.store import Store
 from trunkline.train.checkpoints import Checkpoints
@@ -56,8 +56,7 @@ class SweepRun:
         identity = self.recipe.identity
         self.data.check_files()
         weights = self.store.weights_path(identity)
-        # An attempt that died before its result may have left weights, which need not be these.
-        remove_entry(weights)
+        self.store.make_way(identity)
         if write_weights and self.job.keep.weights != "none":
             with new_entry(weights) as folder:
                 write_weights(folder)
@@ -65,7 +64,9 @@ class SweepRun:
         origins = self.checkpoints.device_name, self.checkpoints.earlier
         with self.store.new_run(identity, self.recipe.plain(), result, *origins) as folder:
             write_history(folder)
-        self.checkpoints.states.finish(self.job.keep.states, self.job.ends_chain)
+        self.checkpoints.states.finish(
+            self.job.keep.states, self.job.ends_chain, self.job.kept_forks
+        )
 
     def steps_per_second(self, seconds: Seconds) -> float | None:
         """This attempt's speed, unless it had too few steps to tell."""

@@ -15,10 +15,12 @@ from trunkline.spec.jobs import (
     FinetuneJob,
     Job,
     PairJob,
+    PretrainJob,
     ScoringJob,
     read_job,
 )
 from trunkline.store.attempts import Attempt, recording
+from trunkline.store.evaluations import lacks_weights_for
 from trunkline.store.store import Store
 from trunkline.worker.charging import charging
 from trunkline.worker.divergence import diverged_on_trunk, inherit_divergence
@@ -50,6 +52,8 @@ def _is_done(store: Store, job: Job) -> bool:
         from trunkline.worker.scoring import is_scored
 
         return is_scored(job)
+    if isinstance(job, PretrainJob | FinetuneJob) and job.again_for and store.has(job.identity):
+        return not lacks_weights_for(store, job.identity, job.again_for)
     return store.has(job.identity)
 
 

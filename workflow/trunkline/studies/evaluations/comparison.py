@@ -10,12 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trunkline.stats.crossed import ratio_with_interval
+from trunkline.stats.intervals import share_interval
 from trunkline.studies.evaluations.scored_runs import Point, ScoredRuns
 from trunkline.studies.horizon.columns import differing, line_label
 
 ACCURACIES = ("acc", "acc_norm")
 # Batches of different sizes round one budget differently. Beyond this, budgets are unequal.
 TOKEN_TOLERANCE = 0.05
+# The rule of three: what none of n items shows can still hold for 3 / n of all.
+UNSEEN_ITEMS = 3
 Row = dict[str, Any]
 
 
@@ -65,7 +68,9 @@ def level_row(each: Measured) -> Row:
     """A point's mean, whose interval with one seed is that of its items alone."""
     mean, low, high = ratio_with_interval(np.stack(list(each.amounts.values())), each.weights)
     if not math.isnan(each.chance):
-        low, high = np.clip([low, high], 0, 1)
+        # A few items that are all right have no spread, and still prove little.
+        least, most = share_interval(mean, len(each.weights))
+        low, high = np.clip([np.fmin(low, least), np.fmax(high, most)], 0, 1)
     sizes = {"seeds": len(each.amounts), "items": len(each.weights)}
     return sizes | {"mean": mean, "low": low, "high": high, "chance": each.chance}
 
@@ -89,6 +94,9 @@ def gap_rows(points: Sequence[Measured], metric: str) -> Iterator[Row]:
             a, b = a.without_items(), b.without_items()
         gaps = np.stack([b.amounts[seed] - a.amounts[seed] for seed in seeds])
         gap, low, high = ratio_with_interval(gaps, a.weights)
+        if not math.isnan(a.chance):
+            half = max(high - gap, UNSEEN_ITEMS / len(a.weights))
+            low, high = gap - half, gap + half
         if len(seeds) == 1:
             # Items alone would call the luck of one seed a difference.
             low = high = math.nan

@@ -99,7 +99,7 @@ def evaluations_section(tables: Tables) -> Iterator[str]:
     names, shown = short_names(best), shown_metrics(best)
     yield "## Evaluations"
     if best.empty:
-        yield "No winner has been scored. The audit says why."
+        yield "No winner has been scored: its runs diverged, or their weights are gone."
     for evaluation, rows in best.groupby("evaluation", sort=False):
         metrics = [metric for name, metric in shown if name == evaluation]
         items = int(rows["items"].max())

@@ -70,6 +70,8 @@ def plan_finetune(context: Context, study: FinetuneStudy) -> Section:
 
 def _scored_section(context: Context, run: Run, data: DataJob, names: dict[str, Any]) -> Section:
     scorer = Scorer(context)
+    if context.study.retrain:
+        run = scorer.if_retrained(run)
     run = scorer.with_scoring(run)
     assert isinstance(run.job, FinetuneJob)
     recipe = run.job.recipe

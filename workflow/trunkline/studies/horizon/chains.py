@@ -6,7 +6,7 @@ from dataclasses import replace
 from trunkline.plan.section import Run
 from trunkline.spec.jobs import PretrainJob
 from trunkline.store.query import trunk_divergence
-from trunkline.store.states import Trunks, saved_states
+from trunkline.store.states import Trunks, last_forks, saved_states
 
 
 def _job(run: Run) -> PretrainJob:
@@ -26,6 +26,8 @@ def chained(trunks: Trunks, runs: Iterable[Run], decided: bool) -> Iterator[Run]
     trunk_steps = (
         [state.step for state in trunks.states(_job(ordered[0]).recipe)] if missing else []
     )
+    # The latest of all needs no protection.
+    kept_forks = last_forks(_job(run).recipe for run in ordered)[:-1]
     parent: str | None = None
     before: str | None = None
     has_diverged = False
@@ -42,9 +44,10 @@ def chained(trunks: Trunks, runs: Iterable[Run], decided: bool) -> Iterator[Run]
         usable += [state.step for state in saved_states(store, run.identity)]
         steps = 0 if has_diverged else rates.steps - max(usable, default=0)
         ends_chain = decided and run.identity == missing[-1]
+        place = {"ends_chain": ends_chain, "shorter": shorter, "kept_forks": kept_forks}
         yield replace(
             run,
-            job=job.model_copy(update={"ends_chain": ends_chain, "shorter": shorter}),
+            job=job.model_copy(update=place),
             parent=parent,
             tokens_from_scratch=recipe.tokens,
             tokens_to_train=steps * recipe.batch_tokens,

@@ -124,7 +124,13 @@ class Corpora:
     def hub_tokenizer(self) -> HubSource | None:
         """The tokenizer that the study names for its token files, if it names one."""
         chosen = self.study.tokenizer
-        if not (chosen.hub and any(job.token_files for job in self.jobs.values())):
+        sizes = [job.vocab_size or 0 for job in self.jobs.values() if job.token_files]
+        if not (chosen.hub and sizes):
             return None
         place = self.context.place("horizon.tokenizer")
+        if chosen.vocab_size > min(sizes):
+            raise InputError(
+                f"{place}: it has {chosen.vocab_size:,} tokens and the token files a vocabulary of "
+                f"{min(sizes):,}, so it cannot be the tokenizer that made those"
+            )
         return self.context.pins.pin(chosen.hub, chosen.revision, place)

@@ -212,6 +212,8 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
     weights, decay_weights = whole_weights(mix.weights), whole_weights(mix.decay_weights or {})
     if decay_weights and "cosine" in axes.get("schedule", [fixed["schedule"]]):
         raise InputError(f'{mix_place}: "decay_weights" needs the schedule wsd, and not cosine')
+    if decay_weights and not any(axes.get("decay_percent", [fixed["decay_percent"]])):
+        raise InputError(f'{mix_place}: "decay_weights" needs a decay, and decay_percent is 0')
     model_name, model = parts["model"]
     if model_name:
         place += f".models.{model_name}"

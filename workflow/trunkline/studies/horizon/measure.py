@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trunkline.base.errors import InputError
 from trunkline.plan.evaluations import PlannedEvaluation
 from trunkline.spec.base import unknown_name
-from trunkline.store.evaluations import has_evaluation, read_evaluation
+from trunkline.store.evaluations import chosen_value, has_evaluation, read_evaluation
 from trunkline.store.store import Store
 from trunkline.studies.horizon.lines import Line
 from trunkline.studies.horizon.spec import HorizonStudy
@@ -31,14 +31,18 @@ class Measure(NamedTuple):
 def measure_of(
     study: HorizonStudy, evaluations: Mapping[str, PlannedEvaluation], place: str
 ) -> Measure | None:
-    name = study.choose_by
+    """The measure of `choose_by`, if there is one. This also refuses tokens that cannot fit."""
+    name, several_tokenizers = study.choose_by, len(study.named_tokenizers) > 1
+    for evaluation in evaluations.values():
+        if evaluation.spec.tokens and several_tokenizers:
+            raise InputError(
+                f'{evaluation.scored.place}: "tokenizers" need text, and it has tokens'
+            )
     if name is None:
         return None
     if name not in evaluations:
         raise InputError(f"{place}.choose_by: {unknown_name('evaluation', name, evaluations)}")
-    spec, several_tokenizers = evaluations[name].spec, len(study.named_tokenizers) > 1
-    if spec.tokens and several_tokenizers:
-        raise InputError(f'{place}.choose_by: "{name}" has tokens, and tokenizers need text')
+    spec = evaluations[name].spec
     has_only_a_loss = spec.tokens or (spec.function and not several_tokenizers)
     return Measure(name, "loss" if has_only_a_loss else BITS_PER_BYTE)
 
@@ -58,14 +62,8 @@ def stored_score(store: Store, run: str, evaluation: str, measure: Measure) -> f
         return loss
     if not has_evaluation(store, run, evaluation):
         return None
-    metrics = read_evaluation(store, run, evaluation).result["metrics"]
-    if measure.metric not in metrics:
-        raise InputError(
-            f'evaluations.{measure.evaluation}: "choose_by" needs its function to return '
-            f'"{measure.metric}", of which less is better. It returned: {", ".join(metrics)}.'
-        )
-    value = metrics[measure.metric]
-    return math.nan if value is None else value
+    result = read_evaluation(store, run, evaluation).result
+    return chosen_value(result, measure.metric, f"evaluations.{measure.evaluation}")
 
 
 def unshared_measure(

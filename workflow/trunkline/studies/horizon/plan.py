@@ -123,6 +123,8 @@ def _section(
                 trunk_names[config, seed] = job.recipe.trunk
             identity = job.identity
             run = Run(identity, job, sweep.context.store.has(identity), data)
+            if sweep.context.study.retrain:
+                run = sweep.scorer.if_retrained(run)
             trunks.setdefault(trunk_names[config, seed], {}).setdefault(identity, run)
             row = names[config] | facts | {"winner_seed": seed not in choosing[horizon]}
             rows.append((identity, row | {"horizon": horizon} if line.in_tokens else row))
@@ -155,12 +157,12 @@ def _measure_warnings(sweep: Sweep) -> Iterator[str]:
 
 
 def _retraining(sweep: Sweep, chain: list[Run]) -> list[Run]:
-    """Those of a trunk's runs that lack an evaluation, as they would be trained once dropped."""
+    """Those of a trunk's runs that lack an evaluation, as they would be trained again."""
     lacking = {run.identity for run in chain if run.scoring.lacking}
     if not lacking:
         return []
-    dropped = (replace(run, cached=False) if run.identity in lacking else run for run in chain)
-    return [run for run in chained(sweep.trunks, dropped, True) if run.identity in lacking]
+    again = map(sweep.scorer.if_retrained, chain)
+    return [run for run in chained(sweep.trunks, again, True) if run.identity in lacking]
 
 
 def _with_evaluations(sweep: Sweep, section: Section, chains: list[list[Run]]) -> Section:
@@ -173,8 +175,8 @@ def _with_evaluations(sweep: Sweep, section: Section, chains: list[list[Run]]) -
     if any(chosen in run.scoring.lacking for run in runs.values()):
         refusal = (
             f'{sweep.context.place("horizon.choose_by")}: some runs lack "{chosen}", and their '
-            "weights are gone, so no winner can be picked. `trunkline plan` says what training "
-            "them again would cost."
+            "weights are gone, so no winner can be picked. To train them again, add "
+            "`--config retrain=true`."
         )
     rows = [
         (key, names | {"evaluations": runs[key].scoring.identities}) for key, names in section.rows

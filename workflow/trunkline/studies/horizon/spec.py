@@ -315,7 +315,7 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     winner_seeds: Seeds | None = None
     """More seeds for each horizon's winner. They enter its mean, but have no say in who wins."""
     choose_by: Text | None = None
-    """• The evaluation that picks the winners and carries the fits and gaps, in place of the
+    """The evaluation that picks the winners and carries the fits and gaps, in place of the
     validation loss."""
     prune: Literal["none", "lr_ceiling", "race"] = "none"
     """How to spend the longer horizons on what can still win."""

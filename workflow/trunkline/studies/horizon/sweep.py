@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from trunkline.plan.context import Context
+from trunkline.plan.evaluations import planned_evaluations
 from trunkline.plan.scoring import Scorer
 from trunkline.plan.section import Run, Unpaid
 from trunkline.spec.functions import OPTION
@@ -45,8 +46,11 @@ class Sweep:
     def __init__(self, context: Context, study: HorizonStudy, lines: list[Line]) -> None:
         self.context, self.study, self.lines = context, study, lines
         self.corpora = context.once("horizon.data", lambda: Corpora(context, study, lines))
-        self.scorer = Scorer(context, self.corpora.hub_tokenizer())
-        self.measure = measure_of(study, self.scorer.evaluations, context.place("horizon"))
+        evaluations = planned_evaluations(context)
+        self.measure = measure_of(study, evaluations, context.place("horizon"))
+        reads_text = any(not evaluation.spec.tokens for evaluation in evaluations.values())
+        tokenizer = self.corpora.hub_tokenizer() if reads_text else None
+        self.scorer = Scorer(context, tokenizer, self.measure)
         self.trunks = Trunks(context.store)
         self.code = context.once("horizon.code", lambda: UserCode(context, study))
         self.columns = _columns(lines)
