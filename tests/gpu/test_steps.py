@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from tests.gpu.conftest import HAS_GPU, needs_a_gpu
 from tests.support.studies import finetune, grpo_arm, horizon, oom, prepared
+from trunkline.spec.optimizers import OPTIMIZERS
 from trunkline.train.grpo import Grpo
 from trunkline.train.pretrain import Pretraining
 from trunkline.train.ranks import Ranks
@@ -43,6 +44,19 @@ def test_the_card_refuses_mixed_devices_and_notices_waits(card):
         on_card[on_card > 0]
         torch.ones(3).to(CUDA)
     assert len(waits) == 3
+
+
+@pytest.mark.parametrize("name", ["muon", "soap", "lion", "ademamix", "schedule_free"])
+def test_a_named_optimizer_trains_every_option_on_the_card(card, name):
+    if OPTIMIZERS[name].library:
+        pytest.importorskip(OPTIMIZERS[name].library.replace("-", "_"))
+    model = {"kv_heads": 1, "qk_norm": True, "untie_head": True}
+    study = horizon(optimizers={name: {}}, model=model, z_loss=1e-4, precision="bf16")
+    run = Pretraining(prepared(study, device="cuda").runs[0].job, CUDA, Ranks())
+    for _ in range(4):
+        run.trainer.update(run.batches(1))
+    run.checkpoint()
+    assert run.trainer.history[3][0] < run.trainer.history[0][0]
 
 
 @pytest.mark.parametrize("method", ["sync", "awc4"])

@@ -98,6 +98,18 @@ def test_in_the_data_ablation_each_corpus_wins_its_own_evaluation(tmp_path):
 
 
 @pytest.mark.long
+def test_each_optimizer_gets_a_gap_from_the_winner_seeds(tmp_path):
+    gaps = run(tmp_path, "optimizers").table("horizon_comparison").query("a == 'sync, adamw'")
+    assert (len(gaps), set(gaps["seeds"])) == (3 * 4, {3})
+
+
+@pytest.mark.long
+def test_each_architecture_gets_a_best_size_at_every_budget(tmp_path):
+    minima = run(tmp_path, "architectures").table("horizon_isoflop")
+    assert minima.groupby("architecture")["best_params"].count().tolist() == [3, 3]
+
+
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("conda"), reason="conda is not installed")
 def test_the_tiny_study_runs_in_its_conda_environment(tmp_path):
     project = Project.create(tmp_path / "project")

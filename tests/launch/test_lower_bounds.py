@@ -15,7 +15,7 @@ from tests.support.studies import ROOT
 def oldest_allowed():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = [*project["dependencies"], *extras["data"], *extras["logs"]]
+    declared = [*project["dependencies"], *extras["data"], *extras["logs"], *extras["optimizers"]]
     return [re.sub(r"^([\w.-]+)>=", r"\1==", requirement) for requirement in declared]
 
 

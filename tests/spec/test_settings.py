@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.studies import ROOT, horizon, plan
 from trunkline.spec import recipes
-from trunkline.spec.parts import OptimizerSettings
+from trunkline.spec.parts import SweepOptimizer
 from trunkline.spec.settings import SETTINGS
 from trunkline.studies.horizon.published_recipe import is_published
 from trunkline.studies.planner import make_plan, read_study
@@ -35,15 +35,35 @@ TWO_VALUES = {
     "model_function": ["lab:model", "llama"],
     "optimizer_function": ["adamw", "lab:optimizer"],
     "decay_shape": ["linear", "sqrt"],
+    "kv_heads": [1, 2],
+    "qk_norm": [False, True],
+    "untie_head": [False, True],
+    "parametrization": ["mup", "standard"],
+    "base_width": [4, 8],
+    "base_layers": [1, 2],
+    "z_loss": [0, 0.1],
+    "momentum": [0.8, 0.9],
+    "muon_scale": ["match_rms_adamw", "original"],
+    "adamw_lr_ratio": [1, 2],
+    "precondition_every": [5, 10],
+    "beta3": [0.9, 0.99],
+    "slow_weight": [1, 2],
+    "slow_warmup_steps": [0, 5],
 }
+MUP = {"parametrization": "mup", "base_width": 4}
 
 
 @pytest.mark.parametrize("setting", SETTINGS, ids=lambda setting: setting.name)
 def test_a_setting_reaches_the_identity_and_the_speed_as_it_says(setting):
-    Path("lab.py").write_text("def model(): pass\ndef optimizer(model): pass\n")
+    Path("lab.py").write_text(
+        "def model(): return __import__('torch').nn.Linear(50, 50)\ndef optimizer(model): pass\n"
+    )
     values = TWO_VALUES[setting.name]
     schedule = {"kind": "cosine" if setting.name == "final_percent" else "wsd"}
-    study = horizon(horizons=[1], schedule=schedule, grid={setting.name: values})
+    model = MUP if setting.name in (*MUP, "base_layers") else {}
+    optimizer = {"function": setting.only_for[0]} if setting.only_for else {}
+    grid = {setting.name: values}
+    study = horizon(horizons=[1], schedule=schedule, model=model, optimizer=optimizer, grid=grid)
     section = plan(study).sections["horizon"]
     assert [names["settings"][setting.name] for _, names in section.rows] == values
     first, second = (run.job for run in section.runs)
@@ -59,7 +79,7 @@ def test_a_setting_that_acts_after_the_fork_stays_out_of_the_trunk():
 
 
 def test_an_unknown_field_of_the_optimizer_changes_the_speed_key():
-    class Muon(OptimizerSettings):
+    class Muon(SweepOptimizer):
         kind: str = "muon"
 
     class WithMuon(recipes.PretrainRecipe):

@@ -217,20 +217,27 @@ def test_code_that_planning_cannot_see_must_be_declared():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"optimizer": {"function": "muon"}}, 'expected "adamw" or your own "module:function"'),
+        ({"optimizer": {"function": "sgd"}}, 'or your own "module:function"'),
         ({"optimizer": {"function": "torch.optim:SGD"}}, "there is no torch/optim.py"),
         ({"optimizer": {"function": "lab.optim:adam"}}, 'lab/optim.py defines no function "adam"'),
         ({"optimizer": OWN_OPTIMIZER, "options": {"scal": 1}}, 'Did you mean "scale"'),
         ({"model": {"function": "net:smoothed"}}, 'needs "logits", which is no setting or option'),
         ({"optimizer": OWN_OPTIMIZER, "methods": "awc2"}, "awc2 needs our own model"),
-        ({"model": {"function": "net:Bigrams", "heads": None}}, 'give the model\'s "parameters"'),
-        ({"model": {"function": "net:Bigrams"}}, 'Give it "parameters: 2416"'),
+        ({"model": OWN_MODEL | {"parameters": 2000}}, 'Give it "parameters: 2416"'),
         ({"trainer": {"command": "{python} gone.py"}}, '"gone.py" does not exist'),
     ],
 )
 def test_a_slip_is_named(changes, message):
     with pytest.raises(InputError, match=message):
         train(horizon(**changes))
+
+
+def test_a_users_parameters_are_counted_for_them_or_asked_for():
+    study = horizon(model={"function": "net:Bigrams", "heads": None})
+    assert plan(study).runs[0].job.recipe.parameters == 2416
+    edit("net.py", "import torch", "import not_installed_here")
+    with pytest.raises(InputError, match=r'not_installed_here.*give the model\'s "parameters"'):
+        plan(study)
 
 
 def test_a_syntax_error_and_a_mean_loss_are_named():

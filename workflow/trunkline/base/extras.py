@@ -11,6 +11,7 @@ from trunkline.base.errors import InputError
 EXTRAS = {
     "data": "datasets openpyxl pyarrow zstandard",
     "logs": "google-crc32c tensorboard",
+    "optimizers": "pytorch-optimizer schedulefree",
     "trackio": "trackio",
 }
 if sys.version_info < (3, 14):

@@ -4,13 +4,17 @@ import itertools
 import math
 import textwrap
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from trunkline.base.errors import InputError, warn
 from trunkline.cli import columns
+from trunkline.cli.fit_isoflop import fit_isoflop
 from trunkline.cli.options import AsJson, print_json, writing_figure
+
+if TYPE_CHECKING:
+    from trunkline.stats.held import Hold
 
 
 def _amount(text: str) -> float:
@@ -26,6 +30,21 @@ def _amount_option(text: str) -> Any:
     return typer.Option(parser=_amount, metavar="AMOUNT", help=text, show_default=False)
 
 
+def _hold(text: str | None) -> "Hold | None":
+    from trunkline.base.numerals import parse_number
+    from trunkline.stats.held import Hold
+
+    if text is None:
+        return None
+    name, _, number = (part.strip() for part in text.partition("="))
+    value = parse_number(number)
+    if name == "E" and value is not None and 0 <= value < math.inf:
+        return Hold("E", value)
+    if name == "alpha" and value is not None and 0 < value < math.inf:
+        return Hold("alpha", value)
+    raise InputError(f'--hold: expected a value for E or alpha, such as E=1.75, not "{text}"')
+
+
 def fit(
     table: columns.TableFile,
     tokens: columns.Tokens = None,
@@ -35,6 +54,15 @@ def fit(
     group: columns.Group = None,
     tuned: columns.Tuned = None,
     where: columns.Where = None,
+    flops: Annotated[
+        str | None, columns.column("Compute, as the budget in place of tokens.")
+    ] = None,
+    isoflop: Annotated[
+        bool, typer.Option("--isoflop", help="Fit the best size against compute.")
+    ] = False,
+    hold: Annotated[
+        str | None, typer.Option(metavar="NAME=VALUE", help="Hold E or alpha at a value.")
+    ] = None,
     shared_exponent: Annotated[
         bool, typer.Option("--shared-exponent", help="Over sizes: make beta equal alpha.")
     ] = False,
@@ -51,12 +79,32 @@ def fit(
 ) -> None:
     """Fit loss against tokens, and against model size where the table has several."""
     from trunkline.studies.horizon.analysis.sizes import Sizes
-    from trunkline.studies.horizon.analysis.table_fits import fit_row, matches, table_fits
-    from trunkline.tables.recorded import Choice, recorded_runs
+    from trunkline.studies.horizon.analysis.table_fits import (
+        fit_row,
+        matches,
+        over_compute,
+        table_fits,
+    )
+    from trunkline.tables.recorded import PATTERNS, Choice, flops_column, recorded_runs
 
-    choice = Choice(tokens, loss, params, seed, group or (), tuned or ())
-    recorded = recorded_runs(columns.chosen_rows(table, where), choice)
-    group_fits = list(table_fits(recorded, shared_exponent, objective))
+    rows = columns.chosen_rows(table, where)
+    if flops and tokens:
+        raise InputError(f"{table}: give --tokens or --flops, not both")
+    if not flops and (isoflop or not rows.find(tokens, "--tokens", PATTERNS["tokens"])):
+        flops = flops_column(rows)
+    recorded = recorded_runs(
+        rows, Choice(tokens, loss, params, seed, group or (), tuned or (), flops)
+    )
+    if isoflop:
+        if hold or shared_exponent or at_tokens or at_params:
+            raise InputError(
+                f"{table}: of the options of other fits, --isoflop takes only --at-flops"
+            )
+        fit_isoflop(recorded, bool(flops), at_flops, figure, as_json)
+        return
+    if flops:
+        recorded, at_tokens, at_flops = over_compute(recorded), at_flops or at_tokens, None
+    group_fits = list(table_fits(recorded, shared_exponent, objective, _hold(hold)))
     lines = [found.line for found in group_fits]
     over_sizes = [line for line in lines if isinstance(line, Sizes)]
     if over_sizes and bool(at_tokens) != bool(at_params):
@@ -73,7 +121,7 @@ def fit(
             )
     fits = [fit_row(found, at_tokens, at_params, at_flops) for found in group_fits]
     if figure:
-        _draw(lines, over_sizes, at_tokens, figure)
+        _draw(lines, over_sizes, at_tokens, figure, bool(flops))
     matched = list(matches([line for line in lines if not isinstance(line, Sizes)]))
     if not recorded.shares_its_measure:
         warn(f"{table}: its lines read different data or tokens, so their losses are not compared")
@@ -82,11 +130,13 @@ def fit(
         read = recorded.used | {"group": recorded.groups}
         print_json({"fits": fits, "matches": matched, "columns": read})
     else:
-        _print_fits(fits, recorded.used, recorded.tuned)
-        _print_matches(matched)
+        _print_fits(fits, recorded.used, recorded.tuned, "FLOPs" if flops else "tokens")
+        _print_matches(matched, "FLOPs" if flops else "tokens")
 
 
-def _draw(lines: list[Any], over_sizes: list[Any], budget: float | None, path: Path) -> None:
+def _draw(
+    lines: list[Any], over_sizes: list[Any], budget: float | None, path: Path, in_flops: bool
+) -> None:
     from trunkline.studies.horizon.figures import draw_fits
     from trunkline.studies.horizon.figures_sizes import draw_sizes
 
@@ -94,26 +144,32 @@ def _draw(lines: list[Any], over_sizes: list[Any], budget: float | None, path: P
         if over_sizes:
             draw_sizes(over_sizes, path)
         else:
-            draw_fits(lines, budget, path)
+            draw_fits(lines, budget, path, in_flops)
 
 
-def _print_matches(matched: list[dict[str, Any]]) -> None:
+def _print_matches(matched: list[dict[str, Any]], unit: str) -> None:
     known = (row for row in matched if not math.isnan(row["tokens_to_match"]))
     for (a, b), rows in itertools.groupby(known, lambda row: (row["a"], row["b"])):
         print(f"\nFor the loss that {a} has at a budget, {b} needs:")
         for row in rows:
             ratio = row["tokens_to_match"] / row["tokens"]
             note = f" ({row['note']})" if row["note"] else ""
-            print(f"  at {row['tokens']:.3g} tokens, {ratio:.2f} times as many{note}")
+            print(f"  at {row['tokens']:.3g} {unit}, {ratio:.2f} times as many{note}")
 
 
-def _print_fits(fits: list[dict[str, Any]], used: dict[str, str], tuned: list[str]) -> None:
+def _print_fits(
+    fits: list[dict[str, Any]], used: dict[str, str], tuned: list[str], unit: str
+) -> None:
     from trunkline.studies.horizon.fit_words import fit_sentences, interval
 
     read = ", ".join(
-        f'{name} from "{column}"' for name, column in used.items() if name not in tuned
+        f'{unit if name == "tokens" else name} from "{column}"'
+        for name, column in used.items()
+        if name not in tuned
     )
-    took = f" Took the best of {', '.join(used[name] for name in tuned)}." if tuned else ""
+    took = (
+        f" Took the best of {', '.join(used.get(name, name) for name in tuned)}." if tuned else ""
+    )
     print(f"Read {read}.{took}")
     for row in fits:
         sentences = list(fit_sentences(row["group"], row))
@@ -121,5 +177,5 @@ def _print_fits(fits: list[dict[str, Any]], used: dict[str, str], tuned: list[st
         if at:
             size = f" and {at['params']:.3g} parameters" if "params" in at else ""
             value = f"{at['loss']:.4f}{interval(at, 'loss', '.4f')}"
-            sentences.append(f"At {at['tokens']:.3g} tokens{size} it predicts {value}.")
+            sentences.append(f"At {at['tokens']:.3g} {unit}{size} it predicts {value}.")
         print("", sentences[0], textwrap.indent("\n".join(sentences[1:]), "  "), sep="\n")

@@ -8,6 +8,7 @@ import typer
 from trunkline.base.errors import exit_on_error
 from trunkline.cli import (
     check,
+    compare,
     doctor,
     evaluate,
     export,
@@ -37,6 +38,7 @@ for command in (
     *(upkeep.verify, upkeep.gc, upkeep.forget, fit.fit, replay.replay, pairs.pairs, export.export),
 ):
     app.command()(command)
+app.command()(compare.compare)
 app.command()(evaluate.evaluate)
 app.command()(doctor.doctor)
 app.command("import")(logs.import_)

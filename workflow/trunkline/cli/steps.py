@@ -47,7 +47,9 @@ def summarize(manifest: Path, folder: Path) -> None:
     study = read_summary(manifest)
     store = Store(Path(study["store"]))
     records = {name: map(store.read, keys) for name, keys in study["identities"].items()}
-    write_study_summary(folder, list(study["sections"]), records, study["demonstration"])
+    write_study_summary(
+        folder, list(study["sections"]), records, study["demonstration"], study["published"]
+    )
 
 
 def page(folder: Path, figures: Annotated[list[Path] | None, typer.Argument()] = None) -> None:

@@ -91,7 +91,7 @@ class StoredRun:
         )
         if isinstance(recipe.model, PretrainModel):
             llama = self._with_weights(Llama(recipe.model, recipe.vocab_size))
-            return made(body=llama, head=llama.embed_tokens)
+            return made(body=llama, head=llama.head)
         module = self._users_module()
 
         def logits(tokens: Tensor) -> Tensor:

@@ -50,6 +50,7 @@ class SummaryManifest(TypedDict):
     store: str
     identities: dict[str, list[str]]
     demonstration: bool
+    published: bool
 
 
 Manifests = dict[str, KindManifest | SummaryManifest]
@@ -90,6 +91,7 @@ def manifests(plan: Plan) -> Manifests:
             name: [run.identity for run in section.runs] for name, section in plan.sections.items()
         },
         demonstration=plan.study.demonstration,
+        published=plan.study.published,
     )
     return parts
 

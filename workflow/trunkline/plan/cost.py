@@ -20,6 +20,7 @@ from trunkline.spec.jobs import (
     ScoringJob,
 )
 from trunkline.spec.methods import Method
+from trunkline.spec.optimizers import OPTIMIZERS
 from trunkline.spec.parts import BYTE_VOCABULARY, PretrainModel
 from trunkline.spec.recipes import (
     Boundary,
@@ -157,13 +158,17 @@ def _copies(recipe: PretrainRecipe) -> int:
     return recipe.parameters * Method.named(recipe.method).workers
 
 
+def _state_bytes(recipe: PretrainRecipe) -> int:
+    return 4 * (1 + OPTIMIZERS[recipe.optimizer.name].moments) * _copies(recipe)
+
+
 def _pretrain_memory_mb(recipe: PretrainRecipe) -> float:
-    # A state is 12 bytes for each parameter, and saving it takes two copies on the host.
-    needed = 24.0 * _copies(recipe)
+    # Saving a state takes two copies of it on the host.
+    needed = 2.0 * _state_bytes(recipe)
     if recipe.device == "cpu":
         shape, tokens = _shape(recipe), recipe.micro_batch * recipe.model.context
         logits = 3 * tokens if recipe.loss == "nll" else min(tokens, recipe.loss_chunk)
-        needed += 16 * _copies(recipe) + 4 * logits * recipe.vocab_size
+        needed += _state_bytes(recipe) + 4 * _copies(recipe) + 4 * logits * recipe.vocab_size
         needed += 4 * tokens * shape.layers * (16 * shape.width + 4 * shape.ffn_width)
     return RUNTIME_MB[recipe.device] + needed / MB
 
@@ -241,7 +246,7 @@ def disk_bytes(store: Store, section: Section) -> int:
             recipe, ends = job.recipe, job.ends_chain or first
             kept = {"forks": True, "last": ends, "none": False}[job.keep.states]
             history = 8 * recipe.rates.steps
-            state = 12 * _copies(recipe) + history if kept and recipe.rates.fork > 0 else 0
+            state = _state_bytes(recipe) + history if kept and recipe.rates.fork > 0 else 0
             weights = 0 if job.keep.weights == "none" or drops_weights else 4 * recipe.parameters
             total += count * (history + state + weights)
         elif isinstance(job, FinetuneJob) and job.keep.weights != "none" and not drops_weights:

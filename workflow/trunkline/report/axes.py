@@ -19,6 +19,10 @@ def short_count(value: float, _: object = None) -> str:
     return f"{value / scale:.{1 if value / scale < 9.95 else 0}f}{unit}"
 
 
+def flops_words(flops: float, _: object = None) -> str:
+    return f"{flops:.2g}".replace("e+", "e")
+
+
 def log_axis(axis: Axes, values: Iterable[float], labels: float) -> None:
     """Label the values themselves, from the largest down, as far as the labels have room."""
     ordered = sorted(set(values))

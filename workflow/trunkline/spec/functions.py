@@ -7,12 +7,13 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from trunkline.spec.base import Quoted
+from trunkline.spec.optimizers import OPTIMIZERS, optimizer_named
 
 FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 # Each part of a run that a function can replace: its setting, and what Trunkline itself has.
 BUILT_IN = {
     "model": ("model_function", ("llama",)),
-    "optimizer": ("optimizer_function", ("adamw",)),
+    "optimizer": ("optimizer_function", tuple(OPTIMIZERS)),
     "loss": ("loss", ("nll", "chunked_nll")),
 }
 # Before an option's name, among a line's settings and in a table.
@@ -24,6 +25,8 @@ def _function_or(part: str) -> AfterValidator:
     _, built_in = BUILT_IN[part]
 
     def check(name: str) -> str:
+        if part == "optimizer":
+            name = optimizer_named(name) or name
         if name in built_in or FUNCTION.fullmatch(name):
             return name
         listed = ", ".join(f'"{word}"' for word in built_in)

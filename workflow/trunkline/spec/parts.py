@@ -19,7 +19,7 @@ from trunkline.spec.base import (
     added,
 )
 from trunkline.spec.schedule import DecayShape
-from trunkline.spec.settings import MODEL_OPTIONS
+from trunkline.spec.settings import MODEL_OPTIONS, OWN_SETTINGS
 
 # One token for each byte, and one that ends a document.
 BYTE_VOCABULARY = 257
@@ -63,6 +63,34 @@ class PretrainModel(_ModelOptions, Shape):
 
     context: Count
 
+    @model_validator(mode="after")
+    def _options_fit(self) -> Self:
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(f"kv_heads {self.kv_heads} must divide heads {self.heads}")
+        if self.parametrization == "mup" and not self.base_width:
+            raise ValueError('"parametrization: mup" needs a "base_width"')
+        return self
+
+    @property
+    def width_ratio(self) -> float:
+        """Under muP, how many times wider it is than its base. Otherwise 1."""
+        return self.width / (self.base_width or self.width)
+
+    @property
+    def depth_ratio(self) -> float:
+        return self.layers / (self.base_layers or self.layers)
+
+    def parameters(self, vocab_size: int) -> int:
+        head_width = self.width // self.heads
+        count = Shape.parameters(self, vocab_size)
+        if self.kv_heads:
+            count -= self.layers * 2 * self.width * (self.heads - self.kv_heads) * head_width
+        if self.qk_norm:
+            count += self.layers * 2 * head_width
+        if self.untie_head:
+            count += vocab_size * self.width
+        return int(count)
+
 
 class FreshModel(Shape):
     """A Transformers architecture with random weights."""
@@ -105,6 +133,18 @@ class OptimizerSettings(Spec):
     """The weight decay of all tensors with two or more dimensions."""
     clip: Positive = 1.0
     """The gradient's norm is cut to this."""
+
+
+_OWN_FIELDS: dict[str, Any] = {own.key: (own.type | None, added(None)) for own in OWN_SETTINGS}
+_OwnSettings: Any = create_model("OwnSettings", __base__=Spec, **_OWN_FIELDS)
+
+
+class SweepOptimizer(_OwnSettings, OptimizerSettings):
+    """A sweep's optimizer. Of `OWN_SETTINGS`, it has values only for its own."""
+
+    name: str = added("adamw")
+    # The version of the library that has it.
+    version: str | None = added(None)
 
 
 class Wsd(Spec):

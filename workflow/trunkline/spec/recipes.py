@@ -17,9 +17,9 @@ from trunkline.spec.parts import (
     FinetuneSettings,
     FreshModel,
     GrpoSettings,
-    OptimizerSettings,
     PretrainModel,
     Shape,
+    SweepOptimizer,
     Wsd,
 )
 from trunkline.spec.schedule import CosineSchedule, WsdSchedule, steps_for
@@ -219,7 +219,7 @@ class PretrainRecipe(Recipe):
     vocab_size: int
     parameters: int
     method: str
-    optimizer: OptimizerSettings
+    optimizer: SweepOptimizer
     schedule: Wsd | Cosine
     horizon: float
     batch_size: int
@@ -239,6 +239,9 @@ class PretrainRecipe(Recipe):
     variables: dict[str, str] = added({})
     # What is read after the fork, where that is another mix.
     decay_data: DataRecipe | Mix | None = added(None)
+    z_loss: float = added(0.0)
+    # For a user's schedule-free optimizer. The first release evaluated it without its average.
+    evaluates_average: bool = added(False)
 
     @property
     def corpora(self) -> dict[str, DataRecipe]:

@@ -21,9 +21,9 @@ DECAYS: dict[DecayShape, Callable[[float], float]] = {
 
 
 @functools.cache
-def steps_for(horizon: float, parameters: int, batch_tokens: int) -> int:
-    """The whole number of steps nearest to `horizon` tokens per parameter."""
-    return (2 * Fraction(str(horizon)) * parameters + batch_tokens) // (2 * batch_tokens)
+def steps_for(horizon: float, unit: Fraction | int, batch_tokens: int) -> int:
+    """The whole number of steps nearest to `horizon` times `unit` tokens."""
+    return (2 * Fraction(str(horizon)) * unit + batch_tokens) // (2 * batch_tokens)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ class Setting:
     changes_speed: bool = True
     # Runs that differ only in settings that act after the fork share their trunk.
     after_fork: bool = False
+    # The built-in optimizers that have it, where not all do.
+    only_for: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:

@@ -6,8 +6,9 @@ The study's keys, the grid, the named entries, the tables' columns and the refer
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from trunkline.spec.base import Beta, Count, NonNegative, Percent, Positive, Precision, Whole
+from trunkline.spec.base import Beta, Count, NonNegative, Percent, Positive, Precision, Share, Whole
 from trunkline.spec.functions import OPTION, AnyLoss, ModelName, OptimizerName
+from trunkline.spec.optimizers import MuonScale
 from trunkline.spec.schedule import DecayShape
 from trunkline.spec.setting import Group, Setting
 
@@ -116,7 +117,8 @@ SETTINGS = (
         OptimizerName,
         "adamw",
         "optimizer",
-        "The optimizer: `adamw`, or your own `module:function`.",
+        "The optimizer: `adamw`, `muon`, `soap`, `lion`, `ademamix`, `schedule_free`, or your own "
+        "`module:function`.",
         key_name="function",
     ),
     Setting(
@@ -127,6 +129,91 @@ SETTINGS = (
         "For `wsd`, how the rate falls to zero.",
         changes_speed=False,
         after_fork=True,
+    ),
+    Setting(
+        "kv_heads", Count, None, "model", "Key and value heads. By default, one for each head."
+    ),
+    Setting("qk_norm", bool, False, "model", "Norm each head's queries and keys, as Qwen3 does."),
+    Setting("untie_head", bool, False, "model", "Give the head weights of its own."),
+    Setting(
+        "parametrization",
+        Literal["standard", "mup"],
+        "standard",
+        "model",
+        "With `mup`, the best rate of a small model carries over to larger ones.",
+    ),
+    Setting("base_width", Count, None, "model", "`mup`: the width at which nothing is scaled."),
+    Setting(
+        "base_layers",
+        Count,
+        None,
+        "model",
+        "`mup`: the same for depth. Without it, none is scaled.",
+    ),
+    Setting(
+        "z_loss", NonNegative, 0.0, "run", "The weight of the squared log-normalizer in training."
+    ),
+    Setting(
+        "momentum",
+        Beta,
+        0.95,
+        "optimizer",
+        "`muon`: the decay of its momentum.",
+        changes_speed=False,
+        only_for=("muon",),
+    ),
+    Setting(
+        "muon_scale",
+        MuonScale,
+        "match_rms_adamw",
+        "optimizer",
+        "`muon`: the size of its steps, by torch's names. The default lets one lr serve AdamW too.",
+        changes_speed=False,
+        only_for=("muon",),
+    ),
+    Setting(
+        "adamw_lr_ratio",
+        Positive,
+        1.0,
+        "optimizer",
+        "`muon`, `soap`: the rate of the AdamW that has the embedding, head and norms, over `lr`.",
+        changes_speed=False,
+        only_for=("muon", "soap"),
+    ),
+    Setting(
+        "precondition_every",
+        Count,
+        10,
+        "optimizer",
+        "`soap`: the steps between updates of its eigenvectors.",
+        only_for=("soap",),
+    ),
+    Setting(
+        "beta3",
+        Share,
+        0.9999,
+        "optimizer",
+        "`ademamix`: the decay of its slow average.",
+        changes_speed=False,
+        only_for=("ademamix",),
+    ),
+    Setting(
+        "slow_weight",
+        NonNegative,
+        5.0,
+        "optimizer",
+        "`ademamix`: the weight of its slow average, which its paper calls alpha.",
+        changes_speed=False,
+        only_for=("ademamix",),
+    ),
+    Setting(
+        "slow_warmup_steps",
+        Whole,
+        0,
+        "optimizer",
+        "`ademamix`: the steps over which `beta3` and `slow_weight` rise to their values.",
+        changes_speed=False,
+        only_for=("ademamix",),
     ),
 )
 BY_NAME = {setting.name: setting for setting in SETTINGS}
@@ -142,6 +229,7 @@ MODEL_SIZES = [setting.name for setting in SETTINGS if setting.is_size]
 MODEL_OPTIONS = [
     setting for setting in settings_of("model") if not setting.is_size and setting.key != "function"
 ]
+OWN_SETTINGS = [setting for setting in SETTINGS if setting.only_for]
 AFTER_FORK = [setting for setting in SETTINGS if setting.after_fork]
 SAME_SPEED = [setting for setting in SETTINGS if not setting.changes_speed]
 

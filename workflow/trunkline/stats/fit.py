@@ -13,6 +13,8 @@ Array = NDArray[np.float64]
 
 ALPHAS = np.geomspace(1e-3, 4.0, 600)
 PARAMETERS = 3
+# One or two seeds tell little of noise that grows along a trunk, so their variance counts more.
+FEW_SEEDS, FEW_SEEDS_FACTOR = 2, 1.5
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ class Fit:
             return 0.0
         shares = np.array(variances) / largest
         pooled = shares.sum() ** 2 / (shares**2 / degrees).sum()
-        return float(t_quantile(pooled) ** 2 * largest)
+        factor = FEW_SEEDS_FACTOR if seeds <= FEW_SEEDS else 1
+        return float(t_quantile(pooled) ** 2 * largest * factor)
 
     def _alphas_within(self, allowance: float) -> tuple[float, float]:
         """The outermost alphas that the data allow: 0 or infinity where the scan finds no end."""
@@ -108,8 +111,11 @@ class Fit:
         return self._alphas_within(self._allowance(np.array([0.0, 0.0, 1.0])))
 
     def band(self, tokens: Array) -> Array:
-        """[2, tokens]: at each budget, a 95% profile interval for the mean loss."""
-        if self.degrees_of_freedom < 1:
+        """[2, tokens]: at each budget, a 95% profile interval for the mean loss.
+
+        NaN for one seed, whose luck moves every horizon alike and so leaves no trace in the fit.
+        """
+        if self.degrees_of_freedom < 1 or self.losses.shape[1] == 1:
             return np.full((2, len(tokens)), math.nan)
         return np.array([self._loss_interval(x) for x in tokens / self.tokens[0]]).T
 

@@ -1,7 +1,9 @@
 """The fit L = E + A N^-alpha + B D^-beta, over models of several sizes."""
 
+import copy
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -20,6 +22,7 @@ EXPONENT_BOUNDS, LOG_BOUNDS = (1e-3, 4.0), (-20.0, 10.0)
 # With SciPy's defaults, each resample stops near its start, and intervals are 30 times too narrow.
 TIGHT = {"ftol": 1e-15, "gtol": 1e-12, "maxiter": 2000}
 FLOPS_PER_PARAMETER_AND_TOKEN = 6
+SIZE_STEP = 1.25
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,20 @@ class Surface:
             return float(params), float(product / params)
 
 
+def distinct_sizes(params: Array) -> int:
+    """How many sizes are clearly apart. Closer ones differ in their design, and not in scale."""
+    count, last = 0, 0.0
+    for size in np.unique(params):
+        if size >= SIZE_STEP * last:
+            count, last = count + 1, size
+    return count
+
+
 def shortfall(params: Array, tokens: Array, shared: bool) -> str:
     """Why these runs cannot fix the surface, or nothing."""
     needed = 4 if shared else 5
     points = len(set(zip(params, tokens, strict=True)))
-    for values, what in ((params, "model sizes"), (tokens, "budgets")):
-        count = len(set(values))
+    for count, what in ((distinct_sizes(params), "model sizes"), (len(set(tokens)), "budgets")):
         if count < needed - 2:
             return f"the fit needs {needed - 2} {what}, and there are {count}"
     if points < needed:
@@ -139,13 +150,45 @@ class JointFit:
         draws = generator.multinomial(count, np.full(count, 1 / count), RESAMPLES)
         return [self._surface(self._descend(self._point, draw)[1]) for draw in draws]
 
-    def interval(self, values: list[float]) -> tuple[float, float]:
-        """A quantity's interval, from its value in each resample.
+    @property
+    def sizes_to_spare(self) -> int:
+        """The sizes beyond those that the surface's dependence on size uses up."""
+        return len(set(self.params)) - (2 if self.shared else 3)
 
-        It is wider with few runs, as Student's t is.
+    @cached_property
+    def _shifted(self) -> list[Surface]:
+        """For each size, the fit if all its runs were off by the error that sizes seem to have."""
+        masks = [self.params == size for size in np.unique(self.params)]
+        predicted = self.surface(self.params, self.tokens)
+        errors = np.array([np.log(self.losses / predicted)[mask].mean() for mask in masks])
+        sd = math.sqrt(errors @ errors / self.sizes_to_spare)
+        surfaces = []
+        for mask in masks:
+            other = copy.copy(self)
+            other.losses, other.objective = predicted * np.exp(sd * mask), "squares"
+            surfaces.append(self._surface(other._descend(self._point, np.ones(len(mask)))[1]))
+        return surfaces
+
+    def interval(
+        self, quantity: Callable[[Surface], float], within_sizes: bool = False
+    ) -> tuple[float, float]:
+        """The interval of a positive quantity, or NaN if too few runs or sizes are to spare.
+
+        Resampled runs give one part, which is wider with few runs, as Student's t is. They miss an
+        error that all runs of a size share, such as a badly tuned rate, so that part is added in
+        squares. A quantity that is measured `within_sizes` can do without it.
         """
-        if not values:
+        has_spare_sizes = self.sizes_to_spare > 0
+        if not (self.resampled and (has_spare_sizes or within_sizes)):
             return math.nan, math.nan
         tail = special.ndtr(-t_quantile(self.degrees_of_freedom))
-        low, high = np.quantile(values, [tail, 1 - tail], method="weibull")
-        return float(low), float(high)
+        values = [quantity(other) for other in self.resampled]
+        ends = np.quantile(values, [tail, 1 - tail], method="weibull")
+        if not has_spare_sizes:
+            return float(ends[0]), float(ends[1])
+        middle = np.float64(quantity(self.surface))
+        with np.errstate(all="ignore"):
+            moves = np.log(np.array([quantity(other) for other in self._shifted]) / middle)
+            shared = t_quantile(self.sizes_to_spare) * np.sqrt(moves @ moves)
+            below, above = np.exp(np.hypot(np.log(ends / middle), shared))
+            return float(middle / below), float(middle * above)

@@ -11,7 +11,7 @@ from trunkline.report.summary import markdown, summary_blocks
 from trunkline.store.store import Record
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.published.kind import PUBLISHED
-from trunkline.studies.published.reproduction import reproduction_table
+from trunkline.studies.published.reproduction import BY_OUTCOME, BY_VALUE, reproduction_table
 from trunkline.studies.published.spec import PUBLISHED_KINDS
 from trunkline.studies.published.words import reproduction_section
 from trunkline.tables.folder import TableFolder
@@ -66,6 +66,7 @@ def write_study_summary(
     sections: Sequence[str],
     records: Mapping[str, Iterable[Record]],
     demonstration: bool,
+    published: bool,
 ) -> None:
     """Write a study's summary, with its tables of provenance and of published claims."""
     tables = TableFolder(folder)
@@ -73,7 +74,10 @@ def write_study_summary(
     claims = reproduction_table(sections, tables)
     tables.write("reproduction", claims)
     tables.write("provenance", provenance)
-    closing = [*reproduction_section(claims), *_provenance_section(provenance)]
+    closing = list(_provenance_section(provenance))
+    # A run that has a published recipe is always set beside it.
+    if published or claims["comparable"].isin([BY_VALUE, BY_OUTCOME]).any():
+        closing = [*reproduction_section(claims), *closing]
     preface = DEMONSTRATION if demonstration else ""
     _write(folder, summary("Results", preface, sections, tables, closing))
 

@@ -20,7 +20,7 @@ TEXT_COLUMNS = (
     *("release_failure_kind", "resident_failure_kind", "release_dominant_phase"),
     *("resident_dominant_phase", "failed_phase", "evidence", "published_as", "settings"),
     *("implied_by", "run", "metric", "check", "severity", "message", "name", "device_name"),
-    *("commit", "mix", "tokenizer", "measure", "evaluation", "line"),
+    *("commit", "mix", "tokenizer", "architecture", "measure", "timed_on", "evaluation", "line"),
 )
 # After the name of what a study did not train itself.
 MARK = " (imported)"
@@ -69,4 +69,4 @@ def read_table(path: Path, imported: bool = False) -> pd.DataFrame:
 
 
 def whole_where_possible(column: "pd.Series[float]") -> "pd.Series[float] | pd.Series[int]":
-    return column.astype(int) if (column % 1 == 0).all() else column
+    return column.astype(int) if ((column % 1 == 0) & (column < 2**53)).all() else column

@@ -1,6 +1,7 @@
 """Finding a sweep in anyone's table: what was compared, what was tuned, and what came of it."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -37,6 +38,8 @@ class Choice:
     seed: str | None = None
     group: Sequence[str] = ()
     tuned: Sequence[str] = ()
+    # The column of compute, if that is the budget in place of tokens.
+    flops: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,11 @@ class Recorded:
     @property
     def shares_its_measure(self) -> bool:
         """False where groups read different data or tokens, and each has only its own loss."""
-        cells = self.table.cells.loc[self.runs.index]
-        differ = any(cells[column].nunique() > 1 for column in _data_columns(self.table))
-        is_chosen = self.table.like(["measure"]) and self.used["loss"] != "loss"
-        return bool(is_chosen) or not differ
+        table, loss = self.table, plain_name(self.used["loss"])
+        columns = _our_columns(table, "mix") + table.like(["tokenizer", "vocab_size"])
+        differ = any(table.cells[column].nunique() > 1 for column in columns)
+        is_chosen = bool(table.like(["measure"])) and loss != "loss"
+        return is_chosen or bool(re.search("bpb|bits_per_byte", loss)) or not differ
 
 
 def _losses(table: Foreign, column: str) -> "pd.Series[float]":
@@ -75,12 +79,12 @@ def _groups(table: Foreign, choice: Choice, params: str | None) -> list[str]:
         return [table.named(name, "--group") for name in choice.group]
     # With their sizes known, models are points of one fit, and not groups.
     named = table.like(["method", "group", "optimizer", *([] if params else ["model"])])
-    return named + _data_columns(table)
+    return named + _our_columns(table, "mix", "tokenizer", "architecture")
 
 
-def _data_columns(table: Foreign) -> list[str]:
-    """The columns in which one of our own tables names each line's data."""
-    return table.like(["mix", "tokenizer"]) if len(table.like(["method", "horizon"])) == 2 else []
+def _our_columns(table: Foreign, *names: str) -> list[str]:
+    """Those of these columns that a table has, if it is one of our own."""
+    return table.like(names) if len(table.like(["method", "horizon"])) == 2 else []
 
 
 def _is_scored(table: Foreign) -> bool:
@@ -121,9 +125,15 @@ def _tuned_columns(table: Foreign, choice: Choice) -> dict[str, str]:
     return tuned
 
 
+def flops_column(table: Foreign) -> str | None:
+    return table.find(None, "--flops", ["flops", r"(total|train|training)_flops|compute"])
+
+
 def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recorded:
     if not choice.loss and _is_scored(table):
         choice = replace(choice, loss="score")
+    if choice.flops:
+        choice = replace(choice, tokens=table.named(choice.flops, "--flops"))
     used = _main_columns(table, choice)
     groups = _groups(table, choice, used.get("params") if by_size else None)
     runs = pd.DataFrame({"group": GROUP_OF_ALL, "params": 1.0, "seed": 0}, table.cells.index)
@@ -139,7 +149,7 @@ def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recor
         if name in used:
             runs[name] = read(used[name])
     # Batches of different sizes round one horizon to different numbers of tokens.
-    horizon = table.find(None, "", ["horizon"])
+    horizon = None if choice.flops else table.find(None, "", ["horizon"])
     runs["horizon"] = table.positive(horizon) if horizon else runs["tokens"]
     runs["loss"] = _losses(table, used["loss"])
     taken = {*groups, *used.values()}

@@ -1,11 +1,13 @@
-"""A stored run as files that Transformers loads. A sweep's is a `LlamaForCausalLM`."""
+"""A stored run as files that Transformers loads. A sweep's is a Llama, or with QK-norm a Qwen3."""
 
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save
+from torch import Tensor
 
 from trunkline.base.errors import InputError, naming_os_errors
 from trunkline.spec.parts import PretrainModel
@@ -21,23 +23,45 @@ CONFIG = "config.json"
 
 def _config(recipe: PretrainRecipe, eos: int | None) -> dict[str, Any]:
     assert isinstance(recipe.model, PretrainModel)
+    model = recipe.model
     return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+        "architectures": ["Qwen3ForCausalLM" if model.qk_norm else "LlamaForCausalLM"],
+        "model_type": "qwen3" if model.qk_norm else "llama",
+        "num_key_value_heads": model.kv_heads or model.heads,
+        "head_dim": model.width // model.heads,
         "vocab_size": recipe.vocab_size,
-        "num_hidden_layers": recipe.model.layers,
-        "hidden_size": recipe.model.width,
-        "num_attention_heads": recipe.model.heads,
-        "intermediate_size": recipe.model.ffn_width,
-        "max_position_embeddings": recipe.model.context,
+        "num_hidden_layers": model.layers,
+        "hidden_size": model.width,
+        "num_attention_heads": model.heads,
+        "intermediate_size": model.ffn_width,
+        "max_position_embeddings": model.context,
         "rms_norm_eps": NORM_EPS,
         "rope_theta": ROPE_BASE,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": not model.untie_head,
         "dtype": "float32",
         # In training, what comes before a document is the EOS of the last.
         "bos_token_id": eos,
         "eos_token_id": eos,
     }
+
+
+def transformers_weights(model: PretrainModel, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Our Llama's weights under Transformers' names, with muP's multipliers folded into them."""
+    factors = {}
+    if model.parametrization == "mup":
+        queries = "q_norm.weight" if model.qk_norm else "q_proj.weight"
+        factors = {
+            f".{queries}": (model.width // model.heads) ** -0.5,
+            ".o_proj.weight": 1 / model.depth_ratio,
+            ".down_proj.weight": 1 / model.depth_ratio,
+            "model.norm.weight": 1 / model.width_ratio,
+        }
+    named = {}
+    for ours, weight in weights.items():
+        name = ours if ours.startswith("lm_head.") else f"model.{ours}"
+        factor = next((value for end, value in factors.items() if name.endswith(end)), 1)
+        named[name] = weight * factor
+    return named
 
 
 def write_tokenizer(source: Path, folder: Path, context: int) -> int:
@@ -86,7 +110,7 @@ def _export_pretrained(store: Store, record: Record, weights: Path, folder: Path
         # Only the user's own code knows how to load these.
         _copy(weights, folder)
         return
-    named = {f"model.{name}": value for name, value in load_file(weights / WEIGHTS_FILE).items()}
+    named = transformers_weights(recipe.model, load_file(weights / WEIGHTS_FILE))
     (folder / "model.safetensors").write_bytes(save(named, {"format": "pt"}))
     write_json(folder / CONFIG, _config(recipe, eos))
 

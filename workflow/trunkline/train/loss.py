@@ -28,6 +28,12 @@ def plain_nll(logits: Tensor, targets: Tensor, hits: Tensor | None = None) -> Te
     )
 
 
+def z_term(logits: Tensor, z_loss: float) -> Tensor:
+    """Zero, with the gradient of the summed z-loss. So a loss that is reported stays without it."""
+    term = z_loss * logits.float().logsumexp(-1).square().sum()
+    return term - term.detach()
+
+
 def chunked_nll(
     hidden: Tensor,
     weight: Tensor,
@@ -36,12 +42,13 @@ def chunked_nll(
     bias: Tensor | None = None,
     count: int | None = None,
     hits: Tensor | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """Equals `plain_nll(linear(hidden, weight, bias), targets)`, holding `chunk` rows of logits.
 
     `count` is the number of targets that are not ignored. Without it, a GPU's host waits while they
     are counted. If none is ignored, `weight` can have a leading worker axis, for rows that are
-    sorted by worker.
+    sorted by worker. `z_loss` adds `z_term`.
     """
     hidden = hidden.reshape(*weight.shape[:-2], -1, hidden.shape[-1])
     targets = targets.reshape(hidden.shape[:-1])
@@ -54,7 +61,7 @@ def chunked_nll(
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     training = torch.is_grad_enabled()
     with torch.autocast(kind, enabled=False):
-        return _Chunked.apply(hidden, weight, bias, targets, chunk, dtype, training, hits)
+        return _Chunked.apply(hidden, weight, bias, targets, chunk, dtype, training, hits, z_loss)
 
 
 def _chunks(hidden: Tensor, chunk: int) -> Iterator[tuple[Any, ...]]:
@@ -83,6 +90,11 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
+def _add_z_gradient(gradient: Tensor, labels: Tensor, scales: Tensor) -> None:
+    """Add `scales` times the softmax to a gradient that is the softmax, less one at each label."""
+    gradient.mul_(1 + scales).scatter_add_(-1, labels[..., None], scales.to(gradient.dtype))
+
+
 class _Chunked(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each chunk's logits are at hand.
 
@@ -100,6 +112,7 @@ class _Chunked(torch.autograd.Function):
         dtype: torch.dtype,
         training: bool,
         hits: Tensor | None,
+        z_loss: float,
     ) -> Tensor:
         head = weight.to(dtype)
         # Sums over chunks are wide even for a bf16 weight, as FSDP2 gathers it.
@@ -123,7 +136,10 @@ class _Chunked(torch.autograd.Function):
             torch.matmul(x, head[worker].mT, out=logits)
             if bias is not None:
                 logits += bias
+            picked = logits.gather(-1, labels[..., None]) if z_loss and training else None
             losses[rows], is_hit = cross_entropy_(logits, labels, with_gradient=training)
+            if picked is not None:
+                _add_z_gradient(logits, labels, 2 * z_loss * (losses[rows][..., None] + picked))
             if hits is not None:
                 hits += is_hit.sum()
             # The logits are now their own gradient.
@@ -143,4 +159,4 @@ class _Chunked(torch.autograd.Function):
         if gradients is None:
             raise RuntimeError("the chunked loss can be differentiated only once")
         scaled = [None if gradient is None else gradient.mul_(scale) for gradient in gradients]
-        return (*scaled, None, None, None, None, None)
+        return (*scaled, None, None, None, None, None, None)

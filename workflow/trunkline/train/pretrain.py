@@ -32,9 +32,10 @@ from trunkline.train.device import (
 from trunkline.train.feed import Feed, as_batch, on_device
 from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer
-from trunkline.train.loss import chunked_nll, plain_nll
+from trunkline.train.loss import chunked_nll, plain_nll, z_term
 from trunkline.train.optimizers import Optimizer
-from trunkline.train.optimizers.adamw import AdamW
+from trunkline.train.optimizers.adapter import TorchOptimizers
+from trunkline.train.optimizers.named import named_optimizer
 from trunkline.train.packed import PackedTrainer
 from trunkline.train.parallel import replicated
 from trunkline.train.ranks import Ranks
@@ -94,12 +95,14 @@ class Pretraining(SweepRun):
             self.scored = replicated(self.scored)
         self.batches = Feed(self.data.samples, recipe, ranks, device)
         self.trainer = self.new_trainer(recipe.rates.steps)
+        # The state after the last step, once the model holds other weights than that.
+        self._last_state: dict[str, Tensor] | None = None
 
     def _new_optimizer(self) -> Optimizer:
         if "optimizer" in self.recipe.functions:
             return user_code.make_optimizer(self.job, self.workers)
         packed = self.workers is not self.model
-        return AdamW(self.workers.named_parameters(), self.recipe.optimizer, packed)
+        return named_optimizer(self.recipe, self.workers, packed, self.job.place)
 
     def new_trainer(self, steps: int) -> Trainer:
         recipe = self.recipe
@@ -121,22 +124,28 @@ class Pretraining(SweepRun):
         forward = self.forward if is_usual else self.eager
         output = forward(model, batch.inputs)
         if recipe.loss == "chunked_nll":
-            head = model.embed_tokens.weight
-            return chunked_nll(output, head, batch.targets, recipe.loss_chunk, count=batch.count)
+            head, chunk = model.head.weight, recipe.loss_chunk
+            return chunked_nll(
+                output, head, batch.targets, chunk, count=batch.count, z_loss=recipe.z_loss
+            )
         if "model" in recipe.functions:
             logits = user_code.logits_of(self.job, output, batch)
         else:
-            logits = model.embed_tokens(output)
+            logits = model.head(output)
         # Every run is judged by cross-entropy, whatever it was trained on.
-        if self.user_loss and torch.is_grad_enabled():
-            return user_code.summed_loss(self.job, self.user_loss, logits, batch.targets)
-        return plain_nll(logits, batch.targets)
+        if not torch.is_grad_enabled():
+            return plain_nll(logits, batch.targets)
+        if self.user_loss:
+            loss = user_code.summed_loss(self.job, self.user_loss, logits, batch.targets)
+        else:
+            loss = plain_nll(logits, batch.targets)
+        return loss + z_term(logits, recipe.z_loss) if recipe.z_loss else loss
 
     def _write_state(self, folder: Path) -> None:
         """Every rank has the same state, so the first saves it."""
         if self.ranks.first:
             self.data.check_files()
-            save_tensors(self.trainer.state(), folder / STATE_FILE)
+            save_tensors(self._last_state or self.trainer.state(), folder / STATE_FILE)
 
     def _read_state(self, folder: Path) -> dict[str, Tensor]:
         if self.ranks.first:
@@ -190,6 +199,16 @@ class Pretraining(SweepRun):
         self.ranks.sum_(total)
         return float(total) / count, count
 
+    def _swap_in_averages(self) -> None:
+        """Take a schedule-free optimizer's final weights. A save still holds those it trains."""
+        optimizer = self.trainer.optimizer
+        if not (isinstance(optimizer, TorchOptimizers) and optimizer.averaging):
+            return
+        if self.checkpoints.saved_step < self.trainer.step:
+            state = self.trainer.state()
+            self._last_state = {name: value.to("cpu", copy=True) for name, value in state.items()}
+        optimizer.swap_in_averages()
+
     def outcome(self) -> Outcome:
         step = self.trainer.diverged_at()
         if step:
@@ -197,6 +216,7 @@ class Pretraining(SweepRun):
             self.trainer.step = step
             outcome = Outcome(status="diverged", loss=None, diverged_at=step)
         else:
+            self._swap_in_averages()
             outcome = self.judged(*self.evaluate())
         if self.recipe.loss == "chunked_nll":
             outcome["loss_kernel"] = kernel_name(self.device)

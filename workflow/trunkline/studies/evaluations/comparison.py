@@ -12,11 +12,9 @@ from numpy.typing import NDArray
 from trunkline.stats.crossed import ratio_with_interval
 from trunkline.stats.intervals import share_interval
 from trunkline.studies.evaluations.scored_runs import Point, ScoredRuns
-from trunkline.studies.horizon.columns import differing, line_label
+from trunkline.studies.horizon.columns import are_equal_budgets, differing, line_label
 
 ACCURACIES = ("acc", "acc_norm")
-# Batches of different sizes round one budget differently. Beyond this, budgets are unequal.
-TOKEN_TOLERANCE = 0.05
 # The rule of three: what none of n items shows can still hold for 3 / n of all.
 UNSEEN_ITEMS = 3
 Row = dict[str, Any]
@@ -81,7 +79,7 @@ def _are_compared(a: Point, b: Point, metric: str) -> bool:
         return False
     apart = differing(a.names, b.names)
     is_per_token = apart == ["tokenizer"] and metric == "loss"
-    is_equal = math.isclose(a.tokens, b.tokens, rel_tol=TOKEN_TOLERANCE)
+    is_equal = a.in_flops or are_equal_budgets(a.tokens, b.tokens)
     return len(apart) == 1 and is_equal and not is_per_token
 
 

@@ -108,7 +108,7 @@ def evaluations_figure(tables: TableFolder, stem: Path) -> None:
             for axis in axes:
                 axis.set_title(shorten(evaluation), loc="left")
                 token_axis(axis, best["tokens"])
-                axis.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+                axis.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
             if len(gaps) and not len(apart):
                 axes[1].set_visible(False)
         for axis in grid[:-1].flat:

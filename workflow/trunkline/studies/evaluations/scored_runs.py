@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from trunkline.store.entries import check_entry
 from trunkline.store.evaluations import ITEMS_FILE, evaluation_path, has_evaluation, read_evaluation
 from trunkline.store.store import Named, Store
-from trunkline.studies.horizon.analysis.winners import winners, winning_runs
+from trunkline.studies.horizon.analysis.winners import judging_runs, winners, winning_runs
 from trunkline.studies.horizon.columns import Names, by_line, line_label, ranked
 from trunkline.studies.horizon.tables import runs_table
 
@@ -59,6 +59,8 @@ class Point:
     tokens: int
     # The identity of its run with each seed.
     runs: dict[int, str]
+    # Whether its horizon counts FLOPs, so that equal horizons are equal budgets at any tokens.
+    in_flops: bool = False
 
     @property
     def cells(self) -> dict[str, Any]:
@@ -69,10 +71,11 @@ class Point:
 def points(store: Store, followed: Mapping[str, list[Named]]) -> Iterator[Point]:
     if followed.get("horizon"):
         runs = ranked(runs_table(followed["horizon"], store))
-        for names, line in by_line(winning_runs(runs, winners(runs))):
+        for names, line in by_line(judging_runs(winning_runs(runs, winners(runs)))):
             for _, won in line.groupby("horizon"):
                 by_seed = dict(zip(won["seed"], won["identity"], strict=True))
-                yield Point(names, won["horizon"].iloc[0], won["tokens"].iloc[0], by_seed)
+                horizon, tokens = won["horizon"].iloc[0], won["tokens"].iloc[0]
+                yield Point(names, horizon, tokens, by_seed, "flops" in won)
     for record, _ in followed.get("finetune", []):
         tokens = sum(record.result["step_tokens"])
         yield Point(FINETUNE_LINE, None, tokens, {record.recipe["seed"]: record.identity})

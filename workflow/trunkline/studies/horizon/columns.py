@@ -1,5 +1,6 @@
 """The columns of a sweep's tables, and ways to pick lines and configurations by them."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ COLUMNS = [
 COMPARED = tuple(ENTRIES)
 # Before a corpus's name, in the column of the passes over it.
 PASSES = "passes_"
+TOKEN_TOLERANCE = 0.05
 
 
 Names = dict[str, str]
@@ -58,14 +60,19 @@ def lacks_a_shared_measure(table: pd.DataFrame) -> bool:
     return "measure" not in table and any(table[part].nunique() > 1 for part in parts)
 
 
+def are_equal_budgets(a: float, b: float) -> bool:
+    """Whether two counts of tokens are one budget, which batches of two sizes round differently."""
+    return math.isclose(a, b, rel_tol=TOKEN_TOLERANCE)
+
+
 def differing(a: Names, b: Names) -> list[str]:
     """The kinds of name in which two lines differ."""
     return [kind for kind in a if a[kind] != b[kind]]
 
 
 def horizon_words(horizon: float) -> str:
-    """A horizon as it is shown. One in tokens has all its digits."""
-    return f"{horizon:,.0f}" if horizon >= 10_000 else f"{horizon:g}"
+    """A horizon as it is shown. One in tokens has all its digits, unless those are too many."""
+    return f"{horizon:,.0f}" if 1e4 <= horizon < 1e10 else f"{horizon:g}"
 
 
 def tuned_columns(table: pd.DataFrame) -> list[str]:

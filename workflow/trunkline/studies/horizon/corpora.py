@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from trunkline.base.errors import InputError
-from trunkline.plan.context import Context
 from trunkline.plan.data import StreamKeys, stream_job
 from trunkline.spec.base import unknown_name
 from trunkline.spec.files import TokenFile
@@ -12,7 +11,7 @@ from trunkline.spec.jobs import DataJob, Demand, samples_to_prepare
 from trunkline.spec.recipes import DataRecipe, HubSource, Mix, MixPart, mix_of
 from trunkline.studies.horizon.lines import Line
 from trunkline.studies.horizon.recipes import LineData, Reading, check_line
-from trunkline.studies.horizon.spec import HorizonStudy
+from trunkline.studies.horizon.user_code import UserCode
 
 # The names of a tokenizer and of a corpus.
 Stream = tuple[str, str]
@@ -31,11 +30,11 @@ def _demand(readings: Sequence[Reading], repeats: bool) -> Demand:
 class Corpora:
     """The corpora that a sweep's lines read. Making it checks every line."""
 
-    def __init__(self, context: Context, study: HorizonStudy, lines: Sequence[Line]) -> None:
-        self.context, self.study = context, study
+    def __init__(self, code: UserCode, lines: Sequence[Line]) -> None:
+        self.context, self.study = code.context, code.study
         self._readings: dict[Stream, list[Reading]] = defaultdict(list)
         for line in lines:
-            for reading in check_line(study, line):
+            for reading in check_line(code, line):
                 self._readings[line.tokenizer, reading.corpus].append(reading)
         self._jobs = {stream: self._job(*stream) for stream in list(self._readings)}
         self._identities = {stream: job.identity for stream, job in self._jobs.items()}

@@ -11,13 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from trunkline.report.axes import legend, legend_height, token_axis
+from trunkline.report.axes import flops_words, legend, legend_height, token_axis
 from trunkline.report.style import GREY, RED, Look, figure, looks, shorten, wrap
 from trunkline.stats.fit import Array
 from trunkline.stats.intervals import mean_with_interval
 from trunkline.studies.horizon.analysis.comparison import compared_pairs, paired_gaps
 from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
-from trunkline.studies.horizon.analysis.winners import winning_runs
+from trunkline.studies.horizon.analysis.winners import judging_runs, winning_runs
 from trunkline.studies.horizon.columns import (
     lacks_a_shared_measure,
     matching,
@@ -64,7 +64,7 @@ def draw_horizon(
         _mark_diverged(axes["loss"], runs)
         _label_losses(axes, runs)
         if pairs:
-            _draw_gaps(axes["gap"], pairs, winning_runs(runs, best), styles)
+            _draw_gaps(axes["gap"], pairs, judging_runs(winning_runs(runs, best)), styles)
 
 
 def _label_losses(axes: dict[str, Axes], runs: pd.DataFrame) -> None:
@@ -80,7 +80,9 @@ def _label_losses(axes: dict[str, Axes], runs: pd.DataFrame) -> None:
         axes["residual"].set_ylabel(f"Distance from the fit\n({measure.unit})")
 
 
-def draw_fits(lines: Sequence[Scaling], budget: float | None, stem: Path) -> None:
+def draw_fits(
+    lines: Sequence[Scaling], budget: float | None, stem: Path, in_flops: bool = False
+) -> None:
     """Draw the fits of anyone's table, with a prediction at `budget`."""
     tokens = [value for line in lines for value in line.tokens]
     with figure(stem, 3.2 + legend_height(list(map(_label, lines)))) as canvas:
@@ -88,6 +90,10 @@ def draw_fits(lines: Sequence[Scaling], budget: float | None, stem: Path) -> Non
         axes = canvas.subplot_mosaic([names], width_ratios=[1.35, 1][: len(names)])  # type: ignore[list-item]
         _draw_lines(axes, lines, tokens, budget)
         axes["loss"].set_ylabel("Loss")
+        if in_flops:
+            for axis in axes.values():
+                axis.xaxis.set_major_formatter(flops_words)
+                axis.set_xlabel("Compute, D (FLOPs)")
 
 
 def _draw_imported(axis: Axes, runs: pd.DataFrame) -> list[Artist]:
@@ -106,7 +112,8 @@ def _draw_imported(axis: Axes, runs: pd.DataFrame) -> list[Artist]:
 
 
 def _first_rival(line: Scaling, pairs: list[tuple[Scaling, Scaling]]) -> Scaling:
-    return next(a for a, b in pairs if b is line)
+    """The first line that this one is compared with, or the baseline if that is among them."""
+    return max((a for a, b in pairs if b is line), key=lambda rival: rival.is_baseline)
 
 
 def _draw_lines(
@@ -220,7 +227,7 @@ def _key(lines: Sequence[Scaling], budget: float | None) -> list[Artist]:
     ]
     if any(line.fit for line in lines):
         key.append(Line2D([], [], color=GREY, label="fit of E + A / D^α"))  # noqa: RUF001
-    if any(line.fit and line.fit.degrees_of_freedom for line in lines):
+    if any(line.fit and np.isfinite(line.fit.band(line.tokens[:1])).all() for line in lines):
         key.append(Patch(color=GREY, alpha=0.25, linewidth=0, label="95% interval"))
     if any(line.without_longest for line in lines):
         label = "predicted when held out"

@@ -35,7 +35,6 @@ def _surface(fit: Row) -> Iterator[str]:
     if ends:
         beta = f"{fit['beta']:.3f}{interval(fit, 'beta')}"
         yield f"Alpha is {fit['alpha']:.3f}{ends}, and beta {beta}."
-        yield "Those intervals are too narrow if the runs of one size share an error."
     yield (
         f"{fit['flops']:.3g} FLOPs are best spent on {fit['optimal_params']:.3g} parameters"
         f"{interval(fit, 'optimal_params', '.3g')} and {fit['optimal_tokens']:.3g} tokens, for a "
@@ -67,7 +66,22 @@ def fit_sentences(subject: str, fit: Row, unit: str = "nats") -> Iterator[str]:
             f"Over the {fit['lr_optima']} horizons at which the grid brackets it, the best lr goes "
             f"as D^{fit['lr_exponent']:.2f}{interval(fit, 'lr_exponent', '.2f')}."
         )
-    if _has(fit, "lr_exponent_low"):
-        yield "That interval leaves out noise that the horizons share."
     if fit["note"]:
         yield f"Caution: {fit['note']}."
+
+
+def isoflop_sentences(subject: str, fit: Row, minima: list[Row]) -> Iterator[str]:
+    if _has(fit, "exponent"):
+        yield (
+            f"For {subject}, the best size grows as compute^{fit['exponent']:.3f}"
+            f"{interval(fit, 'exponent')}, over {fit['budgets']} budgets."
+        )
+    else:
+        yield f"For {subject}, fewer than two budgets have their best size inside those tried."
+    for row in minima:
+        if row["at_edge"]:
+            side = "largest" if row["size_to_add"] > row["best_params"] else "smallest"
+            yield (
+                f"At {row['flops']:.3g} FLOPs the {side} size is the best, so that budget is left "
+                f"out. Add a model of about {row['size_to_add']:.2g} parameters."
+            )

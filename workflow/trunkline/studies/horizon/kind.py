@@ -1,11 +1,23 @@
 """The horizon section as a kind of study."""
 
 from trunkline.plan.kind import Figure, Kind, TableRule, later
-from trunkline.studies.horizon.spec import HorizonStudy
+from trunkline.studies.horizon.spec import Budgets, HorizonStudy
 
 
 def _has_several_models(study: HorizonStudy) -> bool:
     return len(study.models or ()) > 1
+
+
+def _has_rivals(study: HorizonStudy) -> bool:
+    entries = (study.methods, study.optimizers, study.architectures, study.tokenizers)
+    return bool(study.baseline) or any(
+        len(each or ()) > 1 for each in (*entries, study.named_mixes)
+    )
+
+
+def _is_isoflop(study: HorizonStudy) -> bool:
+    horizons = [model.horizons or study.horizons for model in (study.models or {}).values()]
+    return sum(isinstance(each, Budgets) and bool(each.flops) for each in horizons) > 1
 
 
 HORIZON = Kind(
@@ -22,7 +34,10 @@ HORIZON = Kind(
         rule="horizon_fit",
         make=later(f"{__package__}.analysis.sweep:analyse"),
         reads=("horizon_runs",),
-        tables=("horizon_best", "horizon_fit", "horizon_joint_fit", "horizon_comparison"),
+        tables=(
+            *("horizon_best", "horizon_fit", "horizon_joint_fit", "horizon_comparison"),
+            *("horizon_speedup", "horizon_isoflop", "horizon_isoflop_fit"),
+        ),
         texts=("tables/horizon_best.tex",),
     ),
     figures=(
@@ -59,6 +74,30 @@ HORIZON = Kind(
             tables=("horizon_runs", "horizon_best"),
             draw=later(f"{__package__}.figures_sizes:sizes_figure"),
             only_if=_has_several_models,
+        ),
+        Figure(
+            name="horizon_transfer",
+            caption="The loss against the learning rate for every model, and each best rate.",
+            tables=("horizon_runs",),
+            draw=later(f"{__package__}.figures_transfer:transfer_figure"),
+            only_if=_has_several_models,
+        ),
+        Figure(
+            name="horizon_speedup",
+            caption=(
+                "How many times fewer tokens each line needs for its baseline's loss, with 95% "
+                "intervals over seeds. The legend has the figure over all horizons."
+            ),
+            tables=("horizon_runs", "horizon_comparison", "horizon_speedup"),
+            draw=later(f"{__package__}.figures_claims:speedup_figure"),
+            only_if=_has_rivals,
+        ),
+        Figure(
+            name="horizon_isoflop",
+            caption="The loss against size at each budget of compute, and the best size's growth.",
+            tables=("horizon_runs", "horizon_best"),
+            draw=later(f"{__package__}.figures_claims:isoflop_figure"),
+            only_if=_is_isoflop,
         ),
     ),
     words=later(f"{__package__}.words:horizon_section"),

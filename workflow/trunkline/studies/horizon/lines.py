@@ -3,23 +3,23 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from trunkline.base.errors import InputError
-from trunkline.spec.base import Spec, unknown_key, unknown_name
-from trunkline.spec.parts import Cosine, Wsd
-from trunkline.spec.schedule import steps_for
-from trunkline.spec.settings import MODEL_SIZES, in_order, settings_of
+from trunkline.spec.base import unknown_key, unknown_name
+from trunkline.spec.optimizers import OPTIMIZERS, optimizer_named
+from trunkline.spec.settings import MODEL_SIZES, in_order
 from trunkline.studies.horizon.spec import (
+    Budgets,
     Compared,
     HorizonStudy,
     NamedMix,
     NamedModel,
     NamedOptimizer,
-    TokenHorizons,
 )
+from trunkline.studies.horizon.used_settings import ignored_by, refuse_unused
 from trunkline.studies.horizon.weights import whole_weights
 
 MOST_RUNS = 100_000
@@ -30,10 +30,11 @@ ENTRIES = {
     "optimizer": "optimizers",
     "mix": "mixes",
     "tokenizer": "tokenizers",
+    "architecture": "architectures",
 }
-# The part of a recipe that each kind of schedule has.
-SCHEDULES: dict[str, type[Spec]] = {"wsd": Wsd, "cosine": Cosine}
 
+# What a horizon counts.
+Unit = Literal["tokens per parameter", "tokens", "flops"]
 # A value for each axis of the grid.
 Config = tuple[Any, ...]
 # A value for every setting and option, by name.
@@ -48,13 +49,9 @@ class Candidate(NamedTuple):
     horizon: float
 
 
-@functools.cache
-def _ignored_by(schedule: str, decay_percent: int) -> set[str]:
-    """The settings of the other kinds of schedule, and the shape of a decay that has no steps."""
-    used = {"kind", *SCHEDULES[schedule].model_fields}
-    if not decay_percent:
-        used.discard("decay_shape")
-    return {setting.name for setting in settings_of("schedule") if setting.key not in used}
+def _averages(optimizer: str) -> bool:
+    """Whether an optimizer's average takes the place of a decay."""
+    return optimizer in OPTIMIZERS and OPTIMIZERS[optimizer].averages
 
 
 @dataclass(frozen=True)
@@ -65,12 +62,13 @@ class Line:
     # The values of each tuned setting, always with "lr" first.
     axes: dict[str, list[Any]]
     horizons: list[float]
-    # Whether its horizons are tokens, and not tokens per parameter.
-    in_tokens: bool
+    unit: Unit
     # The whole weight of each corpus by its name, and those of the decay where they differ.
     weights: dict[str, int]
     decay_weights: dict[str, int] | None
     vocab_size: int
+    # The values that its architecture replaces.
+    plain: Values
     ranks: int
     start_from: str | None
     # How a message names it.
@@ -83,11 +81,11 @@ class Line:
 
     @functools.cached_property
     def configs(self) -> list[Config]:
-        """The grid's configurations, without those that differ only in what a schedule ignores."""
+        """The grid's configurations, without those that differ only in what they ignore."""
         distinct: dict[tuple[Any, ...], Config] = {}
         for config in itertools.product(*self.axes.values()):
             settings = self.settings(config)
-            ignored = _ignored_by(settings["schedule"], settings["decay_percent"])
+            ignored = ignored_by(settings)
             used = tuple(value for name, value in settings.items() if name not in ignored)
             distinct.setdefault(used, config)
         return list(distinct.values())
@@ -97,14 +95,11 @@ class Line:
         grid = itertools.product(self.configs, sorted(seeds), self.horizons)
         return list(itertools.starmap(Candidate, grid))
 
-    def per_parameter(self, horizon: float, parameters: int, batch_tokens: int) -> float:
-        """A horizon as a recipe holds it. Budgets in tokens that come to equal steps are one."""
-        if not self.in_tokens:
-            return horizon
-        return steps_for(horizon, 1, batch_tokens) * batch_tokens / parameters
-
     def settings(self, config: Config) -> Values:
-        return self.fixed | dict(zip(self.axes, config, strict=True))
+        settings = self.fixed | dict(zip(self.axes, config, strict=True))
+        if _averages(settings["optimizer_function"]):
+            settings["decay_percent"] = 0
+        return settings
 
     def around(self, smaller: "Line", winner: Config, kept: set[str]) -> "Line":
         """This line with a smaller model's winning settings, and three rates around the winner's.
@@ -198,6 +193,27 @@ def _check_mixes(study: HorizonStudy, place: str) -> None:
                     raise InputError(f"{place}.mixes.{name}.{key}: {cause}")
 
 
+def _budgets(horizons: list[float] | Budgets) -> tuple[Unit, Sequence[float]]:
+    if not isinstance(horizons, Budgets):
+        return "tokens per parameter", horizons
+    return ("tokens", horizons.tokens) if horizons.tokens else ("flops", horizons.flops or [])
+
+
+def baseline_part(study: HorizonStudy, lines: list[Line], place: str) -> str | None:
+    """Which of the things that are compared has the entry that `baseline` names."""
+    if study.baseline is None:
+        return None
+    named = dict.fromkeys(pair for line in lines for pair in line.names.items())
+    parts = [part for part, name in named if name == study.baseline]
+    if not parts:
+        cause = unknown_name("method or entry", study.baseline, (name for _, name in named))
+        raise InputError(f"{place}.baseline: {cause}")
+    if len(parts) > 1:
+        keys = " and ".join(f'"{ENTRIES[part]}"' for part in parts)
+        raise InputError(f'{place}.baseline: "{study.baseline}" is in both {keys}. Rename one.')
+    return parts[0]
+
+
 def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) -> Line:
     """The line of these parts: the name and the entry that it has for each of `ENTRIES`."""
     entries = {f"{ENTRIES[part]}.{name}": entry for part, (name, entry) in parts.items()}
@@ -207,6 +223,12 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
         fixed |= entry.fixed
         axes = {name: values for name, values in axes.items() if name not in entry.fixed}
         axes |= entry.grid.axes
+    names_a_function = "function" in study.optimizer.model_fields_set or any(
+        "optimizer_function" in named
+        for named in (study.grid.axes, *(entry.setting_names for entry in entries.values()))
+    )
+    if not (names_a_function or study.trainer):
+        fixed["optimizer_function"] = optimizer_named(parts["optimizer"][0]) or "adamw"
     mix_name, mix = parts["mix"]
     mix_place = f"{place}.mixes.{mix_name}"
     weights, decay_weights = whole_weights(mix.weights), whole_weights(mix.decay_weights or {})
@@ -214,6 +236,9 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
         raise InputError(f'{mix_place}: "decay_weights" needs the schedule wsd, and not cosine')
     if decay_weights and not any(axes.get("decay_percent", [fixed["decay_percent"]])):
         raise InputError(f'{mix_place}: "decay_weights" needs a decay, and decay_percent is 0')
+    optimizers = axes.get("optimizer_function", [fixed["optimizer_function"]])
+    if decay_weights and any(map(_averages, optimizers)):
+        raise InputError(f'{mix_place}: "decay_weights" needs a decay, and schedule_free has none')
     model_name, model = parts["model"]
     if model_name:
         place += f".models.{model_name}"
@@ -221,8 +246,8 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
     horizons = model.horizons or study.horizons
     if not horizons:
         raise InputError(f'{place}: the key "horizons" is missing')
-    in_tokens = isinstance(horizons, TokenHorizons)
-    if study.tokenizers and not in_tokens:
+    unit, budgets = _budgets(horizons)
+    if study.tokenizers and unit == "tokens per parameter":
         raise InputError(
             f"{place}.horizons: a vocabulary changes the number of parameters, so with "
             '"tokenizers" give them in tokens, as in "horizons: {tokens: [1M, 2M]}"'
@@ -231,15 +256,28 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
         names={part: name for part, (name, _) in parts.items() if name},
         fixed=fixed,
         axes=_ordered({"lr": [fixed["lr"]]} | axes),
-        horizons=sorted(horizons.tokens if isinstance(horizons, TokenHorizons) else horizons),
-        in_tokens=in_tokens,
+        horizons=sorted(budgets),
+        unit=unit,
         weights=weights,
         decay_weights=decay_weights if decay_weights not in ({}, weights) else None,
         vocab_size=_vocab_size(study, parts["tokenizer"][0], mix, mix_place),
+        plain={name: study.fixed.get(name) for name in parts["architecture"][1].setting_names},
         ranks=model.ranks or study.ranks,
         start_from=model.start_from,
         place=place,
     )
+
+
+def _check_settings_are_used(study: HorizonStudy, lines: list[Line], place: str) -> None:
+    def configs(of: Iterable[Line]) -> Iterator[Values]:
+        return (line.settings(config) for line in of for config in line.configs)
+
+    shared = {*study.optimizer.model_fields_set, *study.grid.axes}
+    refuse_unused(shared.union(study.model.chosen if study.model else ()), configs(lines), place)
+    for part, key in ENTRIES.items():
+        for name, entry in (getattr(study, key) or {}).items():
+            its_lines = (line for line in lines if line.names[part] == name)
+            refuse_unused(entry.setting_names, configs(its_lines), f"{place}.{key}.{name}")
 
 
 def lines_of(study: HorizonStudy, place: str) -> list[Line]:
@@ -255,6 +293,7 @@ def lines_of(study: HorizonStudy, place: str) -> list[Line]:
         optimizers,
         study.named_mixes,
         tokenizers,
+        study.architectures or {"": Compared()},
     ]
     if math.prod(map(len, compared)) > MOST_RUNS:
         raise InputError(f"{place}: the sweep has more lines than the limit of {MOST_RUNS:,} runs")
@@ -266,4 +305,5 @@ def lines_of(study: HorizonStudy, place: str) -> list[Line]:
     count = sum(sizes) * len(study.seeds)
     if count > MOST_RUNS:
         raise InputError(f"{place}: the sweep has {count:,} runs, and the limit is {MOST_RUNS:,}")
+    _check_settings_are_used(study, lines, place)
     return lines

@@ -54,7 +54,7 @@ def _following(sweep: Sweep, line: Line, smaller: Line, found: Search) -> tuple[
     def around(winner: Config) -> Line:
         model = (sweep.study.models or {})[line.names["model"]]
         narrowed = line.around(smaller, winner, model.setting_names)
-        check_line(sweep.study, narrowed)
+        check_line(sweep.code, narrowed)
         return narrowed
 
     if not found.decided:
@@ -88,6 +88,10 @@ def _line_facts(sweep: Sweep, line: Line) -> dict[str, Any]:
     if sweep.study.corpora:
         # With an empty identity for a corpus that this line does not read.
         facts["corpora"] = dict.fromkeys(sweep.study.corpora, "") | sweep.corpora.identities(line)
+    if line.unit == "flops":
+        facts["in_flops"] = True
+    if sweep.baseline_part:
+        facts["baseline"] = line.names[sweep.baseline_part] == sweep.study.baseline
     if sweep.measure:
         facts["choose_by"] = list(sweep.measure)
     return facts
@@ -127,7 +131,7 @@ def _section(
                 run = sweep.scorer.if_retrained(run)
             trunks.setdefault(trunk_names[config, seed], {}).setdefault(identity, run)
             row = names[config] | facts | {"winner_seed": seed not in choosing[horizon]}
-            rows.append((identity, row | {"horizon": horizon} if line.in_tokens else row))
+            rows.append((identity, row | {"horizon": horizon}))
         for horizon, config, decision, reason in search.decisions:
             decisions.append(
                 names[config] | {"horizon": horizon, "decision": decision, "reason": reason}
@@ -143,7 +147,7 @@ def _section(
         pending=pending,
         decided=decided,
         budget=budgeting,
-        warnings=list(_measure_warnings(sweep)),
+        warnings=[*_measure_warnings(sweep), *_twin_warnings(sweep)],
     )
     return _with_evaluations(sweep, section, chains) if sweep.scorer.evaluations else section
 
@@ -154,6 +158,15 @@ def _measure_warnings(sweep: Sweep) -> Iterator[str]:
         if not evaluations and sweep.context.study.keep.weights == "none":
             raise InputError(f"{place}: {words} No weights are kept, so it cannot be added later.")
         yield f"{place}: {words}"
+
+
+def _twin_warnings(sweep: Sweep) -> Iterator[str]:
+    for twins in sweep.twins():
+        first, second = (", ".join(line.names.values()) for line in twins)
+        yield (
+            f'{sweep.context.place("horizon")}: the lines "{first}" and "{second}" have the same '
+            "recipes, so they are the same runs under two names"
+        )
 
 
 def _retraining(sweep: Sweep, chain: list[Run]) -> list[Run]:

@@ -2,28 +2,31 @@
 
 import itertools
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 from trunkline.base import steering
 from trunkline.base.errors import InputError
+from trunkline.plan.utilization import training_flops
 from trunkline.spec.base import Device, Spec
 from trunkline.spec.load import validate
 from trunkline.spec.methods import Method
-from trunkline.spec.parts import OptimizerSettings, PretrainModel
-from trunkline.spec.recipes import DataRecipe, Function, Mix, PretrainRecipe, UserSizes
+from trunkline.spec.parts import PretrainModel
+from trunkline.spec.recipes import DataRecipe, Mix, PretrainRecipe, UserSizes
 from trunkline.spec.schedule import WsdSchedule, steps_for
-from trunkline.spec.settings import MODEL_SIZES, settings_of
+from trunkline.spec.settings import MODEL_OPTIONS, MODEL_SIZES, settings_of
 from trunkline.spec.steps import most_samples, stretches_of
-from trunkline.studies.horizon.lines import SCHEDULES, Config, Line, Values
-from trunkline.studies.horizon.spec import HorizonStudy
-from trunkline.studies.horizon.user_code import UserCode, model_options
+from trunkline.studies.horizon.lines import Config, Line, Values
+from trunkline.studies.horizon.optimizer_recipe import optimizer_recipe
+from trunkline.studies.horizon.used_settings import SCHEDULES, ignored_by
+from trunkline.studies.horizon.user_code import UserCode, model_options, options_of
 
 # Settings that have a bearing on whether a recipe can be trained at all.
 CHECKED = (
     *(setting.name for setting in settings_of("model")),
     *("batch_size", "micro_batch", "schedule", "warmup_steps", "decay_percent"),
 )
-PER_PARAMETER = "horizons are tokens per parameter"
+OF_THE_MODEL = {"parameters", *(setting.name for setting in settings_of("model"))}
 
 
 class Reading(NamedTuple):
@@ -42,26 +45,53 @@ class LineData(NamedTuple):
     decay_mix: DataRecipe | Mix | None
 
 
-def _model(
-    study: HorizonStudy, line: Line, settings: Values
-) -> tuple[PretrainModel | UserSizes, int]:
-    """A recipe's model and its parameters, which planning must count without running anything."""
+def _llama(line: Line, shape: Values) -> PretrainModel:
+    place = line.place if "model" in line.names else f"{line.place}.model"
+    return validate(PretrainModel, shape, place)
+
+
+def _users_parameters(code: UserCode, line: Line, settings: Values, shape: Values) -> int:
+    """The count of a user's model: as it is given, as it is built, or as a Llama of its sizes."""
+    if settings["parameters"] is not None:
+        return int(settings["parameters"])
+    has_every_size = all(name in shape for name in MODEL_SIZES)
+    if not code.study.trainer:
+        try:
+            return code.parameters(settings | {"vocab_size": line.vocab_size}, line.place)
+        except InputError:
+            if not has_every_size:
+                raise
+    if not has_every_size:
+        cause = "fits need its size" if line.unit == "tokens" else f"horizons are {line.unit}"
+        raise InputError(f'{line.place}: {cause}, so give the model\'s "parameters"')
+    return PretrainModel.model_construct(**shape).parameters(line.vocab_size)
+
+
+def _model(code: UserCode, line: Line, settings: Values) -> tuple[PretrainModel | UserSizes, int]:
+    """A recipe's model, and its number of parameters."""
     sizes = {name: settings[name] for name in MODEL_SIZES if settings[name] is not None}
     shape = sizes | model_options(settings)
-    if settings["model_function"] == "llama" and not study.trainer:
-        place = line.place if "model" in line.names else f"{line.place}.model"
-        model = validate(PretrainModel, shape, place)
+    if settings["model_function"] == "llama" and not code.study.trainer:
+        model = _llama(line, shape)
         return model, model.parameters(line.vocab_size)
-    parameters = settings["parameters"]
-    if parameters is None:
-        if len(sizes) < len(MODEL_SIZES):
-            raise InputError(
-                f"{line.place}: {'fits need its size' if line.in_tokens else PER_PARAMETER}, "
-                'so give the model\'s "parameters"'
-            )
-        parameters = PretrainModel.model_construct(**shape).parameters(line.vocab_size)
+    parameters = _users_parameters(code, line, settings, shape)
     context = shape.pop("context")
     return UserSizes(context=context, sizes=shape), parameters
+
+
+def tokens_per_horizon(code: UserCode, line: Line, settings: Values) -> Fraction | int:
+    """The tokens that a horizon of 1 stands for.
+
+    Per parameter, those are the parameters of the plain model, which is the one without its
+    architecture's changes and without any option. So no change buys tokens by adding weights.
+    """
+    if line.unit == "tokens":
+        return 1
+    if line.unit == "flops":
+        return Fraction(1, training_flops(*_model(code, line, settings), line.vocab_size))
+    replaced = {name: value for name, value in line.plain.items() if name in OF_THE_MODEL}
+    plain = settings | replaced | {option.name: option.default for option in MODEL_OPTIONS}
+    return _model(code, line, plain)[1]
 
 
 def _check_batch(line: Line, batch: int, micro: int | None) -> None:
@@ -122,38 +152,29 @@ def _readings(line: Line, settings: Values, steps: dict[float, int]) -> Iterator
             yield Reading(corpus, samples, settings["context"], horizon)
 
 
-def check_line(study: HorizonStudy, line: Line) -> list[Reading]:
+def check_line(code: UserCode, line: Line) -> list[Reading]:
     """Refuse a line that cannot be trained, and return what its runs read of each corpus."""
     distinct = {}
     for settings in map(line.settings, line.configs):
-        distinct[tuple(settings[name] for name in CHECKED)] = settings
+        # A user's options can change the size of their model.
+        options = options_of(settings).values() if settings["model_function"] != "llama" else ()
+        distinct[(*(settings[name] for name in CHECKED), *options)] = settings
     readings: list[Reading] = []
     for settings in distinct.values():
         _check_batch(line, settings["batch_size"], settings["micro_batch"])
-        _, parameters = _model(study, line, settings)
+        _model(code, line, settings)
         batch_tokens = settings["batch_size"] * settings["context"]
-        unit = 1 if line.in_tokens else parameters
+        unit = tokens_per_horizon(code, line, settings)
         steps = {horizon: steps_for(horizon, unit, batch_tokens) for horizon in line.horizons}
         _check_steps(line, settings, steps)
         readings += _readings(line, settings, steps)
     return readings
 
 
-def _optimizer(settings: Values, function: Function | None) -> OptimizerSettings:
-    values = {setting.key: settings[setting.name] for setting in settings_of("optimizer")}
-    del values["function"]
-    if function:
-        # What a user's function has no use for stays out of the identity.
-        used = {"lr", "clip", *function.arguments}
-        values = {key: value for key, value in values.items() if key in used}
-    return OptimizerSettings(**values)
-
-
 def _schedule(settings: Values) -> Spec:
     kind = SCHEDULES[settings["schedule"]]
     values = {setting.key: settings[setting.name] for setting in settings_of("schedule")}
-    if not settings["decay_percent"]:
-        # A decay without steps has no shape.
+    if "decay_shape" in ignored_by(settings):
         del values["decay_shape"]
     return kind(**{key: value for key, value in values.items() if key in kind.model_fields})
 
@@ -163,11 +184,18 @@ def trunk_recipe(
 ) -> PretrainRecipe:
     """The recipe of a line's configuration, with a seed and a horizon yet to be put in."""
     study, settings, method = code.study, line.settings(config), line.names["method"]
-    model, parameters = _model(study, line, settings)
+    model, parameters = _model(code, line, settings)
     functions = code.functions(settings | {"vocab_size": line.vocab_size}, line.place)
     trainer = code.trainer(settings)
     if trainer and functions:
         raise InputError(f'{line.place}: a "trainer" brings its own {min(functions)}: name none')
+    optimizer = optimizer_recipe(settings, functions, bool(trainer), line.place)
+    if trainer and settings["z_loss"]:
+        raise InputError(f'{line.place}: a "trainer" brings its own loss: remove "z_loss"')
+    if optimizer.name != "adamw" and method != "sync":
+        raise InputError(
+            f"{line.place}: {method} needs adamw, and cannot train with {optimizer.name}"
+        )
     if (functions or trainer) and method != "sync":
         raise InputError(f"{line.place}: {method} needs our own model, optimizer, loss and trainer")
     fields = {setting.key: settings[setting.name] for setting in settings_of("run")}
@@ -184,7 +212,8 @@ def trunk_recipe(
         vocab_size=line.vocab_size,
         parameters=parameters,
         method=method,
-        optimizer=_optimizer(settings, functions.get("optimizer")),
+        optimizer=optimizer,
+        evaluates_average=code.is_schedule_free(functions),
         horizon=0.0,
         seed=0,
         world_size=line.ranks,

@@ -113,19 +113,29 @@ def _grid_name(key: Any) -> Any:
     return "schedule" if short == "kind" else short
 
 
-class TokenHorizons(Spec):
-    tokens: Annotated[list[Amount], LISTED, DISTINCT]
-    """Budgets in tokens, which are the same for a model of any size."""
+class Budgets(Spec):
+    """Horizons that are the same for a model of any size."""
+
+    tokens: Annotated[list[Amount], LISTED, DISTINCT] | None = None
+    """Budgets in tokens."""
+    flops: Horizons | None = None
+    """Budgets in floating-point operations of training."""
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        if (self.tokens is None) == (self.flops is None):
+            raise ValueError('give exactly one of "tokens" and "flops"')
+        return self
 
 
 def _horizons_by_form(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
     """Choose the form first, so that an error speaks of that form alone."""
-    if isinstance(value, dict | TokenHorizons):
-        return TokenHorizons.model_validate(value)
+    if isinstance(value, dict | Budgets):
+        return Budgets.model_validate(value)
     return TypeAdapter(Horizons).validate_python(value)
 
 
-AnyHorizons = Annotated[Horizons | TokenHorizons, WrapValidator(_horizons_by_form)]
+AnyHorizons = Annotated[Horizons | Budgets, WrapValidator(_horizons_by_form)]
 
 
 class Grid(_GridSettings, Spec):
@@ -186,7 +196,8 @@ class Compared(Spec):
 
 class SweepModel(_ModelSettings, Spec):
     parameters: Amount | None = None
-    """The number of parameters of your own model. By default, that of a Llama of these sizes."""
+    """The number of parameters of your own model. Without it, a function's are counted, and a
+    trainer's are those of a Llama of these sizes."""
 
     @property
     def chosen(self) -> dict[str, Any]:
@@ -207,6 +218,12 @@ class NamedModel(_PerModel, SweepModel, Compared):
     @property
     def fixed(self) -> dict[str, Any]:
         return super().fixed | _given(self, PER_MODEL) | self.chosen
+
+
+class NamedArchitecture(SweepModel, Compared):
+    @property
+    def fixed(self) -> dict[str, Any]:
+        return super().fixed | self.chosen
 
 
 class NamedOptimizer(_PerOptimizer, Compared):
@@ -302,11 +319,14 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     `awc` or `atc` with a number of workers and optionally `-ring` or `-complete`."""
     models: Annotated[dict[Text, NamedModel], NOT_EMPTY, NAMES_ALONE] | None = None
     """Models to compare, by name. Renaming one trains nothing."""
+    architectures: Annotated[dict[Text, NamedArchitecture], NOT_EMPTY, NAMES_ALONE] | None = None
+    """Changes to the model to compare, by name. Each trains on the tokens of the plain model."""
     optimizers: Annotated[dict[Text, NamedOptimizer], NOT_EMPTY, NAMES_ALONE] | None = None
-    """Optimizers to compare, by name. Renaming one trains nothing."""
+    """Optimizers to compare, by name. An entry that is named for a built-in one is that optimizer,
+    unless the study names a function or a trainer."""
     horizons: AnyHorizons | None = None
-    """Budgets, as a list of tokens per parameter (embedding included), or as `{tokens: [1B, 2B]}`.
-    Required, unless each model has its own."""
+    """Budgets, as a list of tokens per parameter (embedding included), or as `{tokens: [1B, 2B]}`
+    or `{flops: [1e18, 1e19]}`. Required, unless each model has its own."""
     grid: Grid = Grid()
     """Lists of values to tune."""
     seeds: Seeds = [42]
@@ -314,6 +334,8 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     samples."""
     winner_seeds: Seeds | None = None
     """More seeds for each horizon's winner. They enter its mean, but have no say in who wins."""
+    baseline: Text | None = None
+    """• The method or entry against which gaps and speed-ups are given. By default, the first."""
     choose_by: Text | None = None
     """The evaluation that picks the winners and carries the fits and gaps, in place of the
     validation loss."""

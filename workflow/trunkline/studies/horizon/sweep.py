@@ -1,7 +1,8 @@
 """All that a sweep could run: the recipe, the job and the stored loss of any of its candidates."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 from trunkline.plan.context import Context
 from trunkline.plan.evaluations import planned_evaluations
@@ -10,12 +11,13 @@ from trunkline.plan.section import Run, Unpaid
 from trunkline.spec.functions import OPTION
 from trunkline.spec.jobs import Allowance, PretrainJob
 from trunkline.spec.recipes import PretrainRecipe
+from trunkline.spec.schedule import steps_for
 from trunkline.spec.settings import in_order
 from trunkline.store.states import Trunks
 from trunkline.studies.horizon.corpora import Corpora
-from trunkline.studies.horizon.lines import Candidate, Config, Line
+from trunkline.studies.horizon.lines import Candidate, Config, Line, baseline_part
 from trunkline.studies.horizon.measure import measure_of, stored_loss, stored_score
-from trunkline.studies.horizon.recipes import trunk_recipe
+from trunkline.studies.horizon.recipes import tokens_per_horizon, trunk_recipe
 from trunkline.studies.horizon.search.policies import prune
 from trunkline.studies.horizon.search.state import PendingRuns, Search
 from trunkline.studies.horizon.spec import HorizonStudy
@@ -40,21 +42,27 @@ def _label(line: Line, candidate: Candidate) -> str:
     return " ".join([*words, f"seed={candidate.seed}"])
 
 
+def _key(line: Line, config: Config) -> Hashable:
+    return (*line.names.values(), *line.axes, *config)
+
+
 class Sweep:
     """A sweep's lines, with the data and the user's code that they train on."""
 
     def __init__(self, context: Context, study: HorizonStudy, lines: list[Line]) -> None:
         self.context, self.study, self.lines = context, study, lines
-        self.corpora = context.once("horizon.data", lambda: Corpora(context, study, lines))
+        self.code = context.once("horizon.code", lambda: UserCode(context, study))
+        self.corpora = context.once("horizon.data", lambda: Corpora(self.code, lines))
         evaluations = planned_evaluations(context)
         self.measure = measure_of(study, evaluations, context.place("horizon"))
         reads_text = any(not evaluation.spec.tokens for evaluation in evaluations.values())
         tokenizer = self.corpora.hub_tokenizer() if reads_text else None
         self.scorer = Scorer(context, tokenizer, self.measure)
+        self.baseline_part = baseline_part(study, lines, context.place("horizon"))
         self.trunks = Trunks(context.store)
-        self.code = context.once("horizon.code", lambda: UserCode(context, study))
         self.columns = _columns(lines)
         self._recipes: dict[Hashable, PretrainRecipe] = {}
+        self._units: dict[Hashable, Fraction | int] = {}
         self._losses: dict[Hashable, float | None] = {}
         self._check_options()
 
@@ -71,16 +79,21 @@ class Sweep:
 
     def trunk_recipe(self, line: Line, config: Config) -> PretrainRecipe:
         """A configuration's recipe, with zero for its seed and its horizon."""
-        key = (*line.names.values(), *line.axes, *config)
+        key = _key(line, config)
         if key not in self._recipes:
             device = self.context.study.device
             data = self.corpora.of(line)
             self._recipes[key] = trunk_recipe(self.code, line, config, data, device)
+            self._units[key] = tokens_per_horizon(self.code, line, line.settings(config))
         return self._recipes[key]
 
     def recipe(self, line: Line, candidate: Candidate) -> PretrainRecipe:
         trunk = self.trunk_recipe(line, candidate.config)
-        horizon = line.per_parameter(candidate.horizon, trunk.parameters, trunk.batch_tokens)
+        unit, horizon = self._units[_key(line, candidate.config)], candidate.horizon
+        if unit != trunk.parameters:
+            # A recipe holds tokens per parameter of its own model.
+            steps = steps_for(horizon, unit, trunk.batch_tokens)
+            horizon = steps * trunk.batch_tokens / trunk.parameters
         return trunk.model_copy(update={"seed": candidate.seed, "horizon": horizon})
 
     def _stored_value(self, recipe: PretrainRecipe) -> float | None:
@@ -97,6 +110,15 @@ class Sweep:
         if key not in self._losses:
             self._losses[key] = self._stored_value(self.recipe(line, candidate))
         return self._losses[key]
+
+    def twins(self) -> Iterator[tuple[Line, Line]]:
+        """Pairs of lines that have the same recipes, so that their comparison says nothing."""
+        seen: dict[Hashable, Line] = {}
+        for line in self.lines:
+            recipes = (self.trunk_recipe(line, config).identity for config in line.configs)
+            first = seen.setdefault((frozenset(recipes), tuple(line.horizons)), line)
+            if first is not line and not (line.start_from or first.start_from):
+                yield first, line
 
     def search(self, line: Line, chosen: Sequence[Candidate] | None = None) -> Search:
         """A line's search, as far as the store's results take it, within what a budget chose."""

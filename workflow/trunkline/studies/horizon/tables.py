@@ -59,14 +59,21 @@ def _score(store: Store | None, record: Record, names: dict[str, Any]) -> dict[s
     return {"measure": ": ".join(measure), "score": math.nan if score is None else score}
 
 
+def _timed_on(recipe: PretrainRecipe, record: Record) -> str:
+    """The cards that a run had to itself. A CPU's speed says as much of what else it was doing."""
+    if recipe.device != "cuda":
+        return ""
+    return f"{recipe.world_size} x {record.provenance['device_name']}"
+
+
 def _row(store: Store | None, record: Record, names: dict[str, Any]) -> dict[str, Any]:
     recipe, result = PretrainRecipe.model_validate(record.recipe), record.result
     trained = result["tokens"] - result["start_tokens"]
     timed = result["status"] == "completed" and trained >= STEPS_FOR_A_RATE * recipe.batch_tokens
     speed = trained / result["train_seconds"] if timed else None
-    return {
+    row = {
         "identity": record.identity,
-        # A recipe holds a budget in tokens as tokens per parameter.
+        # As the study gives it. A recipe holds tokens per parameter of its own model.
         "horizon": names.get("horizon", recipe.horizon),
         "seed": recipe.seed,
         **{key: result[key] for key in ("tokens", "start_tokens", "status", "loss", "passes")},
@@ -79,7 +86,13 @@ def _row(store: Store | None, record: Record, names: dict[str, Any]) -> dict[str
         "mfu": mfu(recipe, speed, record.provenance["device_name"]),
         **_score(store, record, names),
         **_passes_by_corpus(recipe, result, names.get("corpora", {})),
+        "timed_on": _timed_on(recipe, record),
     }
+    if names.get("in_flops"):
+        row["flops"] = names["horizon"]
+    if "baseline" in names:
+        row["baseline"] = names["baseline"]
+    return row
 
 
 def runs_table(runs: Iterable[Named], store: Store | None = None) -> pd.DataFrame:

@@ -4,6 +4,7 @@ import ast
 import functools
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from trunkline.inputs.command_files import add_named_files
 from trunkline.inputs.files import expand
 from trunkline.inputs.interpreters import CommandEnvironment, command_environment
 from trunkline.plan.context import Context
+from trunkline.plan.counting import counted_parameters
 from trunkline.plan.functions import (
     ModelCode,
     UserFunction,
@@ -21,13 +23,14 @@ from trunkline.plan.functions import (
     snapshot_of,
     taken_arguments,
 )
-from trunkline.spec.base import unknown_key
+from trunkline.spec.base import digest, unknown_key
 from trunkline.spec.files import Snapshot
 from trunkline.spec.functions import BUILT_IN, OPTION
 from trunkline.spec.recipes import Function, PretrainRecipe, TrainerCommand
 from trunkline.spec.settings import MODEL_OPTIONS, MODEL_SIZES
 from trunkline.studies.horizon.lines import Values
 from trunkline.studies.horizon.spec import HorizonStudy
+from trunkline.studies.horizon.used_settings import ignored_by
 from trunkline.watch.places import Places
 
 # What each kind of function gets by position.
@@ -56,11 +59,29 @@ def options_of(settings: Values) -> dict[str, Any]:
 
 def model_options(settings: Values) -> dict[str, Any]:
     """The options of our Llama that are not at their defaults. The others stay out of recipes."""
-    return {
+    ignored = ignored_by(settings)
+    options = {
         option.key: settings[option.name]
         for option in MODEL_OPTIONS
-        if settings[option.name] != option.default
+        if settings[option.name] != option.default and option.name not in ignored
     }
+    if options.get("kv_heads") == settings["heads"]:
+        options.pop("kv_heads", None)
+    return options
+
+
+def _averages(tree: ast.Module) -> bool:
+    """Whether code names a schedule-free optimizer, or defines one with `step` and `eval`."""
+    for node in ast.walk(tree):
+        words = [getattr(node, field, None) for field in ("id", "attr", "module", "name")]
+        is_named = not isinstance(node, ast.FunctionDef)
+        if is_named and any("schedulefree" in str(word).lower() for word in words):
+            return True
+        if isinstance(node, ast.ClassDef):
+            methods = {item.name for item in node.body if isinstance(item, ast.FunctionDef)}
+            if {"step", "train", "eval"} <= methods:
+                return True
+    return False
 
 
 def _arguments(part: str, signature: ast.arguments, settings: Values, place: str) -> dict[str, Any]:
@@ -69,7 +90,11 @@ def _arguments(part: str, signature: ast.arguments, settings: Values, place: str
     if part == "model":
         offered |= model_options(settings)
     offered |= options_of(settings)
-    return taken_arguments(signature, POSITIONAL[part], offered, place)
+    arguments = taken_arguments(signature, POSITIONAL[part], offered, place)
+    unused = model_options(settings).keys() - arguments.keys()
+    if part == "model" and unused:
+        raise InputError(f'{place} takes no "{min(unused)}", which would then change nothing')
+    return arguments
 
 
 def _add_command_files(code: Code, command: list[str], places: Places, place: str) -> None:
@@ -117,6 +142,23 @@ class UserCode:
             arguments = _arguments(part, function.signature, settings, f'{place}: "{name}"')
             found[part] = Function(name=name, sha256=function.sha256, arguments=arguments)
         return found
+
+    def parameters(self, settings: Values, place: str) -> int:
+        """The number of parameters of the model function that these settings name."""
+        function = self.functions(settings, place)["model"]
+        snapshot = self.snapshot((function.name,))
+        assert snapshot
+        key = ("parameters", digest(function.plain()))
+        return self.context.once(key, lambda: counted_parameters(function, snapshot, place))
+
+    def is_schedule_free(self, functions: Mapping[str, Function]) -> bool:
+        """Whether a user's optimizer seems to be one that gives an average of its weights."""
+        if "optimizer" not in functions:
+            return False
+        name = functions["optimizer"].name
+        files = self._functions[name].code.files.values()
+        trees = (file.tree for file in files if file.path.suffix == ".py")
+        return self.context.once(("averages", name), lambda: any(map(_averages, trees)))
 
     def check_options(self, named: set[str], taken: set[str]) -> None:
         """Refuse an option that nothing takes, which would train the same run over and over."""

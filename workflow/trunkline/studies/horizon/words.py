@@ -6,6 +6,9 @@ from typing import Any
 import pandas as pd
 
 from trunkline.report.prose import Tables, count, escape, number, table
+from trunkline.studies.horizon.analysis.comparison import against_the_baseline
+from trunkline.studies.horizon.analysis.fairness import FAIR, unfairness
+from trunkline.studies.horizon.analysis.winners import judging_runs, winning_runs
 from trunkline.studies.horizon.columns import (
     PASSES,
     by_line,
@@ -14,11 +17,12 @@ from trunkline.studies.horizon.columns import (
     lacks_a_shared_measure,
     line_label,
     loss_words,
+    matching,
     ranked,
     tuned_columns,
     unit_in,
 )
-from trunkline.studies.horizon.fit_words import fit_sentences, interval
+from trunkline.studies.horizon.fit_words import fit_sentences, interval, isoflop_sentences
 
 
 def _setting(value: Any) -> str:
@@ -62,33 +66,57 @@ def _verdict(a: str, b: str, rows: pd.DataFrame) -> str:
     return verdict
 
 
-def _gap_cells(row: dict[Any, Any]) -> list[str]:
-    speedup = row["token_speedup"]
-    return [
-        horizon_words(row["horizon"]),
-        f"{row['gap']:+.4f}{interval(row, 'gap', '+.4f')}",
-        f"{1 / speedup:.2f}x" if speedup > 0 else "",
-        number(row["wall_clock_speedup"], ".2f"),
-        f"{row['configs_b']} against {row['configs_a']}",
-        row["note"],
-    ]
+def _speedup_cell(row: dict[Any, Any]) -> str:
+    if not row["token_speedup"] > 0:
+        return ""
+    return f"{row['token_speedup']:.2f}{interval(row, 'token_speedup', '.2f')}"
 
 
-def _comparisons(comparison: pd.DataFrame, unit: str) -> Iterator[str]:
-    for (a, b), rows in comparison.groupby(["a", "b"], sort=False):
+def _gap_cells(row: dict[Any, Any]) -> dict[str, str]:
+    has_gap = pd.notna(row["gap"])
+    return {
+        "horizon": horizon_words(row["horizon"]),
+        "gap": f"{row['gap']:+.4f}{interval(row, 'gap', '+.4f')}" if has_gap else "",
+        "token speed-up": _speedup_cell(row),
+        "wall-clock speed-up": number(row["wall_clock_speedup"], ".2f"),
+        "tried": f"{row['configs_b']:g} against {row['configs_a']:g}" if has_gap else "",
+        "note": row["note"],
+    }
+
+
+def _pooled_sentence(pooled: pd.DataFrame) -> str:
+    if pooled.empty:
+        return ""
+    row = pooled.to_dict("records")[0]
+    return f" Over {count(row['horizons'], 'horizon')}, its token speed-up is {_speedup_cell(row)}."
+
+
+def comparison_blocks(
+    runs: pd.DataFrame, comparison: pd.DataFrame, pooled: pd.DataFrame
+) -> Iterator[str]:
+    """Each pair of lines in words and as a table. With a baseline, only the pairs that have it."""
+    for (a, b), rows in against_the_baseline(runs, comparison).groupby(["a", "b"], sort=False):
+        speedup = _pooled_sentence(matching(pooled, {"a": a, "b": b}))
         a, b = escape(a), escape(b)
-        yield f"**{b} against {a}.** {_verdict(a, b, rows)}"
-        yield table(
-            [
-                "horizon",
-                f"gap in {unit}",
-                "tokens to match",
-                "wall-clock speed-up",
-                "tried",
-                "note",
-            ],
-            map(_gap_cells, rows.to_dict("records")),
-        )
+        yield f"**{b} against {a}.** {_verdict(a, b, rows)}{speedup}"
+        cells = pd.DataFrame(map(_gap_cells, rows.to_dict("records")))
+        cells = cells.loc[:, (cells != "").any()].rename(columns={"gap": f"gap in {unit_in(runs)}"})
+        yield table(list(cells.columns), cells.to_numpy().tolist())
+
+
+def fairness_blocks(runs: pd.DataFrame, faults: list[str]) -> Iterator[str]:
+    if faults:
+        yield "**The contest was not fair in every way.** Read the numbers below with this in mind:"
+        yield "\n".join(f"- {escape(fault)}" for fault in faults)
+    elif len(list(by_line(runs))) > 1:
+        yield f"**The contest was fair**: {FAIR}."
+
+
+def _isoflop_blocks(tables: Tables) -> Iterator[str]:
+    for names, fit in by_line(tables("horizon_isoflop_fit")):
+        minima = matching(tables("horizon_isoflop"), names).to_dict("records")
+        subject = f"**{escape(line_label(names))}**"
+        yield " ".join(isoflop_sentences(subject, fit.to_dict("records")[0], minima))
 
 
 def _repeated(runs: pd.DataFrame) -> str:
@@ -106,10 +134,15 @@ def _caveats(runs: pd.DataFrame, best: pd.DataFrame, tables: Tables) -> Iterator
             "trust near predictions more than either, and read no difference into two floors."
         )
     comparison = tables("horizon_comparison")
-    if len(comparison):
-        uneven = (comparison["configs_a"] != comparison["configs_b"]).any()
-        yield "A gap's interval does not count the luck of choosing winners on the same seeds" + (
-            ", which favours the side that tried more configurations." if uneven else "."
+    won = winning_runs(runs, best)
+    if len(comparison) and len(judging_runs(won)) < len(won):
+        yield "Gaps and speed-ups are taken on the seeds that had no say in choosing the winners."
+    elif len(comparison):
+        yield "A gap's interval does not count the luck of choosing winners on the same seeds."
+    if comparison["token_speedup"].notna().any():
+        yield (
+            "A token speed-up of 2 means the same loss on half the tokens. One without an interval "
+            "is only an estimate. A wall-clock speed-up needs steady timings on one kind of GPU."
         )
     edges = int(best["at_grid_edge"].sum())
     if edges:
@@ -136,7 +169,9 @@ def _caveats(runs: pd.DataFrame, best: pd.DataFrame, tables: Tables) -> Iterator
 def horizon_section(tables: Tables) -> Iterator[str]:
     runs, best = ranked(tables("horizon_runs")), tables("horizon_best")
     diverged = int((runs["status"] == "diverged").sum())
+    comparison = tables("horizon_comparison")
     yield "## Loss against tokens"
+    yield from fairness_blocks(runs, unfairness(runs, best, comparison))
     yield (
         f"The sweep has {count(len(runs), 'run')}, of which {diverged or 'none'} diverged. "
         f"A winner has the lowest mean {escape(loss_words(runs))} among the configurations that "
@@ -158,5 +193,6 @@ def horizon_section(tables: Tables) -> Iterator[str]:
         for names, fit in by_line(tables(name)):
             label = subject.format(escape(line_label(names)))
             yield " ".join(fit_sentences(label, fit.to_dict("records")[0], unit_in(runs)))
-    yield from _comparisons(tables("horizon_comparison"), unit_in(runs))
+    yield from _isoflop_blocks(tables)
+    yield from comparison_blocks(runs, comparison, tables("horizon_speedup"))
     yield "\n".join(f"- {caveat}" for caveat in _caveats(runs, best, tables))

@@ -30,3 +30,8 @@ def imported_section(tables: Tables) -> Iterator[str]:
             f"- A sweep's table and figure leave out {count(lacking, 'run')} without both a "
             "validation loss and a count of tokens, which `tokens_per_step` can supply."
         )
+    yield (
+        "- These losses are in nats per token. They rank two runs, here or beside a sweep, only if "
+        "both had the same tokenizer and validation text, which a log does not say. "
+        "`trunkline evaluate` compares their models in bits per byte."
+    )

@@ -14,15 +14,20 @@ from trunkline.train.tensors import local
 
 
 class AdamW:
-    """`packed` weights have a leading worker axis."""
+    """`packed` weights have a leading worker axis.
+
+    For muP, `slowed` gives some weights a number by which their rate is divided and their decay
+    multiplied.
+    """
 
     def __init__(
         self,
         weights: Iterable[tuple[str, Tensor]],
         settings: parts.OptimizerSettings,
         packed: bool = False,
+        slowed: Mapping[str, float] | None = None,
     ) -> None:
-        self.settings = settings
+        self.settings, self.slowed = settings, slowed or {}
         self.weights = {name: weight for name, weight in weights if weight.requires_grad}
         # A worker axis must not make a norm's gains look like a matrix.
         self.matrix_dims = 3 if packed else 2
@@ -40,21 +45,19 @@ class AdamW:
         if not self.moments:
             self._allocate()
         lr = self.settings.lr * lr_factor
-        matrices, others = {}, {}
+        # The gradients by the divisor of their rate, and their decay.
+        groups: dict[tuple[float, float], dict[str, Tensor]] = {}
         for name, weight in self.weights.items():
             if weight.grad is None:
                 continue
-            if weight.dim() >= self.matrix_dims:
-                matrices[name] = weight.grad
-            else:
-                others[name] = weight.grad
-        self._update(matrices, lr, self.settings.weight_decay)
-        self._update(others, lr, 0.0)
+            slowed = self.slowed.get(name, 1.0)
+            decay = self.settings.weight_decay if weight.dim() >= self.matrix_dims else 0.0
+            groups.setdefault((slowed, decay * slowed), {})[name] = weight.grad
+        for (slowed, decay), gradients in groups.items():
+            self._update(gradients, lr / slowed, decay)
         self.steps += 1
 
     def _update(self, gradients: dict[str, Tensor], lr: float, weight_decay: float) -> None:
-        if not gradients:
-            return
         weights = [local(self.weights[name]) for name in gradients]
         # Torch wants a count for each weight, and adds one to it.
         counts = weights[0].new_full((len(weights),), self.steps, dtype=torch.float32)

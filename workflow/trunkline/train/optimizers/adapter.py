@@ -21,6 +21,17 @@ class TorchOptimizers:
         self._peaks = [
             [float(group["lr"]) for group in optimizer.param_groups] for optimizer in optimizers
         ]
+        # Schedule-free optimizers, which train on other weights than those that they end with.
+        self.averaging: list[Any] = [
+            each for each in optimizers if hasattr(each, "train") and hasattr(each, "eval")
+        ]
+        for optimizer in self.averaging:
+            optimizer.train()
+
+    def swap_in_averages(self) -> None:
+        """Give the model its final weights. Training cannot go on exactly from those."""
+        for optimizer in self.averaging:
+            optimizer.eval()
 
     def step(self, lr_factor: float) -> None:
         for optimizer, peaks in zip(self.optimizers, self._peaks, strict=True):
@@ -45,7 +56,9 @@ def _as_json(value: Any, tensors: dict[str, Tensor], place: str) -> Any:
     if isinstance(value, Tensor):
         name = f"optimizer.{len(tensors)}"
         tensors[name] = value
-        return {"tensor": name}
+        # A file holds it row by row, and a product with another layout rounds otherwise.
+        is_transposed = value.dim() == 2 and value.mT.is_contiguous() and not value.is_contiguous()
+        return {"tensor": name, "transposed": is_transposed}
     if isinstance(value, dict):
         return {"dict": [_as_json(list(item), tensors, place) for item in value.items()]}
     if isinstance(value, list | tuple):
@@ -64,7 +77,8 @@ def _from_json(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
-        return tensors[value["tensor"]].clone()
+        tensor = tensors[value["tensor"]]
+        return tensor.mT.contiguous().mT if value.get("transposed") else tensor.clone()
     if "dict" in value:
         return dict(_from_json(value["dict"], tensors))
     return tuple(_from_json(value["tuple"], tensors))

@@ -44,6 +44,9 @@ def lr_trend(best: pd.DataFrame) -> dict[str, float]:
     degrees = len(known) - 2
     if degrees:
         error = math.sqrt(((y - slope * x) ** 2).sum() / degrees / (x @ x))
-        half = t_quantile(degrees) * error
+        # Horizons share a trunk, so an optimum's error can carry on to the next. Steps see that.
+        steps = np.diff(y) - slope * np.diff(x)
+        carried = math.sqrt((steps @ steps) / degrees * len(steps)) / (x.max() - x.min())
+        half = t_quantile(degrees) * max(error, carried)
         trend |= {"lr_exponent_low": slope - half, "lr_exponent_high": slope + half}
     return trend

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trunkline.stats.fit import PARAMETERS, fit_if_possible
+from trunkline.stats.fit import PARAMETERS, Fit, fit_if_possible
+from trunkline.stats.held import HeldFit, Hold, held_fit_if_possible
 from trunkline.studies.horizon.analysis import rates
 from trunkline.studies.horizon.analysis.winners import winning_runs
 from trunkline.studies.horizon.columns import (
@@ -29,20 +30,28 @@ POOR_PREDICTION = 0.25
 class Scaling:
     """One line's winners over its horizons, with their fit if there can be one."""
 
-    def __init__(self, names: Names, won: pd.DataFrame) -> None:
+    def __init__(self, names: Names, won: pd.DataFrame, hold: Hold | None = None) -> None:
         """`won` has the tokens, seed and loss of the winning runs."""
         self.names, self.label = names, line_label(names)
         # Whether its losses are those of an evaluation that all lines share.
         self.is_shared = "measure" in won
+        self.is_baseline = "baseline" in won and bool(won["baseline"].any())
         self.by_seed = won.groupby(["tokens", "seed"])["loss"].mean().unstack().dropna(how="all")
         self.tokens = self.by_seed.index.to_numpy(float)
         self.mean = self.by_seed.mean(axis=1).to_numpy(float)
         # Seeds tell of noise along a trunk only if each has every horizon.
         self.paired = bool(self.by_seed.notna().all(axis=None))
         self.losses = self.by_seed.to_numpy(float) if self.paired else self.mean[:, None]
-        self.fit = fit_if_possible(self.tokens, self.losses)
-        self.without_longest = self.fit and fit_if_possible(self.tokens[:-1], self.losses[:-1])
-        self.without_shortest = self.fit and fit_if_possible(self.tokens[1:], self.losses[1:])
+        self.hold = hold
+        self.fit = self._fit(slice(None))
+        self.without_longest = self.fit and self._fit(slice(None, -1))
+        self.without_shortest = self.fit and self._fit(slice(1, None))
+
+    def _fit(self, kept: slice) -> Fit | HeldFit | None:
+        tokens, losses = self.tokens[kept], self.losses[kept]
+        if self.hold:
+            return held_fit_if_possible(tokens, losses, self.hold)
+        return fit_if_possible(tokens, losses)
 
     @property
     def holdout_error(self) -> float:
@@ -57,14 +66,15 @@ class Scaling:
 
     def _doubts(self) -> list[str]:
         notes = []
-        if len(self.tokens) < PARAMETERS:
+        if len(self.tokens) < PARAMETERS and not self.fit:
             notes.append(
                 f"a fit needs three horizons with a winner, and there are {len(self.tokens)}"
             )
         if (np.diff(self.mean) >= 0).any():
             notes.append("the loss does not fall at every horizon")
         if self.fit and not self.fit.degrees_of_freedom:
-            notes.append("three points fit exactly and prove nothing")
+            points = "two" if self.hold else "three"
+            notes.append(f"{points} points fit exactly and prove nothing")
         if self.fit and self.fit.at_bound:
             notes.append(f"{'alpha' if self.fit.curve.E else 'E'} is at its bound")
         if self.without_longest and abs(self.holdout_error) > POOR_PREDICTION * abs(
@@ -75,9 +85,15 @@ class Scaling:
 
     def notes(self) -> list[str]:
         notes = self._doubts()
-        if self.fit and self.losses.shape[1] == 1:
+        if self.hold:
+            notes.append(
+                f"{self.hold.name} is held at {self.hold.value:g}, so there is no interval"
+            )
+        elif self.fit and self.losses.shape[1] == 1:
             seeds = "one seed" if self.paired else "seeds that differ between horizons"
-            notes.append(f"with {seeds}, noise that the horizons share is not in the interval")
+            notes.append(
+                f"with {seeds}, the curve has no band, since a seed's luck leaves no trace"
+            )
         return notes
 
     def prediction(self, tokens: float) -> dict[str, float]:

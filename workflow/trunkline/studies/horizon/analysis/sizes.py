@@ -70,12 +70,14 @@ class Sizes:
         if abs(self.holdout_error) > POOR_PREDICTION * self.losses[self.costliest].mean():
             notes.append("the form predicts the costliest run poorly")
         if len(set(self.params)) == 3 and not self.shared:
-            notes.append("three sizes fix alpha exactly, so nothing tests it")
+            notes.append(
+                "three sizes fix alpha exactly, so nothing tests it, and it has no interval"
+            )
         return notes
 
     def _with_interval(self, name: str, quantity: Any) -> dict[str, float]:
         assert self.fit
-        low, high = self.fit.interval([float(quantity(other)) for other in self.fit.resampled])
+        low, high = self.fit.interval(quantity, within_sizes=name == "beta" and not self.shared)
         return {name: float(quantity(self.fit.surface)), f"{name}_low": low, f"{name}_high": high}
 
     def prediction(self, params: float, tokens: float) -> dict[str, float]:
@@ -96,7 +98,9 @@ class Sizes:
             for end, bound, value in zip(
                 ("low", "high"), EXPONENT_BOUNDS, (0.0, math.inf), strict=True
             ):
-                if math.isclose(row[f"{name}_{end}"], bound):
+                reached = row[f"{name}_{end}"]
+                is_beyond = reached < bound if end == "low" else reached > bound
+                if is_beyond or math.isclose(reached, bound):
                     row[f"{name}_{end}"] = value
         row |= self._with_interval("optimal_params", lambda other: other.optimal(budget)[0])
         params, tokens = surface.optimal(budget)

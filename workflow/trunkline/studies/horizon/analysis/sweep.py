@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from trunkline.studies.horizon.analysis.comparison import comparison_table
+from trunkline.studies.horizon.analysis.comparison import comparison_table, pooled_table
+from trunkline.studies.horizon.analysis.isoflop import isoflop_tables
 from trunkline.studies.horizon.analysis.latex import winners_table
 from trunkline.studies.horizon.analysis.scaling import fit_table
 from trunkline.studies.horizon.analysis.sizes import sizes_table
@@ -19,6 +20,8 @@ def sweep_tables(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
         "horizon_fit": fit_table(runs, best),
         "horizon_joint_fit": sizes_table(best),
         "horizon_comparison": comparison_table(runs, best),
+        "horizon_speedup": pooled_table(runs, best),
+        **isoflop_tables(runs, best),
     }
 
 

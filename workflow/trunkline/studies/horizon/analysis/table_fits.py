@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from trunkline.base.errors import InputError
+from trunkline.stats.held import Hold
 from trunkline.stats.joint import Objective
 from trunkline.studies.horizon.analysis.comparison import tokens_to_match
+from trunkline.studies.horizon.analysis.isoflop import IsoFlop
 from trunkline.studies.horizon.analysis.rates import lr_optimum, lr_trend
 from trunkline.studies.horizon.analysis.scaling import Scaling
 from trunkline.studies.horizon.analysis.sizes import Sizes
@@ -57,7 +60,12 @@ def _mixed_by(recorded: Recorded, runs: pd.DataFrame) -> str | None:
 
 
 def _group_fit(
-    recorded: Recorded, group: str, runs: pd.DataFrame, shared: bool, objective: Objective
+    recorded: Recorded,
+    group: str,
+    runs: pd.DataFrame,
+    shared: bool,
+    objective: Objective,
+    hold: Hold | None,
 ) -> GroupFit:
     names, mixed = {"method": group}, _mixed_by(recorded, runs)
     won = _winning(runs, recorded.tuned)
@@ -72,7 +80,13 @@ def _group_fit(
                 f'{recorded.table.origin}: rows with the same tokens differ in "{mixed}". Name it '
                 "with --group to fit each value, --tuned to take the best, or --seed to average."
             )
-        return GroupFit(Scaling(names, won), notes, lr_trend(won.drop_duplicates("horizon")))
+        if hold and hold.name == "E" and (won["loss"] <= hold.value).any():
+            raise InputError(
+                f"--hold: E must lie below every loss, and one is {won['loss'].min():g}"
+            )
+        return GroupFit(Scaling(names, won, hold), notes, lr_trend(won.drop_duplicates("horizon")))
+    if hold:
+        raise InputError(f"{recorded.table.origin}: --hold needs one size. Name one with --where.")
     if mixed:
         notes.append(f'rows of one size and budget differ in "{mixed}"')
     if sizes == 2 and not shared:
@@ -82,10 +96,27 @@ def _group_fit(
     return GroupFit(Sizes(names, won, shared, objective), notes, {})
 
 
-def table_fits(recorded: Recorded, shared: bool, objective: Objective) -> Iterator[GroupFit]:
+def table_fits(
+    recorded: Recorded, shared: bool, objective: Objective, hold: Hold | None = None
+) -> Iterator[GroupFit]:
     """Each group's fit. With `shared`, a fit over sizes has one exponent."""
     for group, runs in recorded.runs.groupby("group", sort=False):
-        yield _group_fit(recorded, str(group), runs, shared, objective)
+        yield _group_fit(recorded, str(group), runs, shared, objective, hold)
+
+
+def over_compute(recorded: Recorded) -> Recorded:
+    """A table whose budgets are FLOPs, with its sizes as one more setting to take the best of."""
+    if "params" not in recorded.used:
+        return recorded
+    runs = recorded.runs.assign(size=recorded.runs["params"], params=1.0)
+    return replace(recorded, runs=runs, tuned=[*recorded.tuned, "size"])
+
+
+def table_isoflops(recorded: Recorded) -> Iterator[IsoFlop]:
+    """Each group's IsoFLOP fit, for a table whose budgets are FLOPs."""
+    for group, runs in recorded.runs.groupby("group", sort=False):
+        won = _winning(runs, recorded.tuned)
+        yield IsoFlop({"method": str(group)}, won.assign(flops=won["horizon"]))
 
 
 def fit_row(

@@ -57,12 +57,25 @@ def winners(runs: pd.DataFrame) -> pd.DataFrame:
             losses = won["loss"].dropna()
             row |= {"seeds": len(losses), "loss_mean": losses.mean(), "loss_sd": losses.std()}
             row["at_grid_edge"] = config["lr"] in (stage["lr"].min(), stage["lr"].max())
-            row["configs"] = stage.groupby(tuned).ngroups
-            row["lr_optimum"] = lr_optimum(tuning_runs(stage), config)
+            row["configs"] = stage.groupby(tuned, dropna=False).ngroups
+            if pd.notna(config["lr"]):
+                row["lr_optimum"] = lr_optimum(tuning_runs(stage), config)
             rows.append(row)
     columns = [*COLUMNS, *compared_columns(runs), *tuned, "params", "configs", "lr_optimum"]
     best = leading(rows, columns)
     return best.assign(measure=runs["measure"].iloc[0]) if "measure" in runs else best
+
+
+def judging_runs(won: pd.DataFrame) -> pd.DataFrame:
+    """The winners' runs that gaps are taken on: those of the seeds that chose none, if any did not.
+
+    A seed that chose a winner flatters it, and more so on the side that tried more settings.
+    """
+    if "winner_seed" not in won or won.empty:
+        return won
+    stages = won.groupby([*compared_columns(won), "horizon"])
+    extra = set.intersection(*(set(rows.loc[rows["winner_seed"], "seed"]) for _, rows in stages))
+    return won[won["seed"].isin(extra)] if extra else won
 
 
 def winning_runs(runs: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:

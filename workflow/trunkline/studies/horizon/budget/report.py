@@ -15,6 +15,7 @@ class LeftOut(TypedDict):
     optimizer: NotRequired[str]
     mix: NotRequired[str]
     tokenizer: NotRequired[str]
+    architecture: NotRequired[str]
     runs: int
     configurations: int
     seeds: list[int]

@@ -1,0 +1,82 @@
+"""Whether a sweep's lines met on equal terms, and each way in which they did not."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from trunkline.studies.horizon.analysis.winners import tuning_runs
+from trunkline.studies.horizon.columns import (
+    are_equal_budgets,
+    by_line,
+    horizon_words,
+    lacks_a_shared_measure,
+    line_label,
+    matching,
+    tuned_columns,
+)
+
+FAIR = (
+    "equal budgets, one measure, as many settings tried on each side, and no winner at the edge of "
+    "a tuned setting"
+)
+
+
+def _unequal_within(runs: pd.DataFrame) -> Iterator[str]:
+    """Lines whose own configurations train on different tokens, as with sizes in a grid."""
+    for names, line in by_line(runs):
+        tokens = line.groupby("horizon")["tokens"].agg(["min", "max"]).iloc[-1]
+        if not are_equal_budgets(tokens["min"], tokens["max"]):
+            yield (
+                f"The configurations of {line_label(names)} train on unequal tokens, by up to "
+                f"{tokens['max'] / tokens['min']:.2f} times. Give the horizons in tokens or FLOPs."
+            )
+
+
+def _unequal_pairs(runs: pd.DataFrame, comparison: pd.DataFrame) -> Iterator[str]:
+    for (a, b), rows in comparison.dropna(subset="tokens_b").groupby(["a", "b"], sort=False):
+        last = rows.iloc[-1]
+        if "flops" not in runs and not are_equal_budgets(last["tokens_a"], last["tokens_b"]):
+            ratio = last["tokens_b"] / last["tokens_a"]
+            yield f"At one horizon, {b} trains on {ratio:.2f} times the tokens of {a}."
+        tried = rows["configs_a"].max(), rows["configs_b"].max()
+        if tried[0] != tried[1]:
+            yield f"{b} tried {tried[1]:g} settings and {a} tried {tried[0]:g}, which favours more."
+
+
+def _is_at_edge(value: float, tried: "pd.Series[float]") -> bool:
+    """A setting at zero has nothing beyond it."""
+    return tried.nunique() > 1 and value != 0 and value in (tried.min(), tried.max())
+
+
+def _edges(runs: pd.DataFrame, best: pd.DataFrame) -> Iterator[str]:
+    numbers = {name: pd.to_numeric(runs[name], errors="coerce") for name in tuned_columns(runs)}
+    axes = [name for name in numbers if not pd.api.types.is_bool_dtype(runs[name])]
+    tried = tuning_runs(runs)
+    for names, winners in by_line(best):
+        line = matching(tried, names)
+        for name in axes:
+            values, won = numbers[name][line.index], pd.to_numeric(winners[name], errors="coerce")
+            at_edge = [_is_at_edge(value, values) for value in won]
+            if any(at_edge):
+                horizons = ", ".join(map(horizon_words, winners.loc[at_edge, "horizon"]))
+                yield f"The best {name} of {line_label(names)} is at an edge at horizon {horizons}."
+
+
+def _twins(runs: pd.DataFrame) -> Iterator[str]:
+    seen: dict[frozenset[str], str] = {}
+    for names, line in by_line(runs):
+        identities, label = frozenset(line.get("identity", ())) - {""}, line_label(names)
+        if identities and seen.setdefault(identities, label) != label:
+            yield f"{seen[identities]} and {label} are the same runs under two names."
+
+
+def unfairness(runs: pd.DataFrame, best: pd.DataFrame, comparison: pd.DataFrame) -> list[str]:
+    """A sentence for each thing that tilts the contest. With one line, only its budgets can."""
+    found = [] if "flops" in runs else list(_unequal_within(runs))
+    if len(list(by_line(runs))) < 2:
+        return found
+    if lacks_a_shared_measure(runs):
+        found.append("Lines that read different data or tokens have no measure in common.")
+    if runs["lr"].notna().any() and all(line["lr"].nunique() == 1 for _, line in by_line(runs)):
+        found.append("No line's lr was tuned, and one rate need not suit them all.")
+    return [*found, *_twins(runs), *_unequal_pairs(runs, comparison), *_edges(runs, best)]
