@@ -84,6 +84,7 @@ bench-all: bench
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/race_regret.py
 	$(BIN)/python benchmarks/race_on_real_runs.py
+	$(BIN)/python benchmarks/search_peers.py
 	$(BIN)/python benchmarks/preparation.py
 	$(BIN)/python benchmarks/log_import.py
 	$(BIN)/python benchmarks/boundary_repeats.py

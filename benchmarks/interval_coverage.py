@@ -2,9 +2,11 @@
 
 import itertools
 import operator
+import random
 
 import numpy as np
 import pandas as pd
+from race_regret import WORLDS, World, played, simulate
 
 from trunkline.stats import isoflop
 from trunkline.stats.crossed import ratio_with_interval
@@ -12,6 +14,8 @@ from trunkline.stats.fit import Array, Curve, Fit
 from trunkline.stats.joint import JointFit, Surface
 from trunkline.stats.speedup import ratio_from_logs, tokens_for
 from trunkline.studies.horizon.analysis.rates import lr_trend
+from trunkline.studies.horizon.analysis.trends import trends_table
+from trunkline.studies.horizon.analysis.winners import winners
 
 TOKENS = 20_403_520 * np.array([20.0, 40, 80, 120, 160])
 TRUTH = Curve(3.15, 1800.0, 0.42)
@@ -21,6 +25,7 @@ NOISES = ("independent", "shared shift", "shared slope", "walk along the trunk")
 SURFACE = Surface(1.7, 400.0, 0.34, 410.0, 0.28)
 JOINT_SWEEPS = 100
 ISOFLOP_SWEEPS = 500
+SEARCHES = 200
 SPEEDUP = 1.4
 ITEMS = 100
 GAP_NOISES = {"seeds": (1, 0, 1), "items": (0, 5, 1), "both": (0.5, 3, 1), "neither": (0, 0, 1)}
@@ -100,6 +105,25 @@ def lr_coverage(carried: bool) -> float:
     return hits / SWEEPS
 
 
+def trend_coverage(world: World) -> tuple[float, float]:
+    """Of the lr exponent under `prune: model`, and the share of sweeps that are given one."""
+    generator, hits = random.Random(1), []
+    for _ in range(SEARCHES):
+        search = played(simulate(world, generator), "model")
+        rows = [
+            (*run.config, run.seed, run.horizon, run.horizon, search.loss(run))
+            for run in search.asked
+        ]
+        runs = pd.DataFrame(rows, columns=[*search.axes, "seed", "horizon", "tokens", "loss"])
+        runs = runs.assign(method="sync", params=1, prune="model")
+        trends = trends_table(runs, winners(runs)).dropna(subset="tokens_exponent")
+        truth = -world.drift
+        hits += list(
+            trends["tokens_exponent_low"].le(truth) & trends["tokens_exponent_high"].ge(truth)
+        )
+    return float(np.mean(hits)), len(hits) / SEARCHES
+
+
 def gap_coverage(seeds: int, sds: tuple[float, float, float]) -> float:
     """Of a gap over 100 items of unequal length, with noise of each seed, item and cell."""
     generator, hits = np.random.default_rng(1), 0
@@ -132,3 +156,6 @@ if __name__ == "__main__":
         share = isoflop_coverage(seeds, shared_sd, budgets)
         print(f"IsoFLOP, {seeds} seed(s), shared sd {shared_sd}, {budgets} budgets: {share:.1%}")
     print(f"lr exponent: independent {lr_coverage(False):.1%}  carried on {lr_coverage(True):.1%}")
+    for name in ("usual", "three times the noise", "twice the drift", "a cliff"):
+        share, given = trend_coverage(WORLDS[name])
+        print(f"lr exponent by the model, {name}: {share:.1%}, given for {given:.0%} of sweeps")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trunkline.base import assets
 from trunkline.spec.jobs import Job, write_job
-from trunkline.studies.horizon.search.replay import replays, report
+from trunkline.studies.horizon.replay import replays, report
 from trunkline.studies.horizon.tables import runs_table
 from trunkline.studies.planner import make_plan, read_study
 from trunkline.tables.csvfile import write_table

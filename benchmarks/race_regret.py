@@ -1,17 +1,22 @@
-"""The race's saving and regret on simulated sweeps, with other noise, grids and drift."""
+"""The policies' saving and regret on simulated sweeps, with other noise, grids and drift.
+
+Arguments name the kinds of sweep. Without any, all are simulated.
+"""
 
 import itertools
 import math
 import random
 import statistics
+import sys
 from dataclasses import dataclass, replace
 
-from trunkline.studies.horizon.lines import Candidate
+from trunkline.studies.horizon.lines import Candidate, Config
 from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.state import Search
+from trunkline.studies.horizon.search.state import Search, Span
 
 SWEEPS = 300
-FORK = 0.9
+# The tokens of a horizon of 1.
+TOKENS = 1000
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,17 @@ class World:
     noise: float = 0.003
     # Steps of the grid for each doubling: down in lr, and up in beta2.
     drift: float = 0.5
+    seeds: int = 3
+    # The share of a run that a longer one continues from.
+    fork: float = 0.9
+    # How many steps the best lr rises with each step of beta2.
+    tilt: float = 0.0
+    # How many times as steep the bowl is above the best lr.
+    skew: float = 1.0
+    # How many steps above the best lr runs diverge.
+    cliff: float = math.inf
+    # The share of configurations that give no loss at a horizon, wherever they lie.
+    holes: float = 0.0
 
 
 WORLDS = {
@@ -40,42 +56,81 @@ WORLDS = {
     "small grid": World(rates=4, betas=1),
     "large grid": World(rates=10, betas=5),
     "eight horizons": World(horizons=(5, 10, 20, 40, 80, 160, 320, 640), drift=0.3),
+    "one seed, no trunks": World(10, 8, (20, 50, 100, 400), drift=0.3, seeds=1, fork=0),
+    "a skewed valley": World(10, 8, seeds=1, tilt=0.5, skew=3),
+    "a cliff": World(rates=8, cliff=1),
+    "a cliff at the best lr": World(rates=8, cliff=0.25),
+    "holes": World(holes=0.15),
+    "all ten times as large": World(depth=0.06, noise=0.03),
 }
+
+
+def settings(steps: Config) -> Config:
+    """A point of the grid as an lr and two betas. Each step is a doubling."""
+    return 0.001 * 2 ** steps[0], 1 - 0.1 / 2 ** steps[1], 1 - 0.05 / 2 ** steps[2]
+
+
+def excess(world: World, steps: Config, best: Config) -> float:
+    """The loss of a point over that of the best, or NaN if it diverges."""
+    lr, beta1, beta2 = (own - ideal for own, ideal in zip(steps, best, strict=True))
+    lr -= world.tilt * beta2
+    if steps[0] and lr > world.cliff:
+        return math.nan
+    return world.depth * (lr**2 * (world.skew if lr > 0 else 1) + beta1**2 + beta2**2)
 
 
 def simulate(world: World, generator: random.Random) -> Search:
     sizes = (world.rates, 2, world.betas)
-    configs, seeds = list(itertools.product(*map(range, sizes))), (0, 1, 2)
+    grid, seeds = list(itertools.product(*map(range, sizes))), range(world.seeds)
     centre = [generator.uniform(0, size - 1) for size in sizes]
     middle = math.sqrt(world.horizons[0] * world.horizons[-1])
     losses = {}
-    for config, seed in itertools.product(configs, seeds):
+    for steps, seed in itertools.product(grid, seeds):
         trunk = generator.gauss(0, world.noise / math.sqrt(2))
         for horizon in world.horizons:
             moved = world.drift * math.log2(horizon / middle)
             best = (centre[0] - moved, centre[1], centre[2] + moved)
-            bowl = world.depth * math.dist(config, best) ** 2
+            bowl = excess(world, steps, best)
             of_run = generator.gauss(0, world.noise / math.sqrt(2))
-            losses[Candidate(config, seed, horizon)] = 3 + horizon**-0.4 + bowl + trunk + of_run
-    return Search(("lr", "beta1", "beta2"), configs, seeds, world.horizons, losses.get)
+            run = Candidate(settings(steps), seed, horizon)
+            losses[run] = 3 + horizon**-0.4 + bowl + trunk + of_run
+    configs = list(map(settings, grid))
+    places = list(itertools.product(configs, world.horizons))
+    for config, horizon in generator.sample(places, round(world.holes * len(places))):
+        losses |= {Candidate(config, seed, horizon): math.nan for seed in seeds}
+
+    def span(config: Config, horizon: float) -> Span:
+        return Span(config, round(world.fork * horizon * TOKENS), round(horizon * TOKENS))
+
+    return Search(("lr", "beta1", "beta2"), configs, seeds, world.horizons, losses.get, span)
 
 
-def tokens(search: Search) -> float:
-    total, reached = 0.0, {}
+def tokens(search: Search) -> int:
+    total, reached = 0, {}
     for config, seed, horizon in sorted(search.asked):
-        total += horizon - reached.get((config, seed), 0)
-        reached[config, seed] = FORK * horizon
+        _, fork, length = search.span(config, horizon)
+        total += length - reached.get((config, seed), 0)
+        reached[config, seed] = fork
     return total
 
 
+def played(search: Search, policy: str, allowance: int | None = None) -> Search:
+    fresh = replace(search, asked={}, winners={}, decisions=[], allowance=allowance)
+    prune([fresh], policy, need_winners=True)
+    return fresh
+
+
 def score(search: Search, policy: str) -> tuple[float, float]:
-    """How many times fewer tokens than the whole grid, and the worst horizon's regret."""
-    whole, pruned = (
-        prune(replace(search, asked={}, winners={}), name, need_winners=True)
-        for name in ("none", policy)
-    )
+    """How many times fewer tokens than the whole grid, and the worst horizon's regret.
+
+    The model gets the tokens that the race takes on the same sweep.
+    """
+    allowance = tokens(played(search, "race")) if policy == "model" else None
+    whole, pruned = played(search, "none"), played(search, policy, allowance)
 
     def mean(winners: dict, horizon: float) -> float:
+        if horizon not in winners:
+            return math.inf
         trials = (Candidate(winners[horizon], seed, horizon) for seed in search.seeds)
         return statistics.fmean(map(search.outcome, trials))
 
@@ -83,9 +138,11 @@ def score(search: Search, policy: str) -> tuple[float, float]:
     return tokens(whole) / tokens(pruned), max(regrets)
 
 
-def measure(world: World, policy: str, sweeps: int = SWEEPS) -> tuple[float, float, float]:
+def measure(
+    world: World, policy: str, sweeps: int = SWEEPS, seed: int = 0
+) -> tuple[float, float, float]:
     """The median saving, and the median and 90th percentile of the regret."""
-    generator = random.Random(0)
+    generator = random.Random(seed)
     scores = [score(simulate(world, generator), policy) for _ in range(sweeps)]
     savings, regrets = zip(*scores, strict=True)
     worst = statistics.quantiles(regrets, n=10)[-1]
@@ -93,9 +150,9 @@ def measure(world: World, policy: str, sweeps: int = SWEEPS) -> tuple[float, flo
 
 
 if __name__ == "__main__":
-    for name, world in WORLDS.items():
+    for name in sys.argv[1:] or WORLDS:
         cells = (
-            "{}: {:4.1f}x, regret {:.4f} ({:.4f})".format(policy, *measure(world, policy))
-            for policy in ("race", "lr_ceiling")
+            "{}: {:4.1f}x, regret {:.4f} ({:.4f})".format(policy, *measure(WORLDS[name], policy))
+            for policy in ("model", "race", "lr_ceiling")
         )
-        print(f"{name:22}", *cells, sep="   ")
+        print(f"{name:22}", *cells, sep="   ", flush=True)

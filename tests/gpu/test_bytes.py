@@ -47,7 +47,7 @@ def bytes_for_a_logit(workers):
     if workers:
         hidden, targets = hidden.view(workers, -1, WIDTH), targets.view(workers, -1)
     with Counting() as counting:
-        arguments = (hidden, weight, None, targets, CHUNK, torch.bfloat16, True, None)
+        arguments = (hidden, weight, None, targets, CHUNK, torch.bfloat16, True, None, 0.0)
         loss._Chunked.apply(*arguments).backward()
     return counting.bytes / (ROWS * VOCABULARY)
 

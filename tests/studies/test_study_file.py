@@ -41,7 +41,10 @@ from trunkline.studies.planner import read_study
         (horizon(models={"b": {"start_from": "a"}, "a": {}}), 'list "a" before "b"'),
         (horizon(models={"a": {"lr": 1}}, optimizers={"o": {"lr": 2}}), '"lr" is set by both'),
         (horizon(winner_seeds=[42]), '42 is in both "seeds" and "winner_seeds"'),
-        (horizon(prune="halving"), "horizon.prune: expected 'none', 'lr_ceiling' or 'race'"),
+        (
+            horizon(prune="halving"),
+            "horizon.prune: expected 'none', 'lr_ceiling', 'race' or 'model'",
+        ),
         (horizon(optimizer={"lr": 0.1}), '"lr" is in both "grid" and "optimizer"'),
         (horizon(model={"heads": 3}), "horizon.model: width 8 must be a multiple of 2 x heads"),
         (horizon(horizons=[1, 1.001]), "horizon.horizons: 1 and 1.001 both come to 48 steps"),

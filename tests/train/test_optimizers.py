@@ -111,7 +111,7 @@ def test_two_lines_with_the_same_recipes_get_a_warning():
         ({"optimizers": {"muon": {}}, "methods": "awc2"}, "awc2"),
         (
             {"optimizers": {"lion": {}}, "model": {"parametrization": "mup", "base_width": 8}},
-            "lion",
+            "mup needs our own model, with adamw or muon",
         ),
         ({"optimizers": {"muon": {}}, "baseline": "moun"}, 'no method or entry is named "moun"'),
     ],

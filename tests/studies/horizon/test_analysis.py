@@ -54,7 +54,8 @@ def test_intervals_cover_the_truth(seeds, shift, drift):
         low, high = fit.band(TOKENS[-1:])
         bands += bool(low <= TRUTH(TOKENS[-1]) <= high)
     assert 0.9 <= alphas / trials <= 0.99
-    assert 0.9 <= bands / trials <= 0.99
+    # One seed gets no band.
+    assert 0.9 <= bands / trials <= 0.99 if seeds > 1 else np.isnan([low, high]).all()
 
 
 def test_a_rate_at_which_one_seed_diverged_cannot_win():

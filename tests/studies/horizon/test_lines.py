@@ -49,7 +49,8 @@ def test_each_optimizer_has_its_own_winners_and_only_those_get_extra_seeds():
     best, extra = table("best"), table("runs").query("seed == 7")
     assert list(best["optimizer"]) == ["wsd", "wsd", ODD_NAME, ODD_NAME]
     assert list(best["lr"]) == list(extra["lr"]) == [0.01, 0.01, 0.0003, 0.0003]
-    assert set(best["seeds"]) == set(table("comparison")["seeds"]) == {2}
+    # The seed that chose the winners has no say in their gap.
+    assert (set(best["seeds"]), set(table("comparison")["seeds"])) == ({2}, {1})
     assert (table("comparison")["gap"] > 0).all()
     curves = table("curves").groupby("optimizer", sort=False)["part"].unique()
     assert [set(parts) for parts in curves] == [{"trunk", "decay"}, {"decay"}]

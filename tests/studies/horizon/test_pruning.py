@@ -1,15 +1,16 @@
 """The policies: on the published losses, on simulated ones, and through Snakemake."""
 
 import json
-import runpy
+import math
 import shutil
 
 import pandas as pd
 import pytest
 
 from tests.support.project import FIGURE, RUNS, Project
+from tests.support.searches import benchmark, bowl, searched
 from tests.support.studies import ROOT, as_json, horizon, identities, plan, train, trunkline
-from trunkline.studies.horizon.search.replay import replays, report
+from trunkline.studies.horizon.replay import replays, report
 from trunkline.tables.foreign import read_foreign
 from trunkline.tables.recorded import Choice, recorded_runs
 
@@ -55,10 +56,10 @@ def test_an_unknown_first_seed_is_refused():
 
 @pytest.mark.parametrize("world", ["usual", "a third of the noise", "no drift", "large grid"])
 def test_on_simulated_sweeps_the_races_usual_regret_is_within_the_seed_noise(world):
-    benchmark = runpy.run_path(ROOT / "benchmarks/race_regret.py")
-    saving, regret, _ = benchmark["measure"](benchmark["WORLDS"][world], "race", sweeps=40)
+    found = benchmark("race_regret")
+    saving, regret, _ = found["measure"](found["WORLDS"][world], "race", sweeps=40)
     assert saving > 4
-    assert regret <= benchmark["WORLDS"][world].noise
+    assert regret <= found["WORLDS"][world].noise
 
 
 def test_a_method_that_is_worse_everywhere_still_reaches_the_last_horizon(tmp_path):
@@ -69,7 +70,57 @@ def test_a_method_that_is_worse_everywhere_still_reaches_the_last_horizon(tmp_pa
     assert (last["group"], last["horizon"], last["winner"]["lr"]) == ("awc8", 160, 0.003)
 
 
-@pytest.mark.parametrize("policy", ["race", "lr_ceiling"])
+def test_the_race_calls_others_back_when_all_its_survivors_fail():
+    def loss(at, horizon):
+        return math.nan if horizon > 20 and at["lr"] > 0.001 else bowl(0.032)(at, horizon)
+
+    search = searched("race", loss, {"lr": [0.00025 * 2**step for step in range(8)]})
+    assert list(search.winners.values()) == [(0.032,), (0.032,), (0.001,)]
+
+
+def recorded_bowl(sizes, written=lambda lr, tokens: lr):
+    """Eight rates at three budgets. The best is the third for the first size, and then higher."""
+    rows = [
+        (params, tokens, written(0.00069053 * 2**step, tokens), 3 + 0.01 * (step - best) ** 2)
+        for best, params in zip((2, 6), sizes, strict=False)
+        for tokens in (1e9, 2e9, 4e9)
+        for step in range(8)
+    ]
+    pd.DataFrame(rows, columns=["params", "tokens", "lr", "loss"]).to_csv("runs.csv", index=False)
+    return "runs.csv"
+
+
+def test_each_size_of_a_table_has_its_own_search():
+    found = as_json("replay", recorded_bowl([1e8, 4e8]), "--prune", "race")
+    assert (len(found["horizons"]), found["max_regret"]) == (6, 0)
+
+
+def test_a_rate_that_is_written_with_fewer_digits_is_the_same_rate():
+    exact = as_json("replay", recorded_bowl([1e8]), "--prune", "race")
+    path = recorded_bowl([1e8], lambda lr, tokens: f"{lr:.{3 if tokens == 2e9 else 4}g}")
+    found = as_json("replay", path, "--prune", "race")
+    assert [0.00138, 0.001381] in found["merged_rates"]
+    assert [found[key] for key in ("runs", "unrecorded", "max_regret")] == [exact["runs"], 0, 0]
+
+
+def test_no_saving_is_claimed_where_a_horizon_has_no_pick():
+    runs = pd.read_csv(recorded_bowl([1e8]))
+    is_lost = (runs["tokens"] == 4e9) & (runs["lr"] < 0.05)
+    runs[~is_lost].to_csv("runs.csv", index=False)
+    ceiling = trunkline("replay", "runs.csv", "--prune", "lr_ceiling").stdout
+    assert ("has saved nothing" in ceiling, "times that" in ceiling) == (True, False)
+    for policy in ("race", "model"):
+        assert as_json("replay", "runs.csv", "--prune", policy)["unpicked"] == 0
+
+
+def test_a_replay_of_the_model_keeps_its_budget():
+    assert as_json("replay", PUBLISHED, "--prune=model", "--budget=50B")["tokens"] <= 50e9
+    for policy, words in [("model", "The least that would do"), ("race", "works with --prune")]:
+        done = trunkline("replay", PUBLISHED, "--prune", policy, "--budget", "1B")
+        assert (done.returncode, words in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("policy", ["race", "lr_ceiling", "model"])
 def test_a_fuller_store_changes_no_choice_and_the_plan_is_an_upper_bound(policy):
     grid = {"grid": {"lr": RATES}, "seeds": [1, 2], "horizons": [0.25, 0.5, 1]}
     bound = plan(study := horizon(prune=policy, **grid)).sections["horizon"].cost()

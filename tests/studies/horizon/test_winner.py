@@ -24,7 +24,7 @@ from trunkline.studies.horizon.search.state import Search
 def test_the_search_and_the_table_agree(losses, winner):
     configs = [(lr,) for lr in losses]
     search = Search(["lr"], configs, [0, 1, 2], [1], lambda run: losses[run.config[0]][run.seed])
-    prune(search, "none", need_winners=True)
+    prune([search], "none", need_winners=True)
     assert search.winners == ({1: (winner,)} if winner else {})
     rows = [(lr, seed, loss) for lr in losses for seed, loss in enumerate(losses[lr])]
     stage = pd.DataFrame(rows, columns=["lr", "seed", "loss"])

@@ -39,7 +39,9 @@ def test_winners():
         own = best.loc[best["method"] == method, ["horizon", "lr", "beta2", "loss_mean"]]
         assert list(own.itertuples(index=False, name=None)) == expected
     assert set(best["beta1"]) == {0.95}
-    assert best["at_grid_edge"].sum() == 6
+    assert best["at_grid_edge"].all()
+    edges = best["edge_settings"].str.split().explode().value_counts()
+    assert (edges["lr"], edges["beta1"]) == (6, 10)
 
 
 @pytest.mark.parametrize(

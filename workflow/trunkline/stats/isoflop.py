@@ -63,33 +63,44 @@ def _best_logs(profiles: Sequence[Profile], seeds: Sequence[int]) -> Array:
     return np.log([best.params for best in found])
 
 
-def exponent(profiles: Sequence[Profile]) -> Exponent:
-    """A line in logs through the minima that lie at no edge. All profiles have the same seeds.
+def _scatter(centred: Array, logs: Array) -> float:
+    """The variance of a line's slope that the residuals of these points imply."""
+    squares = centred @ centred
+    residuals = logs - logs.mean() - (centred @ logs) / squares * centred
+    return float(residuals @ residuals / (len(logs) - 2) / squares)
 
-    Its residuals miss what the runs of a trunk share, and the seeds miss the interpolation's own
-    error. The interval takes the larger variance, with Satterthwaite's degrees of freedom.
+
+def _half_width(profiles: Sequence[Profile], seeds: list[int], centred: Array) -> float:
+    """Of the exponent's interval: the seeds' variance, and what the residuals show beyond it.
+
+    The residuals alone misjudge what the runs of a trunk share, and the seeds alone miss the
+    interpolation's own error. The degrees of freedom are Satterthwaite's.
     """
+    scatter = _scatter(centred, _best_logs(profiles, seeds))
+    if len(seeds) == 1:
+        return t_quantile(len(profiles) - 2) * math.sqrt(scatter)
+    # The jackknife, since one seed alone often has its minimum at another size.
+    without = np.array([_best_logs(profiles, seeds[:n] + seeds[n + 1 :]) for n in seeds])
+    luck = (without - without.mean(axis=0)) * math.sqrt(len(seeds) - 1)
+    of_seeds = np.mean((luck @ centred / (centred @ centred)) ** 2)
+    of_curve = max(0.0, scatter - np.mean([_scatter(centred, each) for each in luck]))
+    variance = float(of_seeds + of_curve)
+    if not variance:
+        return 0.0
+    shares = np.array([of_seeds, of_curve]) / variance
+    degrees = 1 / (shares**2 / [len(seeds) - 1, len(profiles) - 2]).sum()
+    return t_quantile(degrees) * math.sqrt(variance)
+
+
+def exponent(profiles: Sequence[Profile]) -> Exponent:
+    """A line in logs through the minima that lie at no edge. All profiles have the same seeds."""
     inner = [each for each in profiles if not minimum(each.params, each.losses.mean(axis=1)).edge]
     if len(inner) < 2:
         return Exponent(budgets=len(inner))
     seeds = list(range(inner[0].losses.shape[1]))
     x, y = np.log([each.flops for each in inner]), _best_logs(inner, seeds)
     centred = x - x.mean()
-    weights = centred / (centred @ centred)
-    slope = float(weights @ y)
+    slope = float(centred @ y / (centred @ centred))
     scale = math.exp(y.mean() - slope * x.mean())
-    if len(inner) < 3:
-        return Exponent(slope, scale=scale, budgets=len(inner))
-    residuals = y - y.mean() - slope * centred
-    degrees = [len(inner) - 2]
-    variances = [residuals @ residuals / degrees[0] / (centred @ centred)]
-    if len(seeds) > 1:
-        # The jackknife, since one seed alone often has its minimum at another size.
-        without = [weights @ _best_logs(inner, seeds[:n] + seeds[n + 1 :]) for n in seeds]
-        variances.append(np.var(without) * (len(seeds) - 1))
-        degrees.append(len(seeds) - 1)
-    largest, half = max(variances), 0.0
-    if largest:
-        shares = np.array(variances) / largest
-        half = t_quantile(shares.sum() ** 2 / (shares**2 / degrees).sum()) * math.sqrt(largest)
+    half = _half_width(inner, seeds, centred) if len(inner) > 2 else math.nan
     return Exponent(slope, slope - half, slope + half, scale, len(inner))

@@ -10,6 +10,7 @@ from trunkline.report.health import Finding, run_findings
 from trunkline.stats.intervals import mean_with_interval
 from trunkline.store.store import Store
 from trunkline.studies.horizon.analysis.curves import read_history
+from trunkline.studies.horizon.analysis.edges import tuned_edges
 from trunkline.studies.horizon.analysis.winners import mean_losses, tuning_runs, winning_runs
 from trunkline.studies.horizon.columns import (
     by_line,
@@ -53,12 +54,10 @@ def _runner_up_gaps(stage: pd.DataFrame, tuned: list[str]) -> "pd.Series[float] 
 
 def _line_findings(label: str, line: pd.DataFrame, best: pd.DataFrame) -> Iterator[Finding]:
     tuned = tuned_columns(line)
-    edges, ties, single_seed = [], [], []
+    ties, single_seed = [], []
     for winner in best.to_dict("records"):
         horizon = winner["horizon"]
         stage = line[line["horizon"] == horizon]
-        if winner["at_grid_edge"] and stage["lr"].nunique() > 1:
-            edges.append(horizon)
         gaps = _runner_up_gaps(stage, tuned)
         if gaps is None:
             continue
@@ -68,8 +67,8 @@ def _line_findings(label: str, line: pd.DataFrame, best: pd.DataFrame) -> Iterat
         elif low <= 0:
             size = f"{gap:.2g} {unit_in(line)}, 95%: {low:.2g} to {high:.2g}"
             ties.append(f"{horizon_words(horizon)} ({size})")
-    if edges:
-        words = f"the winner has the lowest or highest lr that was tried at {_horizons(edges)}"
+    for name, edges in tuned_edges(line, best).items():
+        words = f"the winner has the lowest or highest {name} that was tried at {_horizons(edges)}"
         yield Finding(label, "grid_edge", "warning", words)
     if ties:
         words = f"the runner-up is within seed noise of the winner at horizon {', '.join(ties)}"

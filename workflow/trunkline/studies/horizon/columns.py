@@ -35,6 +35,11 @@ def ranked(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.assign(loss=runs["score"]) if "score" in runs else runs
 
 
+def is_modelled(runs: pd.DataFrame) -> bool:
+    """Whether these runs were chosen by `prune: model`."""
+    return "prune" in runs and bool((runs["prune"] == "model").any())
+
+
 def measure_in(table: pd.DataFrame) -> Measure | None:
     """What a table's runs or winners are ranked by, unless that is the validation loss."""
     if "measure" not in table or table.empty:

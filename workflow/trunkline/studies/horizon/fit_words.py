@@ -85,3 +85,22 @@ def isoflop_sentences(subject: str, fit: Row, minima: list[Row]) -> Iterator[str
                 f"At {row['flops']:.3g} FLOPs the {side} size is the best, so that budget is left "
                 f"out. Add a model of about {row['size_to_add']:.2g} parameters."
             )
+
+
+def trend_sentence(subject: str, trend: Row) -> str:
+    name = trend["setting"]
+    if not _has(trend, "tokens_exponent"):
+        return f"For {subject}, the best {name} has no trend: {trend['note']}."
+    words = (
+        f"For {subject}, the best {name} goes as tokens^{trend['tokens_exponent']:.2f}"
+        f"{interval(trend, 'tokens_exponent', '.2f')}"
+    )
+    if _has(trend, "params_exponent"):
+        words += (
+            f" and as parameters^{trend['params_exponent']:.2f}"
+            f"{interval(trend, 'params_exponent', '.2f')}"
+        )
+    return (
+        f"{words}. If that holds, a run of {trend['predicted_tokens']:.3g} tokens is best with "
+        f"{trend['predicted']:.3g}{interval(trend, 'predicted', '.3g')}."
+    )

@@ -36,7 +36,7 @@ HORIZON = Kind(
         reads=("horizon_runs",),
         tables=(
             *("horizon_best", "horizon_fit", "horizon_joint_fit", "horizon_comparison"),
-            *("horizon_speedup", "horizon_isoflop", "horizon_isoflop_fit"),
+            *("horizon_speedup", "horizon_isoflop", "horizon_isoflop_fit", "horizon_trends"),
         ),
         texts=("tables/horizon_best.tex",),
     ),
@@ -98,6 +98,16 @@ HORIZON = Kind(
             tables=("horizon_runs", "horizon_best"),
             draw=later(f"{__package__}.figures_claims:isoflop_figure"),
             only_if=_is_isoflop,
+        ),
+        Figure(
+            name="horizon_surface",
+            caption=(
+                "The loss that the search's model expects over the best, with the runs that it "
+                "bought. Other settings are those of each horizon's winner."
+            ),
+            tables=("horizon_runs", "horizon_best"),
+            draw=later(f"{__package__}.figures_surface:surface_figure"),
+            only_if=lambda study: study.prune == "model",
         ),
     ),
     words=later(f"{__package__}.words:horizon_section"),

@@ -9,8 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from trunkline.base.errors import InputError
 from trunkline.spec.base import unknown_key, unknown_name
+from trunkline.spec.functions import OPTION
 from trunkline.spec.optimizers import OPTIMIZERS, optimizer_named
-from trunkline.spec.settings import MODEL_SIZES, in_order
+from trunkline.spec.settings import BY_NAME, MODEL_SIZES, in_order
+from trunkline.studies.horizon.scales import lattice, scale_of
 from trunkline.studies.horizon.spec import (
     Budgets,
     Compared,
@@ -18,6 +20,8 @@ from trunkline.studies.horizon.spec import (
     NamedMix,
     NamedModel,
     NamedOptimizer,
+    grids_of,
+    tuned_by_any,
 )
 from trunkline.studies.horizon.used_settings import ignored_by, refuse_unused
 from trunkline.studies.horizon.weights import whole_weights
@@ -39,6 +43,8 @@ Unit = Literal["tokens per parameter", "tokens", "flops"]
 Config = tuple[Any, ...]
 # A value for every setting and option, by name.
 Values = dict[str, Any]
+# The values that each of some settings takes.
+Axes = dict[str, list[Any]]
 
 
 class Candidate(NamedTuple):
@@ -47,6 +53,15 @@ class Candidate(NamedTuple):
     config: Config
     seed: int
     horizon: float
+
+
+def config_order(config: Config) -> list[tuple[bool, bool, Any]]:
+    """The key that sorts configurations: numbers before words, and no value last."""
+    return [(value is None, isinstance(value, str), value) for value in config]
+
+
+def candidate_order(run: Candidate) -> tuple[Any, ...]:
+    return config_order(run.config), run.seed, run.horizon
 
 
 def _averages(optimizer: str) -> bool:
@@ -59,8 +74,10 @@ class Line:
     # Its method, and its name for each other of `ENTRIES` that the study has.
     names: dict[str, str]
     fixed: Values
-    # The values of each tuned setting, always with "lr" first.
-    axes: dict[str, list[Any]]
+    # Its configurations are those of any of these. What one leaves out has its fixed value.
+    grids: list[Axes]
+    # For each setting that may leave the grid, all the values that it may take.
+    lattices: Axes
     horizons: list[float]
     unit: Unit
     # The whole weight of each corpus by its name, and those of the decay where they differ.
@@ -80,13 +97,23 @@ class Line:
         return self.names.get("tokenizer", "")
 
     @functools.cached_property
+    def axes(self) -> Axes:
+        """The values of each tuned setting, always with "lr" first."""
+        return _all_values(self.grids, self.fixed)
+
+    @property
+    def most_configs(self) -> int:
+        return sum(math.prod(map(len, grid.values())) for grid in self.grids)
+
+    @functools.cached_property
     def configs(self) -> list[Config]:
-        """The grid's configurations, without those that differ only in what they ignore."""
+        """The grids' configurations, without those that differ only in what they ignore."""
         distinct: dict[tuple[Any, ...], Config] = {}
-        for config in itertools.product(*self.axes.values()):
+        lists = ([_values(grid, self.fixed, name) for name in self.axes] for grid in self.grids)
+        for config in (config for each in lists for config in itertools.product(*each)):
             settings = self.settings(config)
             ignored = ignored_by(settings)
-            used = tuple(value for name, value in settings.items() if name not in ignored)
+            used = tuple(item for item in settings.items() if item[0] not in ignored)
             distinct.setdefault(used, config)
         return list(distinct.values())
 
@@ -96,7 +123,8 @@ class Line:
         return list(itertools.starmap(Candidate, grid))
 
     def settings(self, config: Config) -> Values:
-        settings = self.fixed | dict(zip(self.axes, config, strict=True))
+        tuned = zip(self.axes, config, strict=True)
+        settings = self.fixed | {name: value for name, value in tuned if value is not None}
         if _averages(settings["optimizer_function"]):
             settings["decay_percent"] = 0
         return settings
@@ -109,7 +137,7 @@ class Line:
         won = dict(zip(smaller.axes, winner, strict=True))
         taken = {name: [value] for name, value in won.items() if name not in kept}
         taken["lr"] = _with_neighbours(won["lr"], smaller.axes["lr"])
-        return replace(self, axes=_ordered(self.axes | taken))
+        return replace(self, grids=[grid | taken for grid in self.grids])
 
 
 def _with_neighbours(lr: float, rates: list[float]) -> list[float]:
@@ -125,8 +153,53 @@ def _with_neighbours(lr: float, rates: list[float]) -> list[float]:
     return sorted({below or float(f"{lr / ratio:.3g}"), lr, above or float(f"{lr * ratio:.3g}")})
 
 
-def _ordered(axes: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    return {name: axes[name] for name in in_order(axes)}
+def _values(grid: Axes, fixed: Values, name: str) -> list[Any]:
+    return grid.get(name, [fixed.get(name)])
+
+
+def _all_values(grids: Sequence[Axes], fixed: Values) -> Axes:
+    axes = {}
+    for name in in_order({"lr"}.union(*grids)):
+        values = {value for grid in grids for value in _values(grid, fixed, name)}
+        axes[name] = sorted(values, key=lambda value: config_order((value,)))
+    return axes
+
+
+def _grids(study: HorizonStudy, entries: Iterable[Compared]) -> list[Axes]:
+    """A line's grids: each of the section's, as each grid of its entries changes it."""
+    grids = grids_of(study.grid)
+    for entry in entries:
+        left = [{n: values for n, values in g.items() if n not in entry.fixed} for g in grids]
+        grids = [grid | own for grid in left for own in grids_of(entry.grid)]
+    return grids
+
+
+def _extended(name: str) -> str:
+    return name if name in BY_NAME or name.startswith(OPTION) else OPTION + name
+
+
+def _lattices(study: HorizonStudy, axes: Axes, place: str) -> Axes:
+    lattices = {}
+    for written in study.extend:
+        name = _extended(written)
+        values = [value for value in axes.get(name, ()) if value is not None]
+        if len(values) < 2:
+            continue
+        if scale_of(name, values) == "choice":
+            raise InputError(f'{place}.extend: "{written}" is no number, so it has no next value')
+        lattices[name] = lattice(name, values)
+    return lattices
+
+
+def _check_extend(study: HorizonStudy, lines: Sequence[Line], place: str) -> None:
+    tuned = {name for line in lines for name, values in line.axes.items() if len(values) > 1}
+    for written in study.extend:
+        if _extended(written) not in tuned:
+            known = ", ".join(name.removeprefix(OPTION) for name in in_order(tuned)) or "nothing"
+            raise InputError(
+                f'{place}.extend: "{written}" needs two values in a grid to give its spacing. '
+                f"The grids tune {known}."
+            )
 
 
 def _check_starts(models: dict[str, NamedModel], place: str) -> None:
@@ -163,7 +236,7 @@ def _check_sizes(
     # A user's own model needs only the sizes that it asks for.
     needed = MODEL_SIZES if trains_our_llama else ["context"]
     for size in needed:
-        if fixed[size] is None and size not in axes:
+        if None in axes.get(size, [fixed[size]]):
             raise InputError(f'{place}: the key "{size}" is missing')
 
 
@@ -218,17 +291,20 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
     """The line of these parts: the name and the entry that it has for each of `ENTRIES`."""
     entries = {f"{ENTRIES[part]}.{name}": entry for part, (name, entry) in parts.items()}
     _check_set_once(entries, place)
-    fixed, axes = study.fixed, study.grid.axes
+    fixed, grids = study.fixed, _grids(study, entries.values())
     for entry in entries.values():
         fixed |= entry.fixed
-        axes = {name: values for name, values in axes.items() if name not in entry.fixed}
-        axes |= entry.grid.axes
     names_a_function = "function" in study.optimizer.model_fields_set or any(
         "optimizer_function" in named
-        for named in (study.grid.axes, *(entry.setting_names for entry in entries.values()))
+        for named in (
+            tuned_by_any(study.grid),
+            *(entry.setting_names for entry in entries.values()),
+        )
     )
     if not (names_a_function or study.trainer):
         fixed["optimizer_function"] = optimizer_named(parts["optimizer"][0]) or "adamw"
+    axes = _all_values(grids, fixed)
+    lattices = _lattices(study, axes, place)
     mix_name, mix = parts["mix"]
     mix_place = f"{place}.mixes.{mix_name}"
     weights, decay_weights = whole_weights(mix.weights), whole_weights(mix.decay_weights or {})
@@ -255,7 +331,8 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
     return Line(
         names={part: name for part, (name, _) in parts.items() if name},
         fixed=fixed,
-        axes=_ordered({"lr": [fixed["lr"]]} | axes),
+        grids=grids,
+        lattices=lattices,
         horizons=sorted(budgets),
         unit=unit,
         weights=weights,
@@ -272,7 +349,7 @@ def _check_settings_are_used(study: HorizonStudy, lines: list[Line], place: str)
     def configs(of: Iterable[Line]) -> Iterator[Values]:
         return (line.settings(config) for line in of for config in line.configs)
 
-    shared = {*study.optimizer.model_fields_set, *study.grid.axes}
+    shared = {*study.optimizer.model_fields_set, *tuned_by_any(study.grid)}
     refuse_unused(shared.union(study.model.chosen if study.model else ()), configs(lines), place)
     for part, key in ENTRIES.items():
         for name, entry in (getattr(study, key) or {}).items():
@@ -301,9 +378,9 @@ def lines_of(study: HorizonStudy, place: str) -> list[Line]:
         _line(study, dict(zip(ENTRIES, (method, model, *others), strict=True)), place)
         for model, method, *others in itertools.product(*(entries.items() for entries in compared))
     ]
-    sizes = (math.prod(map(len, [line.horizons, *line.axes.values()])) for line in lines)
-    count = sum(sizes) * len(study.seeds)
+    count = sum(line.most_configs * len(line.horizons) for line in lines) * len(study.seeds)
     if count > MOST_RUNS:
         raise InputError(f"{place}: the sweep has {count:,} runs, and the limit is {MOST_RUNS:,}")
     _check_settings_are_used(study, lines, place)
+    _check_extend(study, lines, place)
     return lines

@@ -1,6 +1,7 @@
 """A horizon sweep's runs: those that its searches ask for so far, chained trunk by trunk."""
 
-import math
+import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,11 @@ from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Section, Unpaid
 from trunkline.spec.functions import OPTION
 from trunkline.studies.horizon.budget.budgeting import Budgeting
-from trunkline.studies.horizon.budget.pricing import question_of
+from trunkline.studies.horizon.budget.choices import budgeting_of
 from trunkline.studies.horizon.chains import chained
-from trunkline.studies.horizon.lines import Config, Line, lines_of
+from trunkline.studies.horizon.following import Searched, following, only_bound
+from trunkline.studies.horizon.lines import Config, Line, candidate_order, lines_of
 from trunkline.studies.horizon.measure import unshared_measure
-from trunkline.studies.horizon.recipes import check_line
 from trunkline.studies.horizon.search.policies import tuning_seeds
 from trunkline.studies.horizon.search.state import Search
 from trunkline.studies.horizon.spec import HorizonStudy
@@ -27,48 +28,30 @@ ALWAYS_SHOWN = ("lr", "beta1", "beta2")
 def plan_horizon(context: Context, study: HorizonStudy) -> Section:
     lines = lines_of(study, context.place("horizon"))
     sweep = Sweep(context, study, lines)
-    budgeting = None
-    if study.budget:
-        budgeting = Budgeting(context, study.budget, question_of(sweep, study.budget))
+    budgeting = budgeting_of(sweep, study.budget) if study.budget else None
     return _section(sweep, _searches(sweep, budgeting), budgeting)
 
 
-def _searches(sweep: Sweep, budgeting: Budgeting | None) -> list[tuple[Line, Search]]:
-    """Each line with its search. A line whose smaller model found no winner is left out."""
-    done: list[tuple[Line, Search]] = []
-    for number, line in enumerate(sweep.lines):
-        if not line.start_from:
-            chosen = budgeting.choice[number] if budgeting else None
-            done.append((line, sweep.search(line, chosen)))
-            continue
-        names = line.names | {"model": line.start_from}
-        smaller, found = next(pair for pair in done if pair[0].names == names)
-        if found.winners or not found.decided:
-            done.append(_following(sweep, line, smaller, found))
+def _searches(sweep: Sweep, budgeting: Budgeting | None) -> list[Searched]:
+    """Each line with its search. The lines of one model are searched together."""
+    done: list[Searched] = []
+    numbered = enumerate(sweep.lines)
+    for model, lines in itertools.groupby(numbered, lambda pair: pair[1].names.get("model")):
+        opened = []
+        for number, line in lines:
+            search = budgeting.opening(number) if budgeting else sweep.opening(line)
+            opened.append(
+                following(sweep, line, search, done) if line.start_from else (line, search)
+            )
+        # A line whose smaller model found no winner is left out.
+        kept = [pair for pair in opened if pair]
+        waiting = [search for _, search in kept if not search.decided]
+        if kept:
+            sweep.prune(model, [search for _, search in kept])
+        for search in waiting:
+            only_bound(search)
+        done += kept
     return done
-
-
-def _following(sweep: Sweep, line: Line, smaller: Line, found: Search) -> tuple[Line, Search]:
-    """A line with the grid that a smaller model's search has found for it, and its own search."""
-
-    def around(winner: Config) -> Line:
-        model = (sweep.study.models or {})[line.names["model"]]
-        narrowed = line.around(smaller, winner, model.setting_names)
-        check_line(sweep.code, narrowed)
-        return narrowed
-
-    if not found.decided:
-        # Until the winner is known, any configuration stands in for it, to count the cost.
-        stand_in = around(smaller.configs[0])
-        return stand_in, sweep.waiting_search(stand_in)
-    nearest = min(found.winners, key=lambda horizon: abs(math.log(horizon / line.horizons[-1])))
-    winner = found.winners[nearest]
-    narrowed = around(winner)
-    search = sweep.search(narrowed)
-    centre = next(config for config in narrowed.configs if config[0] == winner[0])
-    reason = f"it won horizon {nearest:g} of {line.start_from}"
-    search.decide(line.horizons[0], centre, "starts", reason)
-    return narrowed, search
 
 
 def _names(sweep: Sweep, line: Line, config: Config) -> dict[str, Any]:
@@ -92,6 +75,8 @@ def _line_facts(sweep: Sweep, line: Line) -> dict[str, Any]:
         facts["in_flops"] = True
     if sweep.baseline_part:
         facts["baseline"] = line.names[sweep.baseline_part] == sweep.study.baseline
+    if sweep.study.prune == "model":
+        facts["prune"] = "model"
     if sweep.measure:
         facts["choose_by"] = list(sweep.measure)
     return facts
@@ -106,21 +91,19 @@ def _choosing_seeds(study: HorizonStudy, search: Search) -> dict[float, list[int
     return seeds
 
 
-def _section(
-    sweep: Sweep, searches: list[tuple[Line, Search]], budgeting: Budgeting | None
-) -> Section:
+def _section(sweep: Sweep, searches: list[Searched], budgeting: Budgeting | None) -> Section:
     allowance = budgeting.allowance if budgeting else None
     # The runs of each trunk, by identity. Lines can share runs and trunks, which are trained once.
     trunks: dict[str, dict[str, Run]] = {}
     rows, decisions = [], []
     pending: list[Unpaid] = []
     for line, search in searches:
-        names = {config: _names(sweep, line, config) for config in line.configs}
+        names = functools.cache(functools.partial(_names, sweep, line))
         facts, data = _line_facts(sweep, line), sweep.corpora.read_by(line)
         choosing = _choosing_seeds(sweep.study, search)
         # A trunk's name is a digest, so it is taken once and not for every horizon.
         trunk_names: dict[tuple[Config, int], str] = {}
-        for candidate in sorted(search.asked):
+        for candidate in sorted(search.asked, key=candidate_order):
             config, seed, horizon = candidate
             job = sweep.job(line, candidate, allowance)
             if (config, seed) not in trunk_names:
@@ -130,11 +113,11 @@ def _section(
             if sweep.context.study.retrain:
                 run = sweep.scorer.if_retrained(run)
             trunks.setdefault(trunk_names[config, seed], {}).setdefault(identity, run)
-            row = names[config] | facts | {"winner_seed": seed not in choosing[horizon]}
+            row = names(config) | facts | {"winner_seed": seed not in choosing[horizon]}
             rows.append((identity, row | {"horizon": horizon}))
         for horizon, config, decision, reason in search.decisions:
             decisions.append(
-                names[config] | {"horizon": horizon, "decision": decision, "reason": reason}
+                names(config) | {"horizon": horizon, "decision": decision, "reason": reason}
             )
         pending += [sweep.estimate_pending(line, runs, allowance) for runs in search.pending]
     decided = all(search.decided for _, search in searches)

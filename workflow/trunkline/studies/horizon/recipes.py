@@ -1,5 +1,6 @@
 """From a line's settings to its recipes, refusing those that cannot be trained as written."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from fractions import Fraction
@@ -152,23 +153,55 @@ def _readings(line: Line, settings: Values, steps: dict[float, int]) -> Iterator
             yield Reading(corpus, samples, settings["context"], horizon)
 
 
+def _checked(code: UserCode, line: Line, settings: Values) -> list[Reading]:
+    """Refuse settings that cannot be trained, and return what their runs read of each corpus."""
+    _check_batch(line, settings["batch_size"], settings["micro_batch"])
+    _model(code, line, settings)
+    batch_tokens = settings["batch_size"] * settings["context"]
+    unit = tokens_per_horizon(code, line, settings)
+    steps = {horizon: steps_for(horizon, unit, batch_tokens) for horizon in line.horizons}
+    _check_steps(line, settings, steps)
+    return list(_readings(line, settings, steps))
+
+
+def can_train(code: UserCode, line: Line, config: Config) -> bool:
+    """Whether a configuration from beyond the grid can be trained at all of a line's horizons."""
+    try:
+        _checked(code, line, line.settings(config))
+    except InputError:
+        return False
+    return True
+
+
 def check_line(code: UserCode, line: Line) -> list[Reading]:
-    """Refuse a line that cannot be trained, and return what its runs read of each corpus."""
+    """Refuse a line that cannot be trained, and return what its runs may read of each corpus."""
     distinct = {}
     for settings in map(line.settings, line.configs):
         # A user's options can change the size of their model.
-        options = options_of(settings).values() if settings["model_function"] != "llama" else ()
+        options = options_of(settings).items() if settings["model_function"] != "llama" else ()
         distinct[(*(settings[name] for name in CHECKED), *options)] = settings
     readings: list[Reading] = []
     for settings in distinct.values():
-        _check_batch(line, settings["batch_size"], settings["micro_batch"])
-        _model(code, line, settings)
-        batch_tokens = settings["batch_size"] * settings["context"]
-        unit = tokens_per_horizon(code, line, settings)
-        steps = {horizon: steps_for(horizon, unit, batch_tokens) for horizon in line.horizons}
-        _check_steps(line, settings, steps)
-        readings += _readings(line, settings, steps)
+        readings += _checked(code, line, settings)
+        readings += _readings_beyond(code, line, settings)
     return readings
+
+
+def _readings_beyond(code: UserCode, line: Line, settings: Values) -> Iterator[Reading]:
+    """What runs outside the grid may read. Data is prepared once, and has to serve those too."""
+    extended = [name for name in ("batch_size", "decay_percent") if name in line.lattices]
+    if not extended:
+        return
+    least = {
+        name: line.lattices[name][0]
+        for name in ("warmup_steps", "micro_batch")
+        if name in line.lattices
+    }
+    for values in itertools.product(*(line.lattices[name] for name in extended)):
+        with contextlib.suppress(InputError):
+            yield from _checked(
+                code, line, settings | least | dict(zip(extended, values, strict=True))
+            )
 
 
 def _schedule(settings: Values) -> Spec:

@@ -168,10 +168,43 @@ class Grid(_GridSettings, Spec):
         return axes
 
 
+def _grids_by_form(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
+    """Choose the form first, so that an error speaks of that form alone."""
+    if not isinstance(value, list):
+        return Grid.model_validate(value)
+    if not value:
+        raise ValueError("the list is empty")
+    return TypeAdapter(list[Grid]).validate_python(value)
+
+
+Grids = Annotated[Grid | list[Grid], WrapValidator(_grids_by_form)]
+
+
+def grids_of(grid: Grid | list[Grid]) -> list[dict[str, list[Any]]]:
+    """The axes of a grid, or of each grid of a union."""
+    return [grid.axes] if isinstance(grid, Grid) else [each.axes for each in grid]
+
+
+def tuned_by_any(grid: Grid | list[Grid]) -> set[str]:
+    return {name for axes in grids_of(grid) for name in axes}
+
+
+def _tuned_by_all(grid: Grid | list[Grid]) -> set[str]:
+    return set.intersection(*map(set, grids_of(grid)))
+
+
+def _extended_name(key: Any) -> Any:
+    """The setting or option that an item of `extend` means."""
+    name = _grid_name(key) if isinstance(key, str) else key
+    if name in BY_NAME and BY_NAME[name].group == "model":
+        raise ValueError(f'"{name}" is part of the model, so compare it under "models"')
+    return name
+
+
 class Compared(Spec):
     """One of the things that are compared. Its settings and grid replace the section's."""
 
-    grid: Grid = Grid()
+    grid: Grids = Grid()
     """Values to tune for this entry alone. Each list replaces the section's for that setting."""
     options: Options = {}
     """Values for your own functions or trainer."""
@@ -184,11 +217,11 @@ class Compared(Spec):
     @property
     def setting_names(self) -> set[str]:
         """The settings and options that it fixes or tunes."""
-        return {*self.fixed, *self.grid.axes}
+        return {*self.fixed, *tuned_by_any(self.grid)}
 
     @model_validator(mode="after")
     def _set_once(self) -> Self:
-        twice = self.fixed.keys() & self.grid.axes.keys()
+        twice = self.fixed.keys() & _tuned_by_all(self.grid)
         if twice:
             raise ValueError(f'"{min(twice)}" has a value and is in "grid" too: keep one')
         return self
@@ -327,8 +360,10 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     horizons: AnyHorizons | None = None
     """Budgets, as a list of tokens per parameter (embedding included), or as `{tokens: [1B, 2B]}`
     or `{flops: [1e18, 1e19]}`. Required, unless each model has its own."""
-    grid: Grid = Grid()
-    """Lists of values to tune."""
+    grid: Grids = Grid()
+    """Lists of values to tune. A list of such grids is their union, with one winner."""
+    extend: Annotated[list[Annotated[str, BeforeValidator(_extended_name)]], LISTED] = []
+    """Tuned settings or options that may leave the grid, until the winner is not at their edge."""
     seeds: Seeds = [42]
     """The seeds of every configuration. Each sets the initial weights and the order of the
     samples."""
@@ -339,7 +374,7 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     choose_by: Text | None = None
     """The evaluation that picks the winners and carries the fits and gaps, in place of the
     validation loss."""
-    prune: Literal["none", "lr_ceiling", "race"] = "none"
+    prune: Literal["none", "lr_ceiling", "race", "model"] = "none"
     """How to spend the longer horizons on what can still win."""
     ranks: Count = 1
     """Processes that share the batch, each with a GPU under `device: cuda`."""
@@ -405,11 +440,21 @@ class HorizonStudy(_RunSettings, _DataAndModel):
         for key in ("model", "horizons"):
             if not (getattr(self, key) or self.models):
                 raise ValueError(f'the key "{key}" is missing')
+        always_tuned = _tuned_by_all(self.grid)
         for setting in settings_of("optimizer"):
-            if setting.key in self.optimizer.model_fields_set and setting.name in self.grid.axes:
+            if setting.key in self.optimizer.model_fields_set and setting.name in always_tuned:
                 raise ValueError(f'"{setting.name}" is in both "grid" and "optimizer": keep one')
-        if self.budget and any(model.start_from for model in (self.models or {}).values()):
-            raise ValueError('a "budget" cannot price the runs that "start_from" has yet to choose')
+        follows = any(model.start_from for model in (self.models or {}).values())
+        for key, is_used in (("start_from", follows), ("extend", self.extend)):
+            if is_used and self.budget and self.prune != "model":
+                raise ValueError(
+                    f'a "budget" cannot price the runs that "{key}" has yet to choose, except with '
+                    '"prune: model"'
+                )
+        if self.extend and self.prune == "lr_ceiling":
+            raise ValueError(
+                '"extend" works with the policies none, race and model, not lr_ceiling'
+            )
         twice = set(self.seeds) & set(self.winner_seeds or ())
         if twice:
             raise ValueError(f'{min(twice)} is in both "seeds" and "winner_seeds": keep one')

@@ -1,5 +1,7 @@
 """All that a sweep could run: the recipe, the job and the stored loss of any of its candidates."""
 
+import functools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -17,10 +19,11 @@ from trunkline.store.states import Trunks
 from trunkline.studies.horizon.corpora import Corpora
 from trunkline.studies.horizon.lines import Candidate, Config, Line, baseline_part
 from trunkline.studies.horizon.measure import measure_of, stored_loss, stored_score
-from trunkline.studies.horizon.recipes import tokens_per_horizon, trunk_recipe
+from trunkline.studies.horizon.recipes import can_train, tokens_per_horizon, trunk_recipe
 from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.state import PendingRuns, Search
+from trunkline.studies.horizon.search.state import PendingRuns, Search, Span
 from trunkline.studies.horizon.spec import HorizonStudy
+from trunkline.studies.horizon.used_settings import ignored_by
 from trunkline.studies.horizon.user_code import UserCode
 
 
@@ -38,7 +41,8 @@ def _columns(lines: list[Line]) -> list[str]:
 def _label(line: Line, candidate: Candidate) -> str:
     words = [*line.names.values(), f"horizon={candidate.horizon:g}"]
     for name, value in zip(line.axes, candidate.config, strict=True):
-        words.append(f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}")
+        if value is not None:
+            words.append(f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}")
     return " ".join([*words, f"seed={candidate.seed}"])
 
 
@@ -64,6 +68,8 @@ class Sweep:
         self._recipes: dict[Hashable, PretrainRecipe] = {}
         self._units: dict[Hashable, Fraction | int] = {}
         self._losses: dict[Hashable, float | None] = {}
+        self._trunk_names: dict[Hashable, str] = {}
+        self._spans: dict[Hashable, Span] = {}
         self._check_options()
 
     def _check_options(self) -> None:
@@ -120,12 +126,36 @@ class Sweep:
             if first is not line and not (line.start_from or first.start_from):
                 yield first, line
 
-    def search(self, line: Line, chosen: Sequence[Candidate] | None = None) -> Search:
-        """A line's search, as far as the store's results take it, within what a budget chose."""
-        # The lowest seed goes first, so the order in which they are written changes nothing.
-        seeds = sorted(self.study.seeds)
+    def span(self, line: Line, config: Config, horizon: float) -> Span:
+        key = _key(line, config)
+        if key not in self._trunk_names:
+            self._trunk_names[key] = self.trunk_recipe(line, config).trunk
+        if (key, horizon) not in self._spans:
+            recipe = self.recipe(line, Candidate(config, 0, horizon))
+            fork = recipe.rates.fork * recipe.batch_tokens
+            self._spans[key, horizon] = Span(self._trunk_names[key], fork, recipe.tokens)
+        return self._spans[key, horizon]
+
+    def _is_new(self, line: Line, config: Config) -> bool:
+        """Whether a configuration from beyond the grid can be trained, and differs by its step."""
+        ignored = ignored_by(line.settings(config))
+        for name, value in zip(line.axes, config, strict=True):
+            if name in ignored and name in line.lattices and value != line.axes[name][0]:
+                return False
+        return can_train(self.code, line, config)
+
+    def opening(self, line: Line, chosen: Sequence[Candidate] | None = None) -> Search:
+        """A line's search before it has asked for anything, within what a budget chose."""
         search = Search(
-            list(line.axes), line.configs, seeds, line.horizons, lambda run: self.outcome(line, run)
+            axes=list(line.axes),
+            configs=line.configs,
+            # The lowest seed goes first, so the order in which they are written changes nothing.
+            seeds=sorted(self.study.seeds),
+            horizons=line.horizons,
+            outcome=functools.partial(self.outcome, line),
+            span=functools.partial(self.span, line),
+            lattices=line.lattices,
+            is_valid=functools.partial(self._is_new, line),
         )
         if self.measure:
             search.unit = self.measure.unit
@@ -134,23 +164,13 @@ class Sweep:
             search.configs = [config for config in line.configs if config in configs]
             search.seeds = sorted({run.seed for run in chosen})
             search.horizons = sorted({run.horizon for run in chosen})
-        return self._prune(line, search, chosen)
-
-    def waiting_search(self, line: Line) -> Search:
-        """The search of a line that cannot start yet. It only bounds what the line will ask for."""
-        seeds = sorted(self.study.seeds)
-        search = Search(list(line.axes), line.configs, seeds, line.horizons, lambda _: None)
-        self._prune(line, search, None)
-        search.pending += [PendingRuns(run.horizon, 1, None) for run in search.asked]
-        search.asked = {}
-        search.decided = False
+            search.chosen = chosen
         return search
 
-    def _prune(self, line: Line, search: Search, chosen: Sequence[Candidate] | None) -> Search:
-        followed = {other.start_from for other in self.lines if other.start_from}
-        need_winners = line.names.get("model") in followed
-        winner_seeds = sorted(self.study.winner_seeds or ())
-        return prune(search, self.study.prune, winner_seeds, need_winners, chosen)
+    def prune(self, model: str | None, searches: Sequence[Search]) -> None:
+        """Take the searches of one model's lines as far as the store's results allow."""
+        need_winners = model is not None and any(line.start_from == model for line in self.lines)
+        prune(searches, self.study.prune, sorted(self.study.winner_seeds or ()), need_winners)
 
     def job(
         self, line: Line, candidate: Candidate, allowance: Allowance | None = None
@@ -182,14 +202,15 @@ class Sweep:
 
         def tokens(config: Config) -> tuple[int, int]:
             """The tokens to train, and those from scratch."""
-            recipe = self.recipe(line, Candidate(config, 0, pending.horizon))
+            whole = self.span(line, config, pending.horizon).tokens
             if not pending.continuing:
-                return recipe.tokens, recipe.tokens
-            before = self.recipe(line, Candidate(config, 0, pending.continuing))
-            return recipe.tokens - before.rates.fork * before.batch_tokens, recipe.tokens
+                return whole, whole
+            return whole - self.span(line, config, pending.continuing).fork, whole
 
         costliest = max(line.configs, key=tokens)
         to_train, from_scratch = tokens(costliest)
+        if pending.tokens is not None:
+            to_train = min(to_train, math.ceil(pending.tokens / pending.runs))
         stand_in = self.stand_in(line, Candidate(costliest, 0, pending.horizon), allowance)
         stand_in = replace(stand_in, tokens_from_scratch=from_scratch, tokens_to_train=to_train)
         return Unpaid(stand_in, pending.runs)

@@ -90,9 +90,7 @@ def _row(store: Store | None, record: Record, names: dict[str, Any]) -> dict[str
     }
     if names.get("in_flops"):
         row["flops"] = names["horizon"]
-    if "baseline" in names:
-        row["baseline"] = names["baseline"]
-    return row
+    return row | {name: names[name] for name in ("baseline", "prune") if name in names}
 
 
 def runs_table(runs: Iterable[Named], store: Store | None = None) -> pd.DataFrame:

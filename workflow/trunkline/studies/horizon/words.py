@@ -7,6 +7,7 @@ import pandas as pd
 
 from trunkline.report.prose import Tables, count, escape, number, table
 from trunkline.studies.horizon.analysis.comparison import against_the_baseline
+from trunkline.studies.horizon.analysis.edges import edges_of
 from trunkline.studies.horizon.analysis.fairness import FAIR, unfairness
 from trunkline.studies.horizon.analysis.winners import judging_runs, winning_runs
 from trunkline.studies.horizon.columns import (
@@ -14,6 +15,7 @@ from trunkline.studies.horizon.columns import (
     by_line,
     compared_columns,
     horizon_words,
+    is_modelled,
     lacks_a_shared_measure,
     line_label,
     loss_words,
@@ -22,11 +24,20 @@ from trunkline.studies.horizon.columns import (
     tuned_columns,
     unit_in,
 )
-from trunkline.studies.horizon.fit_words import fit_sentences, interval, isoflop_sentences
+from trunkline.studies.horizon.fit_words import (
+    fit_sentences,
+    interval,
+    isoflop_sentences,
+    trend_sentence,
+)
 
 
 def _setting(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else escape(value)
+
+
+def _won_setting(row: dict[Any, Any], name: str) -> str:
+    return _setting(row[name]) + (" (edge)" if name in edges_of(row) else "")
 
 
 def _winners(best: pd.DataFrame) -> str:
@@ -37,8 +48,7 @@ def _winners(best: pd.DataFrame) -> str:
             [
                 *(escape(row[name]) for name in compared),
                 *(horizon_words(row["horizon"]), f"{row['tokens']:,}"),
-                _setting(row["lr"]) + (" (edge)" if row["at_grid_edge"] else ""),
-                *(_setting(row[name]) for name in tuned[1:]),
+                *(_won_setting(row, name) for name in tuned),
                 *(row["seeds"], f"{row['loss_mean']:.4f}", number(row["loss_sd"], ".4f")),
             ]
             for row in best.to_dict("records")
@@ -119,6 +129,12 @@ def _isoflop_blocks(tables: Tables) -> Iterator[str]:
         yield " ".join(isoflop_sentences(subject, fit.to_dict("records")[0], minima))
 
 
+def _trend_blocks(trends: pd.DataFrame) -> Iterator[str]:
+    for names, rows in by_line(trends):
+        subject = f"**{escape(line_label(names))}**"
+        yield " ".join(trend_sentence(subject, row) for row in rows.to_dict("records"))
+
+
 def _repeated(runs: pd.DataFrame) -> str:
     """The corpora that some run reads more than once, with the most passes over each."""
     columns = [name for name in runs.columns if name.startswith(PASSES)]
@@ -146,7 +162,10 @@ def _caveats(runs: pd.DataFrame, best: pd.DataFrame, tables: Tables) -> Iterator
         )
     edges = int(best["at_grid_edge"].sum())
     if edges:
-        yield f"A better lr may lie outside the grid in the {count(edges, 'row')} marked (edge)."
+        yield (
+            f"A better setting may lie outside the grid in the {count(edges, 'row')} marked "
+            "(edge). To let the search go there, name that setting under `extend`."
+        )
     lacking = runs.groupby([*compared_columns(runs), "horizon"]).ngroups - len(best)
     if lacking:
         yield f"No winner at {count(lacking, 'horizon')}: nothing completed with every seed."
@@ -194,5 +213,7 @@ def horizon_section(tables: Tables) -> Iterator[str]:
             label = subject.format(escape(line_label(names)))
             yield " ".join(fit_sentences(label, fit.to_dict("records")[0], unit_in(runs)))
     yield from _isoflop_blocks(tables)
+    if is_modelled(runs):
+        yield from _trend_blocks(tables("horizon_trends"))
     yield from comparison_blocks(runs, comparison, tables("horizon_speedup"))
     yield "\n".join(f"- {caveat}" for caveat in _caveats(runs, best, tables))

@@ -75,7 +75,7 @@ def log_speedups(won: pd.DataFrame, a: Scaling, b: Scaling) -> pd.DataFrame:
     It has only the horizons at which b brackets a's loss with each of two or more shared seeds.
     """
     ours, theirs = _by_seed(won, a), _by_seed(won, b).dropna(axis=1)
-    budgets, their_tokens = _tokens(won, a), _tokens(won, b).to_numpy(np.float64)
+    budgets, their_tokens = _tokens(won, a), np.asarray(_tokens(won, b), np.float64)
     seeds = ours.columns.intersection(theirs.columns)
     needed = pd.DataFrame(index=ours.index, columns=seeds, dtype=float)
     for seed in seeds:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from trunkline.studies.horizon.analysis.edges import tuned_edges
 from trunkline.studies.horizon.analysis.winners import tuning_runs
 from trunkline.studies.horizon.columns import (
     are_equal_budgets,
     by_line,
     horizon_words,
+    is_modelled,
     lacks_a_shared_measure,
     line_label,
     matching,
@@ -16,9 +18,11 @@ from trunkline.studies.horizon.columns import (
 )
 
 FAIR = (
-    "equal budgets, one measure, as many settings tried on each side, and no winner at the edge of "
-    "a tuned setting"
+    "equal budgets, one measure, as much tuning on each side, and no winner at the edge of a tuned "
+    "setting"
 )
+# Runs come whole, so two efforts are equal within this ratio.
+EQUAL_EFFORT = 1.25
 
 
 def _unequal_within(runs: pd.DataFrame) -> Iterator[str]:
@@ -32,34 +36,37 @@ def _unequal_within(runs: pd.DataFrame) -> Iterator[str]:
             )
 
 
+def _effort(line: pd.DataFrame) -> float:
+    """The tokens that chose a line's winners, over those of its longest run."""
+    runs = tuning_runs(line)
+    trunks = runs.groupby([*tuned_columns(runs), "seed"], dropna=False)["fork_tokens"].max()
+    tokens = trunks.sum() + (runs["tokens"] - runs["fork_tokens"]).sum()
+    return float(tokens / runs["tokens"].max())
+
+
 def _unequal_pairs(runs: pd.DataFrame, comparison: pd.DataFrame) -> Iterator[str]:
+    # A search with a model tries as many settings as it needs, within an equal effort.
+    lines = by_line(runs) if is_modelled(runs) else ()
+    efforts = {line_label(names): _effort(line) for names, line in lines}
     for (a, b), rows in comparison.dropna(subset="tokens_b").groupby(["a", "b"], sort=False):
         last = rows.iloc[-1]
         if "flops" not in runs and not are_equal_budgets(last["tokens_a"], last["tokens_b"]):
             ratio = last["tokens_b"] / last["tokens_a"]
             yield f"At one horizon, {b} trains on {ratio:.2f} times the tokens of {a}."
         tried = rows["configs_a"].max(), rows["configs_b"].max()
-        if tried[0] != tried[1]:
+        if is_modelled(runs):
+            ratio = efforts[str(b)] / efforts[str(a)]
+            if max(ratio, 1 / ratio) > EQUAL_EFFORT:
+                yield f"The search for {b} took {ratio:.2f} times the effort of that for {a}."
+        elif tried[0] != tried[1]:
             yield f"{b} tried {tried[1]:g} settings and {a} tried {tried[0]:g}, which favours more."
 
 
-def _is_at_edge(value: float, tried: "pd.Series[float]") -> bool:
-    """A setting at zero has nothing beyond it."""
-    return tried.nunique() > 1 and value != 0 and value in (tried.min(), tried.max())
-
-
 def _edges(runs: pd.DataFrame, best: pd.DataFrame) -> Iterator[str]:
-    numbers = {name: pd.to_numeric(runs[name], errors="coerce") for name in tuned_columns(runs)}
-    axes = [name for name in numbers if not pd.api.types.is_bool_dtype(runs[name])]
-    tried = tuning_runs(runs)
     for names, winners in by_line(best):
-        line = matching(tried, names)
-        for name in axes:
-            values, won = numbers[name][line.index], pd.to_numeric(winners[name], errors="coerce")
-            at_edge = [_is_at_edge(value, values) for value in won]
-            if any(at_edge):
-                horizons = ", ".join(map(horizon_words, winners.loc[at_edge, "horizon"]))
-                yield f"The best {name} of {line_label(names)} is at an edge at horizon {horizons}."
+        for name, at_edge in tuned_edges(matching(runs, names), winners).items():
+            horizons = ", ".join(map(horizon_words, at_edge))
+            yield f"The best {name} of {line_label(names)} is at an edge at horizon {horizons}."
 
 
 def _twins(runs: pd.DataFrame) -> Iterator[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from trunkline.studies.horizon.analysis.edges import edges_of
 from trunkline.studies.horizon.columns import (
     compared_columns,
     horizon_words,
@@ -42,8 +43,8 @@ def winners_table(best: pd.DataFrame) -> str:
     for row in best.to_dict("records"):
         cells = {name: escape(row[name]) for name in names} | {"tokens": f"{row['tokens']:,}"}
         cells["horizon"] = horizon_words(row["horizon"])
-        if row["at_grid_edge"]:
-            cells["lr"] += r"$^\dagger$"
+        for name in edges_of(row):
+            cells[name] += r"$^\dagger$"
         spread = "" if pd.isna(row["loss_sd"]) else rf" \pm {row['loss_sd']:.4f}"
         lines.append([*cells.values(), f"${row['loss_mean']:.4f}{spread}$"])
     head, *body = (" & ".join(line) + r" \\" for line in lines)
@@ -54,7 +55,7 @@ def winners_table(best: pd.DataFrame) -> str:
     return "\n".join(
         [
             f"% Loss in {unit_in(best)}: the mean and sd over seeds. "
-            r"\dagger: the lr is at the grid's edge.",
+            r"\dagger: the setting is at the grid's edge.",
             *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body),
             *(r"\bottomrule", r"\end{tabular}", ""),
         ]

@@ -14,6 +14,7 @@ from trunkline.studies.horizon.columns import (
     Names,
     by_line,
     compared_columns,
+    is_modelled,
     leading,
     line_label,
     matching,
@@ -121,8 +122,10 @@ def scalings(runs: pd.DataFrame, best: pd.DataFrame) -> list[Scaling]:
 
 
 def fit_table(runs: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
+    # A model of the loss seldom runs a winner's neighbours, and has `horizon_trends` for this.
+    optima = best.iloc[:0] if is_modelled(runs) else best
     rows = [
-        line.names | line.row() | rates.lr_trend(matching(best, line.names))
+        line.names | line.row() | rates.lr_trend(matching(optima, line.names))
         for line in scalings(runs, best)
     ]
     return leading(rows, ["method", *COLUMNS, *compared_columns(runs), *rates.COLUMNS])

@@ -7,6 +7,7 @@ from trunkline.studies.horizon.analysis.isoflop import isoflop_tables
 from trunkline.studies.horizon.analysis.latex import winners_table
 from trunkline.studies.horizon.analysis.scaling import fit_table
 from trunkline.studies.horizon.analysis.sizes import sizes_table
+from trunkline.studies.horizon.analysis.trends import trends_table
 from trunkline.studies.horizon.analysis.winners import winners
 from trunkline.studies.horizon.columns import ranked
 from trunkline.tables.folder import TableFolder
@@ -22,6 +23,7 @@ def sweep_tables(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
         "horizon_comparison": comparison_table(runs, best),
         "horizon_speedup": pooled_table(runs, best),
         **isoflop_tables(runs, best),
+        "horizon_trends": trends_table(runs, best),
     }
 
 

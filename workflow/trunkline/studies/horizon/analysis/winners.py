@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from trunkline.studies.horizon.analysis.edges import edge_settings
 from trunkline.studies.horizon.analysis.rates import lr_optimum
 from trunkline.studies.horizon.columns import (
     by_line,
@@ -56,13 +57,14 @@ def winners(runs: pd.DataFrame) -> pd.DataFrame:
             row |= {name: won[name].iloc[0] for name in ("tokens", "params") if name in won}
             losses = won["loss"].dropna()
             row |= {"seeds": len(losses), "loss_mean": losses.mean(), "loss_sd": losses.std()}
-            row["at_grid_edge"] = config["lr"] in (stage["lr"].min(), stage["lr"].max())
+            edges = edge_settings(line, stage, config)
+            row |= {"at_grid_edge": bool(edges), "edge_settings": " ".join(edges)}
             row["configs"] = stage.groupby(tuned, dropna=False).ngroups
             if pd.notna(config["lr"]):
                 row["lr_optimum"] = lr_optimum(tuning_runs(stage), config)
             rows.append(row)
     columns = [*COLUMNS, *compared_columns(runs), *tuned, "params", "configs", "lr_optimum"]
-    best = leading(rows, columns)
+    best = leading(rows, [*columns, "edge_settings"])
     return best.assign(measure=runs["measure"].iloc[0]) if "measure" in runs else best
 
 

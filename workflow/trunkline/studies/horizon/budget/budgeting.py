@@ -1,12 +1,12 @@
 """A sweep's budget: what it has spent, and the choice of runs, which is solved once and saved."""
 
-import functools
+import abc
 import json
 import math
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict
 
 from trunkline.base.errors import InputError
 from trunkline.plan.context import Context
@@ -15,16 +15,12 @@ from trunkline.spec.jobs import Allowance
 from trunkline.spec.options import Budget
 from trunkline.store.entries import write_json
 from trunkline.store.ledger import entries
-from trunkline.studies.horizon.budget.knapsack import Program, program_for
-from trunkline.studies.horizon.budget.offers import Question
-from trunkline.studies.horizon.budget.report import BudgetReport, LeftOut, More, budget_sentences
-from trunkline.studies.horizon.lines import Candidate
+from trunkline.studies.horizon.budget.report import BudgetReport, Outcome, budget_sentences
+from trunkline.studies.horizon.search.state import Search
 
 FILE = Path("trunkline.budget.json")
 # Hours are estimates, and pilots take some, so only this share of them is planned.
 PLANNED_HOURS = 0.9
-# The report says what this share of the budget more would buy, to within this share of the best.
-MORE, ROUGH_GAP = 0.5, 0.02
 
 
 class Allocation(TypedDict):
@@ -32,6 +28,7 @@ class Allocation(TypedDict):
 
     ledger: str
     # By fingerprint, a text for each line that has "1" for a chosen candidate and "0" for another.
+    # Under `prune: model` those are the runs bought before, and a space and its tokens follow.
     choices: dict[str, list[str]]
 
 
@@ -51,21 +48,11 @@ def _is_allocation(entry: Any) -> bool:
     return entry["ledger"].isalnum() and isinstance(entry["choices"], dict)
 
 
-def _left_out(names: dict[str, str], grid: list[Candidate], chosen: list[Candidate]) -> LeftOut:
-    lost = {
-        "runs": len(grid) - len(chosen),
-        "configurations": len({run.config for run in grid} - {run.config for run in chosen}),
-        "seeds": sorted({run.seed for run in grid} - {run.seed for run in chosen}),
-        "horizons": sorted({run.horizon for run in grid} - {run.horizon for run in chosen}),
-    }
-    return cast(LeftOut, names | lost)
+class Budgeting(abc.ABC):
+    """A budget's account, and the choice that it has saved for a sweep."""
 
-
-class Budgeting:
-    """A budget with its answer to one question. `choice` has each line's chosen candidates."""
-
-    def __init__(self, context: Context, budget: Budget, question: Question) -> None:
-        self.budget, self.question, self.store = budget, question, context.store
+    def __init__(self, context: Context, budget: Budget, fingerprint: str) -> None:
+        self.budget, self.store = budget, context.store
         self.place = context.place("horizon.budget")
         self.share = 1.0 if budget.tokens else PLANNED_HOURS
         saved = _read_allocations()
@@ -74,17 +61,22 @@ class Budgeting:
         allocation = saved.setdefault(study, Allocation(ledger=uuid.uuid4().hex, choices={}))
         self.allowance = Allowance(ledger=allocation["ledger"], budget=budget)
         choices = allocation["choices"]
-        if context.replan or question.fingerprint not in choices:
-            choices[question.fingerprint] = self._choose()
+        if context.replan or fingerprint not in choices:
+            choices[fingerprint] = self._choose()
             write_json(FILE, saved)
-        self.choice = [
-            [candidate for candidate, bit in zip(grid, bits, strict=True) if bit == "1"]
-            for grid, bits in zip(question.grids, choices[question.fingerprint], strict=True)
-        ]
+        self.saved = choices[fingerprint]
 
-    @functools.cached_property
-    def _program(self) -> Program:
-        return program_for(self.question.price())
+    @abc.abstractmethod
+    def _choose(self) -> list[str]:
+        """The best choice that what remains can pay for, in the form that is saved."""
+
+    @abc.abstractmethod
+    def opening(self, number: int) -> Search:
+        """The search of the sweep's line with this number, as the choice limits it."""
+
+    @abc.abstractmethod
+    def _outcome(self, section: Section, needed: float) -> Outcome:
+        """What the choice comes to, given what the section's runs may yet cost."""
 
     @property
     def spent(self) -> float:
@@ -94,20 +86,9 @@ class Budgeting:
     def remaining(self) -> float:
         return max(0, self.budget.amount - self.spent)
 
-    def _choose(self) -> list[str]:
-        """The best choice that what remains can pay for, in the form that is saved."""
-        offers = self._program.best(self.remaining * self.share)
-        if offers is None:
-            raise self._too_small()
-        chosen = {(offer.line, candidate) for offer in offers for candidate in offer.candidates}
-        return [
-            "".join("1" if (line, candidate) in chosen else "0" for candidate in grid)
-            for line, grid in enumerate(self.question.grids)
-        ]
-
-    def _too_small(self) -> InputError:
+    def _too_small(self, needed: float) -> InputError:
         words = self.budget.words
-        least = self.spent + self._program.least_cost() / self.share
+        least = self.spent + needed / self.share
         # Rounded up, so that the figure as it is printed is enough.
         least = math.ceil(least) if self.budget.tokens else least * 1.001
         spent = f", of which {words(self.spent)} are spent" if self.spent else ""
@@ -140,18 +121,8 @@ class Budgeting:
             spent[fate] += entry[self.budget.unit]
         return spent
 
-    def _more(self, chosen: int) -> More | None:
-        """What a larger budget would buy, unless this one has bought everything."""
-        if chosen == sum(map(len, self.question.grids)):
-            return None
-        extra = MORE * self.budget.amount
-        offers = self._program.best((self.remaining + extra) * self.share, ROUGH_GAP) or []
-        runs = [candidate for offer in offers for candidate in offer.candidates]
-        longest = max((run.horizon for run in runs), default=0)
-        return More(amount=extra, runs=max(0, len(runs) - chosen), longest_horizon=longest)
-
     def report(self, section: Section, cost: Mapping[str, Any]) -> BudgetReport:
-        spent, chosen = self._spent_by_fate(section), sum(map(len, self.choice))
+        spent = self._spent_by_fate(section)
         hours = cost["gpu_hours"] + cost["cpu_hours"]
         return BudgetReport(
             unit=self.budget.unit,
@@ -161,10 +132,7 @@ class Budgeting:
             spent_failed=spent["failed"],
             spent_superseded=spent["superseded"],
             remaining=self.remaining,
-            planned=cost["tokens_to_train"] if self.budget.tokens else hours,
-            chosen_runs=chosen,
-            left_out=list(map(_left_out, self.question.names, self.question.grids, self.choice)),
-            more=self._more(chosen),
+            **self._outcome(section, cost["tokens_to_train"] if self.budget.tokens else hours),
         )
 
     def sentences(self, report: BudgetReport) -> Iterator[str]:

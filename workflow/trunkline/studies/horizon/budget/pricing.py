@@ -98,7 +98,7 @@ class Pricing:
         runs = [offer for n, line in lines for offer in self._runs(n, line)]
         return RunOffers(runs, self.seeds, self._kept_horizons())
 
-    def _price(self, line: Line, config: Config) -> Price:
+    def price(self, line: Line, config: Config) -> Price:
         if not self.in_hours:
             return Price(per_token=1.0, per_run=0.0)
         key = (id(line), config)
@@ -141,7 +141,7 @@ class Pricing:
     def _parts(self, line: Line, config: Config, recipe: PretrainRecipe) -> dict[Hashable, float]:
         """The prices of a run's decay, and of each stretch of its trunk since the last state."""
         identity, trunk, rates = recipe.identity, recipe.trunk, recipe.rates
-        price = self._price(line, config)
+        price = self.price(line, config)
         per_step = price.per_token * recipe.batch_tokens
         decayed_to = max((state.step for state in saved_states(self.store, identity)), default=0)
         decay_steps = rates.steps - max(decayed_to, rates.fork)
@@ -161,7 +161,7 @@ class Pricing:
         key = (id(line), pending.horizon, pending.continuing)
         if key not in self._pending:
             tokens = self.sweep.estimate_pending(line, pending).run.tokens_to_train
-            prices = (self._price(line, config) for config in line.configs)
+            prices = (self.price(line, config) for config in line.configs)
             self._pending[key] = max(price.per_token * tokens + price.per_run for price in prices)
         return self._pending[key] * pending.runs
 
@@ -218,7 +218,8 @@ class Pricing:
 
     def _quota_price(self, line: Line, candidates: tuple[Candidate, ...]) -> float:
         """The price of all that the policy could ask for among these candidates."""
-        search = self.sweep.search(line, candidates)
+        search = self.sweep.opening(line, candidates)
+        self.sweep.prune(line.names.get("model"), [search])
         needs: dict[Hashable, float] = {}
         for candidate in search.asked:
             needs |= self.needs(line, candidate)

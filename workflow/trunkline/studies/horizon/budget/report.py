@@ -30,7 +30,15 @@ class More(TypedDict):
     longest_horizon: float
 
 
-class BudgetReport(TypedDict):
+class Outcome(TypedDict):
+    # What the chosen runs have yet to cost.
+    planned: float
+    chosen_runs: int
+    left_out: list[LeftOut]
+    more: More | None
+
+
+class BudgetReport(Outcome):
     unit: str
     amount: float
     spent: float
@@ -38,11 +46,6 @@ class BudgetReport(TypedDict):
     spent_failed: float
     spent_superseded: float
     remaining: float
-    # What the chosen runs have yet to cost.
-    planned: float
-    chosen_runs: int
-    left_out: list[LeftOut]
-    more: More | None
 
 
 def _left_out_sentence(line: LeftOut) -> str:

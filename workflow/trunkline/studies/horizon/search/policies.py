@@ -3,18 +3,30 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from trunkline.studies.horizon.lines import Candidate, Config
+from trunkline.studies.horizon.search.extension import extend, outward
 from trunkline.studies.horizon.search.race import race
 from trunkline.studies.horizon.search.state import PendingRuns, Search, UndecidedError
 
 
 def unpruned(search: Search, need_winners: bool) -> None:
-    """Ask for the whole grid at once. Only the winners wait for results."""
+    """Ask for the whole grid at once. Only the winners, and what lies beyond an edge, wait."""
+    fields = {horizon: list(search.configs) for horizon in search.horizons}
     for horizon in search.horizons:
         search.ask(search.configs, search.seeds, horizon)
-    if not need_winners:
+    if not (need_winners or search.lattices):
         return
-    for horizon in search.horizons:
-        search.crown(search.losses(search.configs, search.seeds, horizon), horizon)
+    while True:
+        ranked = {h: search.losses(field, search.seeds, h) for h, field in fields.items()}
+        asked = len(search.asked)
+        for horizon, field in fields.items():
+            additions = outward(search, next(iter(ranked[horizon]), None), field, whole_edge=True)
+            extend(search, additions, horizon)
+            search.ask(additions, search.seeds, horizon)
+            field.extend(additions)
+        if len(search.asked) == asked:
+            break
+    for horizon, losses in ranked.items():
+        search.crown(losses, horizon)
 
 
 def tuning_seeds(candidates: Iterable[Candidate]) -> dict[float, list[int]]:
@@ -63,26 +75,41 @@ POLICIES: dict[str, Callable[[Search, bool], None]] = {
 }
 
 
-def prune(
-    search: Search,
-    policy: str,
-    winner_seeds: Sequence[int] = (),
-    need_winners: bool = False,
-    chosen: Sequence[Candidate] | None = None,
-) -> Search:
-    """Take the search as far as the results allow. `chosen` is what a budget has bought."""
-    need_winners = need_winners or bool(winner_seeds)
+def _on_its_own(search: Search, policy: str, need_winners: bool) -> None:
+    search.decided = True
     try:
-        if chosen is not None and policy == "none":
-            as_chosen(chosen, search, need_winners)
+        if search.chosen is not None and policy == "none":
+            as_chosen(search.chosen, search, need_winners)
         else:
             POLICIES[policy](search, need_winners)
     except UndecidedError:
-        extra = [PendingRuns(horizon, len(winner_seeds), None) for horizon in search.horizons]
-        search.pending = [pending for pending in search.pending + extra if pending.runs]
         search.decided = False
-        return search
-    search.pending = []
-    for horizon, winner in search.winners.items():
-        search.ask([winner], winner_seeds, horizon)
-    return search
+
+
+def _seed_the_winners(search: Search, winner_seeds: Sequence[int]) -> None:
+    if search.decided:
+        search.pending = []
+        for horizon, winner in search.winners.items():
+            search.ask([winner], winner_seeds, horizon)
+        return
+    extra = [PendingRuns(horizon, len(winner_seeds), None) for horizon in search.horizons]
+    search.pending = [pending for pending in search.pending + extra if pending.runs]
+
+
+def prune(
+    searches: Sequence[Search],
+    policy: str,
+    winner_seeds: Sequence[int] = (),
+    need_winners: bool = False,
+) -> None:
+    """Take the searches of lines that are compared as far as the results allow."""
+    if policy == "model":
+        # Only this policy needs numpy, which would slow every start.
+        from trunkline.studies.horizon.search.model import search_with_model
+
+        search_with_model(searches)
+    else:
+        for search in searches:
+            _on_its_own(search, policy, need_winners or bool(winner_seeds))
+    for search in searches:
+        _seed_the_winners(search, winner_seeds)

@@ -4,7 +4,8 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from trunkline.studies.horizon.lines import Config
+from trunkline.studies.horizon.lines import Config, config_order
+from trunkline.studies.horizon.search.extension import extend, outward
 from trunkline.studies.horizon.search.state import PendingRuns, Search
 
 FINALISTS = 2
@@ -78,7 +79,10 @@ def _final(
         near = gaps[waiting[0]] + noise.margin(TO_CONTEND)
         finalists = [config for config in waiting[:FINALISTS] if gaps[config] <= near]
         losses = search.losses(finalists, search.seeds, horizon)
-        for config in finalists:
+        known = {
+            made.config for made in search.decisions if made[::2] == (horizon, "gets all seeds")
+        }
+        for config in (config for config in finalists if config not in known):
             reason = f"{gaps[config]:.2g} {search.unit} behind the leader on seed {search.seeds[0]}"
             search.decide(horizon, config, "gets all seeds", reason)
         failed |= set(finalists) - set(losses)
@@ -87,21 +91,65 @@ def _final(
     return {}
 
 
+def _stand_ins(search: Search, horizon: float, failed: set[Config], places: int) -> list[Config]:
+    """Those that come back when a horizon's whole field has failed: the last to drop out."""
+    first_seed, tried = search.seeds[0], set(search.tried(horizon))
+    standing = {}
+    for run in search.asked:
+        if run.seed == first_seed and run.config not in tried:
+            loss = search.loss(run)
+            rank = math.inf if math.isnan(loss) else loss
+            standing[run.config] = (run.config in failed, -run.horizon, rank)
+    return sorted(standing, key=standing.__getitem__)[:places]
+
+
+def _gaps(search: Search, horizon: float, alive: list[Config]) -> dict[Config, float]:
+    """How far each configuration with a loss is behind the leader on the first seed, best first."""
+    first = search.losses(alive, search.seeds[:1], horizon)
+    lowest = min((loss for (loss,) in first.values()), default=0.0)
+    return {config: loss - lowest for config, (loss,) in first.items()}
+
+
+def _heat(
+    search: Search, horizon: float, alive: list[Config], noise: Noise, failed: set[Config]
+) -> tuple[dict[Config, float], dict[Config, list[float]]]:
+    """Run one horizon, and return the gaps on the first seed and the finalists' losses.
+
+    The field grows while its best lies at an edge that may be left, or while nothing can win.
+    """
+    places, finals = len(alive), dict[Config, list[float]]()
+    while True:
+        gaps = _gaps(search, horizon, alive)
+        failed |= set(alive) - set(gaps)
+        best = next((config for config in gaps if config not in failed), None)
+        additions = outward(search, best, alive) if best else {}
+        if not additions:
+            finals |= _final(search, horizon, gaps, noise, failed)
+            finals = search.losses(list(finals), search.seeds, horizon)
+            best = next(iter(finals), None)
+            additions = outward(search, best, alive) if best else {}
+        if not best:
+            recalled = _stand_ins(search, horizon, failed, places)
+            additions = dict.fromkeys(recalled, "all that were left gave no loss")
+            additions = additions or outward(search, None, alive)
+        if not additions:
+            return gaps, finals
+        extend(search, additions, horizon)
+        failed -= additions.keys()
+        alive = [*alive, *additions]
+
+
 def race(search: Search, need_winners: bool) -> None:
     """Race a line's configurations. Each horizon finds its winner, needed or not."""
     alive, places = list(search.configs), len(search.configs)
     noise, failed = Noise(), set[Config]()
     for horizon in search.horizons:
         search.pending = _pending(search, horizon, places)
-        first = search.losses(alive, search.seeds[:1], horizon)
-        failed |= set(alive) - set(first)
-        lowest = min((loss for (loss,) in first.values()), default=0.0)
-        gaps = {config: loss - lowest for config, (loss,) in first.items()}
-        finals = _final(search, horizon, gaps, noise, failed)
+        gaps, finals = _heat(search, horizon, alive, noise, failed)
         if len(finals) > 1:
-            noise.add(*finals.values())
+            noise.add(*list(finals.values())[:FINALISTS])
         winner = search.crown(finals, horizon)
-        for config in sorted(failed.intersection(alive)):
+        for config in sorted(failed.intersection(search.tried(horizon)), key=config_order):
             search.decide(horizon, config, "dropped", "a run of it gave no loss")
         if winner is None or horizon == search.horizons[-1]:
             return
