@@ -47,6 +47,15 @@ def test_smollm2_learns_alike_in_both_arms(tmp_path):
 
 
 @pytest.mark.long
+def test_the_finetune_sweep_learns_on_held_out_rows_and_scores_its_base(tmp_path):
+    need(SMOL)
+    project = run(tmp_path, "finetune-sweep")
+    (best,) = project.table("finetune_best").itertuples()
+    assert (best.configs, best.val_loss < best.base_val_loss) == (6, True)
+    assert set(project.table("evaluations_best")["line"]) == {"base", "finetune"}
+
+
+@pytest.mark.long
 def test_a_grpo_pair_runs_on_smollm2_and_gsm8k(tmp_path):
     task = f"{{files: {outside('gsm8k/train_2000.jsonl')}}}"
     (pair,) = (

@@ -11,7 +11,7 @@ from tests.support.corpora import evaluations
 from tests.support.project import RUNS
 from tests.support.slurm import POLL_FAST, PROFILE, needs_slurm, slurm
 from tests.support.starts import until
-from tests.support.studies import horizon, oom, outcome, tables, train, variants
+from tests.support.studies import CHAT, finetune, horizon, oom, outcome, tables, train, variants
 
 pytestmark = needs_slurm
 
@@ -52,6 +52,21 @@ def test_a_pruned_sweep_goes_through_its_stages_as_it_does_here(site):
     site.finish()
     assert site.outcomes() == local
     assert (len(site.table("horizon_runs")), len(site.jobs("train"))) == (3, 2)
+
+
+def test_a_pruned_finetune_waits_for_a_sweeps_winner_and_ends_as_it_does_here(site):
+    data = {"files": str(CHAT), "max_rows": 8, "validation_fraction": 0.25}
+    keys = {"data": data, "tokenizer": None, "validations": 2, "prune": "race"}
+    study = horizon(horizons=[1], model={"context": 96}, batch_size=1) | finetune(**keys)
+    study["finetune"]["model"] = {"winner": "sync"}
+    site.configure(study, pilot=False)
+    site.start("results/tables/finetune.csv")
+    local = tables(study, "finetune")["finetune"]
+    site.finish()
+    found = site.table("finetune")
+    assert list(found["identity"]) == list(local["identity"])
+    assert list(found["val_loss"]) == pytest.approx(list(local["val_loss"]), abs=1e-6)
+    assert len(site.jobs("train")) == 3
 
 
 def test_evaluations_are_checked_scored_with_training_and_choose_the_next_stage(site):

@@ -187,7 +187,7 @@ def test_a_docstring_asks_and_its_function_answers():
         "def undocumented():\n    pass\n"
     )
     file = SourceFile(path=Path("module.py"), format="python", sha256="", size=0, stamp=[])
-    assert [turns for _, turns in conversations([file])] == [
+    assert [[turn[:2] for turn in row.turns] for row in conversations([file])] == [
         [("user", "Double x."), ("assistant", "def twice(self, x):\n    return 2 * x")]
     ]
 
@@ -210,7 +210,7 @@ def test_a_bad_conversation_is_named(row, message):
 def test_roles_may_be_typed_in_any_case():
     Path("chat.jsonl").write_text('{"messages": [{"role": "User ", "content": "Hi"}]}')
     file = SourceFile(path=Path("chat.jsonl"), format="jsonl", sha256="", size=0, stamp=[])
-    assert [turns for _, turns in conversations([file])] == [[("user", "Hi")]]
+    assert [[turn[:2] for turn in row.turns] for row in conversations([file])] == [[("user", "Hi")]]
 
 
 def test_a_limit_that_leaves_no_targets_is_refused():

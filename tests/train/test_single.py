@@ -10,9 +10,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.inputs.test_hub import GPT2, need
 from tests.support.checkpoints import checkpoint
 from tests.support.project import Project
 from tests.support.studies import (
+    CHAT,
     ROOT,
     command,
     finetune,
@@ -24,6 +26,7 @@ from tests.support.studies import (
     train,
 )
 from trunkline.store.states import saved_states
+from trunkline.store.steplog import best_validation
 from trunkline.store.verify import check_store
 from trunkline.studies.garbage import find_garbage
 from trunkline.train.export import export_run
@@ -63,6 +66,34 @@ def test_two_ranks_survive_a_dead_rank_and_a_damaged_shard_bit_for_bit(gate, cap
     assert ours == theirs != []
     assert not saved_states(store, job.identity)
     assert {problem for _, problem in check_store(store)} == {None}
+
+
+def test_killed_in_its_second_epoch_it_keeps_its_best_step_and_ends_with_the_same_bits(gate):
+    data = {"files": str(CHAT), "max_rows": 8, "validation_fraction": 0.25}
+    keys = {"epochs": 3, "steps": None, "batch_size": 1, "optimizer": {"lr": 0.3}, "data": data}
+    keys |= {"schedule": {"kind": "constant", "warmup_steps": 2}, "validations": 9, "lora": {}}
+    study = finetune(**from_folder(checkpoint("model", "qwen3", attention_dropout=0.1), **keys))
+    planned = prepared(study | {"checkpoint_seconds": 0})
+    job = planned.runs[0].job
+    running = gate.run_to(10, command("run", job_file(job)))
+    psutil.Process(running.pid).children()[0].kill()
+    gate.open_at(10)
+    running.communicate(timeout=60)
+    run_job(job_file(job))
+    resumed, (whole,) = planned.store.read(job.identity), train(study, store="other")
+    assert 6 < resumed.result["resumed_from"] < 12
+    assert best_validation(whole.result["validation"]).step < resumed.result["resumed_from"]
+    for key in ("losses", "validation"):
+        assert resumed.result[key] == whole.result[key]
+    (ours,), (theirs,) = (Path(s).glob("weights/*/*/*.safetensors") for s in ("results/store", "other"))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+def test_a_lora_run_of_distilgpt2_adds_under_5_mb_to_the_store():
+    need(GPT2)
+    keys = {"lora": {"rank": 4, "targets": "c_attn"}, "steps": 1, "batch_size": 1}
+    train(finetune(model={"hub": GPT2}, tokenizer=None, **keys))
+    assert sum(path.stat().st_size for path in Path("results/store").rglob("*")) < 5e6
 
 
 def test_an_export_with_lora_merged_equals_the_trained_model_and_pefts_reading_of_it():

@@ -21,6 +21,12 @@ from trunkline.store.store import Store
 def export(
     identity: Identity,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Of a LoRA run, write only the adapter, for peft.")
+    ] = False,
+    base: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A LoRA run's base model, if it has moved.")
+    ] = None,
     configfile: ConfigFiles = None,
     config: Overrides = None,
     as_json: AsJson = False,
@@ -34,7 +40,7 @@ def export(
         )
     from trunkline.train.export import export_run
 
-    files = export_run(store, store.read(found), folder)
+    files = export_run(store, store.read(found), folder, adapter, base and base.absolute())
     if as_json:
         print_json({"identity": found, "folder": str(folder), "files": files})
     else:

@@ -20,6 +20,7 @@ from trunkline.cli import (
     plan,
     records,
     replay,
+    rows,
     run,
     status,
     steps,
@@ -40,6 +41,7 @@ for command in (
     app.command()(command)
 app.command()(compare.compare)
 app.command()(evaluate.evaluate)
+app.command()(rows.rows)
 app.command()(doctor.doctor)
 app.command("import")(logs.import_)
 app.command()(logs.audit)

@@ -1,10 +1,18 @@
 """Final answers to word problems, as GSM8K and MATH write them, and whether two are the same."""
 
 import re
+from decimal import Decimal
 from fractions import Fraction
 
 NUMBER = re.compile(r"(?<![\d)])-?\$?\d+(?:,\d{3})*(?:\.\d+)?(?:/\d+)?")
 BOX = re.compile(r"\\(?:boxed|fbox)\s*")
+LEAD_IN = re.compile(r"^(?:(?:so|thus),?\s+)?(?:the\s+)?(?:final\s+)?answer(?:\s+is:?|:)\s*", re.I)
+SCIENTIFIC = re.compile(r"-?\d+(?:\.\d+)?e[-+]?\d{1,2}", re.I)
+# Words with which a number in a sentence is not that number.
+MODIFIERS = {
+    *("hundred", "thousand", "million", "billion", "trillion", "dozen", "half", "pi", "sqrt"),
+    *("root", "squared", "cubed", "minus", "negative", "not", "than", "least", "most"),
+}
 # No answer is this long, and arithmetic on a longer one could take for ever.
 LONGEST = 200
 REWRITES = [
@@ -48,6 +56,24 @@ def marked_answer(text: str) -> str | None:
     if boxed is not None or "####" not in text:
         return boxed
     return text.rpartition("####")[2].strip().partition("\n")[0]
+
+
+def bare_answer(text: str) -> str | None:
+    """The answer in a few words that mark none, or None if they hold several numbers in prose."""
+    text = LEAD_IN.sub("", text.strip())
+    if SCIENTIFIC.fullmatch(text):
+        return f"{Decimal(text):f}"
+    if text.lower() == "nan":
+        return ""
+    numbers = NUMBER.findall(text)
+    words = re.sub(r"[.,!%$]", " ", NUMBER.sub(" ", text)).split()
+    # "18 dollars" is prose around a number, and "2 pi" or "3 million" is not.
+    is_prose = all(word.replace("'", "").isalpha() for word in words) and " " in text
+    is_prose = is_prose and any(len(word) > 2 for word in words)
+    if not (numbers and is_prose):
+        return text
+    is_clear = len(numbers) == 1 and not MODIFIERS.intersection(map(str.lower, words))
+    return numbers[0] if is_clear else None
 
 
 def canonical(answer: str) -> str:

@@ -3,37 +3,30 @@
 import ast
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from trunkline.base.errors import InputError
-from trunkline.data.documents import (
-    json_list_or_rows,
-    missing_field,
-    parquet_rows,
-    passages,
-    python_source,
-    text_of,
-)
+from trunkline.data.documents import json_list_or_rows, parquet_rows, passages, python_source
+from trunkline.data.messages import Row
+from trunkline.data.row_forms import read_row
+from trunkline.data.turns import TEXT, Conversation, Turn
 from trunkline.spec.files import SourceFile
-from trunkline.spec.recipes import RowChoice
-
-ROLES = ("system", "user", "assistant", "tool")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-# The role of the one turn of a row of plain text.
-TEXT = "text"
-# The fields that tell a row's form, in the order in which they are tried.
-FORMS = ("messages", "prompt", "conversations", "instruction", "text")
+from trunkline.spec.jobs import DataJob
+from trunkline.spec.recipes import RowChoice, Rows
 
 
-class Turn(NamedTuple):
-    role: str
-    content: str
+def _file_rows(file: SourceFile) -> Iterator[tuple[str, Row]]:
+    return (parquet_rows if file.format == "parquet" else json_list_or_rows)(file.path)
 
 
-# With its place, for a message.
-Conversation = tuple[str, list[Turn]]
+def rows_in(job: DataJob) -> Iterator[tuple[str, Row]]:
+    """Each row of a job's dataset or files, with its place for a message."""
+    if not isinstance(job.recipe.corpus, Rows):
+        return (row for file in job.files for row in _file_rows(file))
+    # Planning seldom needs this, and it would slow every start.
+    from trunkline.data.dataset_rows import dataset_rows
+
+    return dataset_rows(job, job.recipe.corpus)
 
 
 def conversations(
@@ -41,89 +34,20 @@ def conversations(
 ) -> Iterator[Conversation]:
     for file in files:
         if file.format == "python":
-            yield from ((file.path.name, turns) for turns in _functions(file.path))
+            yield from (Conversation(file.path.name, turns) for turns in _functions(file.path))
         elif file.format == "text":
             texts = (text for text in passages(file.path) if text.strip())
-            yield from ((file.path.name, [Turn(TEXT, text)]) for text in texts)
+            yield from (Conversation(file.path.name, [Turn(TEXT, text)]) for text in texts)
         else:
-            read = parquet_rows if file.format == "parquet" else json_list_or_rows
-            yield from from_rows(read(file.path), choice or RowChoice())
+            for place, row in _file_rows(file):
+                yield from read_row(row, choice or RowChoice(), place)
 
 
-def from_rows(
-    rows: Iterable[tuple[str, dict[str, Any]]], choice: RowChoice
-) -> Iterator[Conversation]:
-    for place, row in rows:
-        yield from ((place, turns) for turns in _read_row(row, choice, place))
-
-
-def _read_row(row: dict[str, Any], choice: RowChoice, place: str) -> list[list[Turn]]:
-    # A table of several forms has nulls where a row has none.
-    form = next((name for name in FORMS if row.get(name) is not None), None)
-    if choice.prompt_field or choice.completion_field:
-        form = "prompt"
-    elif choice.messages_field or choice.text_field:
-        form = "messages" if choice.messages_field else "text"
-    if form in ("messages", "conversations"):
-        return [_messages(row, choice.messages_field or form, place)]
-    if form == "prompt":
-        asked = _side(row, choice.prompt_field or "prompt", "user", place)
-        return [asked + _side(row, choice.completion_field or "completion", "assistant", place)]
-    if form == "instruction":
-        return list(_instances(row, place))
-    if form == "text":
-        return [[Turn(TEXT, text_of(row, choice.text_field or "text", place))]]
-    raise InputError(
-        f'{place}: expected "messages", or "prompt" and "completion", or "text". It has: '
-        f'{", ".join(row) or "none"}. Name the fields with "prompt_field" and "completion_field".'
-    )
-
-
-def _objects(row: dict[str, Any], key: str, fields: str, place: str) -> list[dict[str, Any]]:
-    if key not in row:
-        raise missing_field(row, key, place)
-    items = row[key]
-    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
-        raise InputError(f'{place}: "{key}" must be a list of objects with {fields}')
-    return items
-
-
-def _messages(row: dict[str, Any], key: str, place: str) -> list[Turn]:
-    turns = []
-    for item in _objects(row, key, '"role" and "content"', place):
-        speaker, words = ("from", "value") if "from" in item else ("role", "content")
-        role = text_of(item, speaker, place).strip().lower()
-        role = SHAREGPT_ROLES.get(role, role)
-        if role not in ROLES:
-            raise InputError(f'{place}: unknown role "{role}". Use {", ".join(ROLES)}.')
-        if item.get("tool_calls"):
-            raise InputError(f'{place}: "tool_calls" are not read. Write them into "content".')
-        turns.append(Turn(role, _content(item, words, place)))
-    return turns
-
-
-def _content(message: dict[str, Any], key: str, place: str) -> str:
-    if not isinstance(message.get(key), list):
-        return text_of(message, key, place)
-    return "".join(text_of(part, "text", place) for part in _objects(message, key, '"text"', place))
-
-
-def _side(row: dict[str, Any], key: str, role: str, place: str) -> list[Turn]:
-    if isinstance(row.get(key), list):
-        return _messages(row, key, place)
-    return [Turn(role, text_of(row, key, place))]
-
-
-def _instances(row: dict[str, Any], place: str) -> Iterator[list[Turn]]:
-    """An instruction's conversations. Alpaca's rows have one, and Self-Instruct's a list."""
-    instruction = text_of(row, "instruction", place)
-    cases = [row]
-    if row.get("instances") is not None:
-        cases = _objects(row, "instances", '"input" and "output"', place)
-    for case in cases:
-        given = [text_of(case, key, place) for key in ("input", "context") if case.get(key)]
-        answer = text_of(case, "response" if "response" in case else "output", place)
-        yield [Turn("user", "\n\n".join([instruction, *given])), Turn("assistant", answer)]
+def conversations_of(job: DataJob) -> Iterator[Conversation]:
+    choice = job.recipe.choice
+    if job.recipe.corpus_is_files:
+        return conversations(job.files, choice)
+    return (found for place, row in rows_in(job) for found in read_row(row, choice, place))
 
 
 def _functions(path: Path) -> Iterator[list[Turn]]:

@@ -68,6 +68,8 @@ def _fetch(job: DataJob, store: Store) -> None:
             return
         if isinstance(corpus, Rows):
             fetch_rows(job, corpus)
+            if job.validation and isinstance(job.validation.recipe.corpus, Rows):
+                fetch_rows(job.validation, job.validation.recipe.corpus)
         else:
             Sharding(job).fetch()
 
@@ -90,9 +92,11 @@ def _write_only_shard(job: DataJob, data: Path) -> None:
             counts = write_problems(job, folder)
         else:
             counts = write_chat(job, folder)
-        check_unchanged(job.files)
+        parts = [job, job.validation] if job.validation else [job]
+        check_unchanged([file for part in parts for file in part.files])
         seal_shard(job, folder, last=True, **counts)
-    remove_entry(fetched_path(job))
+    for part in parts:
+        remove_entry(fetched_path(part))
 
 
 def prepare(job: DataJob) -> None:

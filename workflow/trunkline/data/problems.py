@@ -1,68 +1,30 @@
 """Word problems for GRPO: prompts as tokens, each with the answer that earns a reward."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.base.progress import say
-from trunkline.data.answers import LONGEST, canonical, is_right, marked_answer
+from trunkline.data.answers import is_right
 from trunkline.data.chat import prompt_renderer
-from trunkline.data.dataset_rows import dataset_rows
-from trunkline.data.documents import json_list_or_rows, parquet_rows, text_of
 from trunkline.data.order import content_key, permutation
+from trunkline.data.problem_rows import problems_of
 from trunkline.data.tokenizer import Encoder, ensure_tokenizer
 from trunkline.spec.jobs import DataJob
-from trunkline.spec.recipes import DataRecipe, Pretrained, RowChoice, Rows
+from trunkline.spec.recipes import READING, DataRecipe, Pretrained
 from trunkline.store.entries import read_json
 from trunkline.store.prepared import require_prepared, shard_path
 from trunkline.store.store import Store
 
 FILE = "problems.json"
-QUESTIONS, ANSWERS = ("question", "problem", "prompt"), ("answer", "solution")
 REQUEST = "\nReason step by step, and put the final answer in \\boxed{}."
-# A field with more words than this is a worked solution, which has to mark its answer.
-BARE_WORDS = 8
-
-
-class WordProblem(NamedTuple):
-    question: str
-    answer: str
-    place: str
-
-
-def _rows(job: DataJob) -> Iterator[tuple[str, dict[str, Any]]]:
-    corpus = job.recipe.corpus
-    if isinstance(corpus, Rows):
-        yield from dataset_rows(job, corpus)
-        return
-    for file in job.files:
-        if file.format == "text":
-            raise InputError(f'{job.place}.files: "{file.path.name}": use JSONL, JSON or parquet')
-        yield from (parquet_rows if file.format == "parquet" else json_list_or_rows)(file.path)
-
-
-def _field(row: dict[str, Any], named: str | None, usual: Sequence[str]) -> str:
-    """The field that the study names, or else the first of the usual ones that the row has."""
-    return named or next((name for name in usual if row.get(name) is not None), usual[0])
-
-
-def read_problem(row: dict[str, Any], choice: RowChoice, place: str) -> tuple[str, str]:
-    """A row's question, and its final answer in the canonical spelling."""
-    question = text_of(row, _field(row, choice.prompt_field, QUESTIONS), place)
-    solved = _field(row, choice.completion_field, ANSWERS)
-    is_number = type(row.get(solved)) in (int, float)
-    text = str(row[solved]) if is_number else text_of(row, solved, place)
-    answer = marked_answer(text)
-    if answer is None and (len(text.split()) > BARE_WORDS or len(text) > LONGEST):
-        raise InputError(f'{place}: "{solved}" marks no final answer with #### or \\boxed{{}}')
-    return question, canonical(text if answer is None else answer)
 
 
 def write_problems(job: DataJob, folder: Path) -> dict[str, int]:
     choice = job.recipe.choice
-    read = [WordProblem(*read_problem(row, choice, place), place) for place, row in _rows(job)]
+    read = list(problems_of(job))
     # MATH has a few empty boxes, which an empty response would match.
     rows = [row for row in read if row.question.strip() and row.answer]
     if not rows:
@@ -72,10 +34,11 @@ def write_problems(job: DataJob, folder: Path) -> dict[str, int]:
     rows = sorted(rows, key=lambda row: (content_key(row.question), row.answer))[: choice.max_rows]
     encoder = ensure_tokenizer(job, lambda _: (row.question for row in rows))
     render = prompt_renderer(encoder, isinstance(job.recipe.tokenizer, Pretrained))
-    problems = [(render(question + REQUEST, place), answer) for question, answer, place in rows]
+    problems = [(render(row.question + REQUEST, row.place), row.answer) for row in rows]
     (folder / FILE).write_text(json.dumps(problems))
     tokens = sum(len(prompt) for prompt, _ in problems)
-    return {"vocab_size": encoder.vocab_size, "rows": len(rows), "train_tokens": tokens}
+    counts = {"vocab_size": encoder.vocab_size, "rows": len(rows), "train_tokens": tokens}
+    return counts | {"reading": READING}
 
 
 class WordProblems:

@@ -1,11 +1,15 @@
 """Prepared conversations as batches for fine-tuning: cut, shuffled, and padded or packed."""
 
 import bisect
+import functools
 import itertools
+import json
 import math
+import re
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +20,8 @@ from trunkline.store.entries import read_json
 
 # The target of a position that has no loss.
 IGNORED = -100
+# Before the names of the files of the rows that validate, and the file of the rows' places.
+HELD_OUT, PLACES = "held-out-", "places.json"
 
 
 class Arrays(NamedTuple):
@@ -24,6 +30,14 @@ class Arrays(NamedTuple):
     inputs: NDArray[np.int64]
     targets: NDArray[np.int64]
     positions: NDArray[np.int64]
+
+
+class LongRow(TypedDict):
+    """A step's longest conversation, beside the median length of all."""
+
+    place: str
+    tokens: int
+    usual_tokens: int
 
 
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
@@ -46,12 +60,17 @@ def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
 class ChatRows:
     """The rows of a fine-tune. A row is a list of spans of the tokens, several if it is packed."""
 
-    def __init__(self, folder: Path, max_length: int, packing: bool, seed: int) -> None:
-        dtype = token_type(read_json(folder, "meta.json")["vocab_size"])
-        self.tokens = np.memmap(folder / "tokens.bin", dtype=dtype, mode="r")
-        self.mask = np.memmap(folder / "mask.bin", dtype=bool, mode="r")
-        ends = np.fromfile(folder / "ends.bin", "<i8").tolist()
+    def __init__(
+        self, folder: Path, max_length: int, packing: bool, seed: int, part: str = ""
+    ) -> None:
+        meta, self._stem = read_json(folder, "meta.json"), f"{folder}/{part}"
+        self.tokens = np.memmap(f"{self._stem}tokens.bin", token_type(meta["vocab_size"]), "r")
+        self.mask = np.memmap(f"{self._stem}mask.bin", bool, "r")
+        self._ends = ends = np.fromfile(f"{self._stem}ends.bin", "<i8").tolist()
         self.counts = {"conversations": len(ends) - 1, "cut": 0, "without_targets": 0}
+        extra = "also_trained" if part else "left_out"
+        if meta.get(extra):
+            self.counts[extra] = meta[extra]
         kept = []
         for first, end in itertools.pairwise(ends):
             # Plain text, whose first token is marked too, goes on in further rows.
@@ -70,13 +89,40 @@ class ChatRows:
         else:
             self.rows = [[span] for span in kept]
         self.seed = seed
+        # The positions in an epoch. Those beyond its rows are empty.
+        self.period = len(self.rows)
         self._epoch, self._order = -1, np.empty(0, np.intp)
 
+    def in_whole_steps(self, step_rows: int) -> None:
+        """Let each epoch end with a step, which may be short, so that no step reads of two."""
+        self.period = math.ceil(len(self.rows) / step_rows) * step_rows
+
     def _row_at(self, position: int) -> list[slice]:
-        epoch, within = divmod(position, len(self.rows))
+        epoch, within = divmod(position, self.period)
+        if within >= len(self.rows):
+            return []
         if epoch != self._epoch:
             self._epoch, self._order = epoch, permutation(len(self.rows), self.seed, epoch)
         return self.rows[self._order[within]]
+
+    @functools.cached_property
+    def _places(self) -> list[str]:
+        path = Path(self._stem + PLACES)
+        # The first release kept none.
+        return json.loads(path.read_text()) if path.exists() else ["a row"] * len(self._ends)
+
+    def place_of(self, span: slice) -> str:
+        return self._places[bisect.bisect_right(self._ends, span.start) - 1]
+
+    def order_in_files(self, span: slice) -> tuple[str, int, int]:
+        name, line = re.findall(r"(.*?)(?:(?:line|row) (\d+)\D*)?$", self.place_of(span))[0]
+        return name, int(line or 0), span.start
+
+    def longest(self, position: int, count: int) -> LongRow:
+        spans = (span for at in range(position, position + count) for span in self._row_at(at))
+        span = max(spans, key=lambda span: span.stop - span.start)
+        usual = statistics.median_low(s.stop - s.start for row in self.rows for s in row)
+        return LongRow(place=self.place_of(span), tokens=span.stop - span.start, usual_tokens=usual)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -90,10 +136,12 @@ class ChatRows:
 
         Padding is on the right, where a causal model never looks, and masked by position.
         """
-        rows = [self._row_at(position + offset) for offset in range(count)]
-        length = math.ceil(max(self.lengths(position, count)) / multiple) * multiple
-        inputs, positions = np.zeros((2, count, length), np.int64)
-        targets = np.full((count, length), IGNORED, np.int64)
+        rows = list(filter(None, (self._row_at(position + offset) for offset in range(count))))
+        length = math.ceil(max(2, *self.lengths(position, count)) / multiple) * multiple
+        # A rank with no rows still has to take part in the step, on a row without targets.
+        shape = (max(1, len(rows)), length)
+        inputs, positions = np.zeros(shape, np.int64), np.tile(np.arange(length), (shape[0], 1))
+        targets = np.full(shape, IGNORED, np.int64)
         for number, row in enumerate(rows):
             at = 0
             for span in row:

@@ -59,6 +59,11 @@ def text_source(job: DataJob, spill: Path) -> Shuffled | Streamed:
     return Shuffled(job, corpus, spill)
 
 
+def corpus_encoder(job: DataJob, source: Streamed | Shuffled) -> Encoder:
+    """The tokenizer of a sweep's corpus, which learns from its text if it has to be made."""
+    return ensure_tokenizer(job, lambda size: first_training_text(source.blocks(None), size))
+
+
 class Sharding:
     """Adds shards until the sweep has enough tokens. The caller holds the data's lock."""
 
@@ -79,9 +84,7 @@ class Sharding:
     def _encoder(self) -> Encoder:
         teacher = self.job.teacher
         source = text_source(teacher, self.spill) if teacher else self.source
-        return ensure_tokenizer(
-            teacher or self.job, lambda size: first_training_text(source.blocks(None), size)
-        )
+        return corpus_encoder(teacher or self.job, source)
 
     def _fetched_path(self, number: int) -> Path:
         return self.data / f"text-{number:06d}"

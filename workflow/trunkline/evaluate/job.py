@@ -14,10 +14,11 @@ from trunkline.data.documents import check_unchanged
 from trunkline.evaluate.function import scores_of
 from trunkline.evaluate.metrics import METRICS, items_of
 from trunkline.evaluate.scores import Scores
-from trunkline.evaluate.stored_run import StoredRun
+from trunkline.evaluate.stored_run import BaseModel, StoredRun
 from trunkline.spec.jobs import Scored, ScoringJob
 from trunkline.store.evaluations import ITEMS_FILE, chosen_value, has_evaluation, new_evaluation
-from trunkline.store.store import Store
+from trunkline.store.provenance import unknown_origin
+from trunkline.store.store import Record, Store
 from trunkline.train import user_code
 from trunkline.train.device import device_name, keep_freed_memory, open_device
 
@@ -71,7 +72,12 @@ def score(job: ScoringJob, scratch: Path) -> None:
         keep_freed_memory()
     tokenizer = next(iter(job.tokenizers), None)
     build = functools.partial(user_code.make_model, job)
-    run = StoredRun(store, store.read(job.run), device, job.place, tokenizer, build)
+    kind = BaseModel if job.scores_the_base else StoredRun
+    if job.scores_the_base:
+        record = Record(job.run, job.recipe.plain(), {}, unknown_origin(0))
+    else:
+        record = store.read(job.run)
+    run = kind(store, record, device, job.place, tokenizer, build, job.base_folder)
     try:
         with user_code.from_snapshot(job):
             for scored, scores in _scores(job, run, scratch):

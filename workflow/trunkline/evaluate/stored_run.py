@@ -15,7 +15,13 @@ from trunkline.evaluate.codings import stored_coding, stored_encoder, transforme
 from trunkline.evaluate.likelihood import TorchModel
 from trunkline.evaluate.scores import Coding
 from trunkline.spec.parts import PretrainModel
-from trunkline.spec.recipes import FinetuneRecipe, HubSource, Pretrained, PretrainRecipe
+from trunkline.spec.recipes import (
+    FinetuneRecipe,
+    FolderSource,
+    HubSource,
+    Pretrained,
+    PretrainRecipe,
+)
 from trunkline.store.store import WEIGHTS_FILE, Record, Store
 from trunkline.train.export import CONFIG, export_run, kept_weights, write_tokenizer
 from trunkline.train.llama import Llama
@@ -25,6 +31,7 @@ class StoredRun:
     """One run of a sweep or one fine-tune. Transformers is imported only where it is needed.
 
     `tokenizer` is the study's for a run on token files, and `build` makes a user's own model.
+    `base` is the folder of the model that a fine-tune started from, if the study names one.
     """
 
     def __init__(
@@ -35,12 +42,17 @@ class StoredRun:
         place: str,
         tokenizer: HubSource | None = None,
         build: Callable[[], nn.Module] | None = None,
+        base: Path | None = None,
     ) -> None:
         self.store, self.record, self.device, self.place = store, record, device, place
-        self.weights, self._build = kept_weights(store, record), build
+        self._build, self._base = build, base
         kind = PretrainRecipe if record.recipe["kind"] == "pretrain" else FinetuneRecipe
         self.recipe: PretrainRecipe | FinetuneRecipe = kind.model_validate(record.recipe)
         self._tokenizer = self.recipe.data.tokenizer or tokenizer
+
+    @functools.cached_property
+    def weights(self) -> Path:
+        return kept_weights(self.store, self.record)
 
     @property
     def _context(self) -> int | None:
@@ -73,6 +85,21 @@ class StoredRun:
 
         return load_model(folder, self.device, self.recipe.precision, self.place)
 
+    def _placed(self, model: Any) -> Any:
+        from trunkline.evaluate.transformers_model import placed
+
+        return placed(model, self.device, self.recipe.precision)
+
+    def _saved_model(self) -> Any:
+        """The Transformers model that its weights make, or None if they make none."""
+        from trunkline.train import finetuned_weights as stored
+
+        recipe = self.recipe
+        if isinstance(recipe, FinetuneRecipe) and stored.holds_only_an_adapter(self.weights):
+            origin = stored.adapter_origin(recipe, self.weights, self._base, self.place)
+            return self._placed(stored.adapted_model(recipe, self.weights, origin))
+        return self._from_folder(self.weights) if (self.weights / CONFIG).is_file() else None
+
     def _coding(self) -> Coding | None:
         if self._tokenizer is None:
             return None
@@ -104,23 +131,23 @@ class StoredRun:
         """The model that the built-in metrics score."""
         if isinstance(self.recipe, PretrainRecipe) and not self.recipe.trainer:
             return self._of_our_trainer(self.recipe)
-        if not (self.weights / CONFIG).is_file():
+        model = self._saved_model()
+        if model is None:
             raise InputError(
                 f'{self.place}.trainer: what it left in "weights" is no Transformers model. Write '
                 'it with save_pretrained, or score it with a "function", which gets the folder.'
             )
         from trunkline.evaluate.transformers_model import as_scorable
 
-        model, precision = self._from_folder(self.weights), self.recipe.precision
-        return as_scorable(model, self._coding(), self._context, precision, self.place)
+        return as_scorable(model, self._coding(), self._context, self.recipe.precision, self.place)
 
     def model(self, scratch: Path) -> Any:
         """What a function gets: a Transformers model, the user's own, or else its folder."""
         if self._is_users_module:
             return self._users_module()
         if not isinstance(self.recipe.model, PretrainModel):
-            is_loadable = (self.weights / CONFIG).is_file()
-            return self._from_folder(self.weights) if is_loadable else self.weights
+            model = self._saved_model()
+            return self.weights if model is None else model
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             export_run(self.store, self.record, Path(folder))
             return self._from_folder(Path(folder))
@@ -138,3 +165,18 @@ class StoredRun:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             write_tokenizer(stored, Path(folder), context)
             return load_tokenizer(Path(folder), self.place)
+
+
+class BaseModel(StoredRun):
+    """The model that a fine-tune starts from, read as that fine-tune's own would be."""
+
+    def _saved_model(self) -> Any:
+        from trunkline.train.finetuned_weights import base_folder
+        from trunkline.train.pretrained import Origin
+
+        assert isinstance(self.recipe, FinetuneRecipe)
+        model, folder = self.recipe.model, None
+        if isinstance(model, FolderSource) and self._base:
+            folder = base_folder(model, self._base, self.place)
+        attention = "eager" if self.recipe.attention == "eager" else "sdpa"
+        return self._placed(Origin(model, folder, self.place, store=self.store).open(attention))

@@ -52,6 +52,13 @@ def load_model(name: str | Path, device: torch.device, precision: Precision, pla
     return model.to(device).eval()
 
 
+def placed(model: Any, device: torch.device, precision: Precision) -> Any:
+    """A model from the host as `load_model` would give it. Its buffers keep their own types."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(TYPES[precision])
+    return model.to(device).eval()
+
+
 @torch.no_grad()
 def as_scorable(
     model: Any, coding: Coding | None, context: int | None, precision: Precision, place: str

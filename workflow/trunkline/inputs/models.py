@@ -11,7 +11,7 @@ from trunkline.inputs.hub import CONFIG, Pins, hub_file
 from trunkline.spec.base import digest
 from trunkline.spec.files import Folder
 from trunkline.spec.load import short_path
-from trunkline.spec.recipes import FolderSource, HubSource, Pretrained
+from trunkline.spec.recipes import FolderSource, HubSource, Pretrained, RunSource
 from trunkline.spec.sources import FolderName, HubName
 
 WEIGHTS = ("config.json", "model*.safetensors", "model.safetensors.index.json")
@@ -27,7 +27,8 @@ class Models:
     def __init__(self, pins: Pins, digests: Digests) -> None:
         self._pins, self._digests = pins, digests
         self._found: dict[HubName | FolderName, tuple[Pretrained, Pretrained]] = {}
-        self._configs: dict[Pretrained, dict[str, Any]] = {}
+        self._configs: dict[Pretrained | RunSource, dict[str, Any]] = {}
+        self._templates: dict[Pretrained, str] = {}
         # Where each model or tokenizer that is known by its content lies.
         self.folders: dict[str, Folder] = {}
 
@@ -62,18 +63,19 @@ class Models:
         return model, self._source(folder, TOKENIZER)
 
     def _source(self, folder: Path, patterns: tuple[str, ...]) -> FolderSource:
-        paths = sorted({path for name in patterns for path in folder.glob(name) if path.is_file()})
-        files = [described(path, "text", self._digests) for path in paths]
-        source = FolderSource(sha256=digest([[file.path.name, file.sha256] for file in files]))
-        self.folders.setdefault(source.identity, Folder(path=folder, files=files))
+        source, place = folder_source(folder, patterns, self._digests)
+        self.folders.setdefault(source.identity, place)
         return source
+
+    def add_run(self, run: RunSource, config: dict[str, Any]) -> None:
+        self._configs[run] = config
 
     def config(self, model: object) -> dict[str, Any]:
         """A model's config, which is empty for random weights and if the Hub cannot be reached."""
         if isinstance(model, HubSource) and model not in self._configs:
             path = hub_file(model, CONFIG)
             self._configs[model] = _read_config(path) if path else {}
-        return self._configs[model] if isinstance(model, Pretrained) else {}
+        return self._configs[model] if isinstance(model, Pretrained | RunSource) else {}
 
     def _file(self, source: Pretrained, name: str) -> Path | None:
         if isinstance(source, HubSource):
@@ -90,14 +92,27 @@ class Models:
         is_only_eos = len(ids) == 1 and ids == _ids(self.config(model).get("eos_token_id"))
         return [] if is_only_eos else ids
 
-    def template_has_date(self, tokenizer: Pretrained, stored: Path) -> bool:
-        """Whether a chat template asks for today's date. `stored` is the tokenizer's entry."""
-        paths: Iterable[Path | None] = (stored / name for name in TEMPLATES)
-        if not stored.is_dir():
-            paths = (self._file(tokenizer, name) for name in TEMPLATES)
-        return any(
-            b"strftime_now" in path.read_bytes() for path in paths if path and path.is_file()
-        )
+    def template(self, tokenizer: Pretrained, stored: Path) -> str:
+        """The files that may hold a chat template, as text. `stored` is the tokenizer's entry."""
+        if tokenizer not in self._templates:
+            paths: Iterable[Path | None] = (stored / name for name in TEMPLATES)
+            if not stored.is_dir():
+                paths = (self._file(tokenizer, name) for name in TEMPLATES)
+            found = (path for path in paths if path and path.is_file())
+            self._templates[tokenizer] = "".join(
+                path.read_text("utf-8", "replace") for path in found
+            )
+        return self._templates[tokenizer]
+
+
+def folder_source(
+    folder: Path, patterns: tuple[str, ...], digests: Digests
+) -> tuple[FolderSource, Folder]:
+    """What identifies those of a folder's files that match, and where they lie."""
+    paths = sorted({path for name in patterns for path in folder.glob(name) if path.is_file()})
+    files = [described(path, "text", digests) for path in paths]
+    source = FolderSource(sha256=digest([[file.path.name, file.sha256] for file in files]))
+    return source, Folder(path=folder, files=files)
 
 
 def refuse_adapter(folder: Path, place: str) -> None:

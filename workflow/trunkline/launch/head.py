@@ -167,7 +167,8 @@ class HeadLaunch:
         while not self.plan.decided:
             undecided = self.plan.undecided
             if len(self._stages) == self._stages_over:
-                self._stages.append([path for name in undecided for path in self.receipts(name)])
+                awaited = {self.plan.parts[name].waits_for or name for name in undecided}
+                self._stages.append([p for name in sorted(awaited) for p in self.receipts(name)])
             wait_for(self._stages_over)
             self._stages_over += 1
             self.plan = self.plan.advanced()
@@ -195,9 +196,14 @@ class HeadLaunch:
         for name in self.plan.undecided:
             section = self.plan.parts[name]
             cost = section.cost()
-            yield (
+            first = (
                 f"The sweep's next stage has {len(section.missing):,} runs, whose results choose "
-                f"the rest. In all, at most {cost['runs'] - cost['cached']:,} runs and "
+                "the rest."
+            )
+            if section.waits_for:
+                first = f'"{name}" waits for the winner of "{section.waits_for}".'
+            yield (
+                f"{first} In all, at most {cost['runs'] - cost['cached']:,} runs and "
                 f"{cost['tokens_to_train']:,} tokens are left to train."
             )
 

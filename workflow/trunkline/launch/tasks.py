@@ -83,10 +83,11 @@ class Tasks:
 
     def _data_fetches(self, job: DataJob) -> list[Task]:
         """Those for a corpus and its tokenizer. Fetching a dataset's text makes its tokenizer."""
-        for data in (job, job.teacher):
-            if data and _is_on_the_hub(data):
-                return [self._add(Task("fetch", [data.as_fetch()]))]
-        return self._hub_fetches(job, [job.recipe.tokenizer], weights=False)
+        remote = [data for data in (job, job.teacher) if data and _is_on_the_hub(data)]
+        # Fetching a stream makes its teacher's tokenizer too, and fetching rows does not.
+        remote = remote[:1] if job.recipe.kind == "stream" else remote
+        tasks = [self._add(Task("fetch", [data.as_fetch()])) for data in remote]
+        return tasks or self._hub_fetches(job, [job.recipe.tokenizer], weights=False)
 
     def _hub_fetches(self, job: Job, sources: Iterable[object], weights: bool) -> list[Task]:
         from_the_hub = (source for source in sources if isinstance(source, HubSource))
@@ -96,9 +97,9 @@ class Tasks:
         """The tasks that fetch what a job reads. Compute nodes often have no network."""
         if isinstance(job, DataJob):
             return self._data_fetches(job)
-        if isinstance(job, CheckJob | ScoringJob):
-            return self._hub_fetches(job, job.tokenizers, weights=False)
-        return self._hub_fetches(job, job.hub_models, weights=True)
+        tokenizers = job.tokenizers if isinstance(job, CheckJob | ScoringJob) else []
+        tasks = self._hub_fetches(job, tokenizers, weights=False)
+        return tasks + self._hub_fetches(job, job.hub_models, weights=True)
 
     def _made_first(self, identities: Iterable[str | None]) -> list[Task]:
         return [self._makes[key] for key in identities if key in self._makes]

@@ -10,7 +10,14 @@ from trunkline.plan.context import Context
 from trunkline.spec.combinations import model_sizes
 from trunkline.spec.files import Outside
 from trunkline.spec.jobs import DataJob
-from trunkline.spec.recipes import ArmRecipe, FinetuneRecipe, Pretrained
+from trunkline.spec.recipes import (
+    ArmRecipe,
+    FinetuneRecipe,
+    GrpoRecipe,
+    OomRecipe,
+    Pretrained,
+    RunSource,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,25 @@ class PlannedArm:
     # The libraries that it runs on, unless it has an environment of its own.
     libraries: list[str]
     outside: Outside | None = None
+    # A bound on a fine-tune's steps. With epochs, its job finds their number.
+    steps: int = 0
+
+    @property
+    def tokens(self) -> int:
+        """The most tokens that it trains on."""
+        recipe = self.recipe
+        return (
+            most_tokens(recipe, self.steps)
+            if isinstance(recipe, FinetuneRecipe)
+            else oom_tokens(recipe)
+        )
+
+
+def oom_tokens(recipe: OomRecipe) -> int:
+    """The most tokens that a trial trains on, or zero for an outside command."""
+    if isinstance(recipe, GrpoRecipe):
+        return recipe.steps * recipe.prompts * recipe.samples * recipe.response_length
+    return 0
 
 
 def last_to_set(layers: Mapping[str, Any], key: str) -> str:
@@ -33,7 +59,7 @@ def last_to_set(layers: Mapping[str, Any], key: str) -> str:
 def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -> dict[str, Any]:
     """The fields that every job with arms has beside its recipe."""
     named = (getattr(arm.recipe, "model", None) for arm in arms.values())
-    models = [model for model in named if isinstance(model, Pretrained)]
+    models = [model for model in named if isinstance(model, Pretrained | RunSource)]
     folders = context.models.folders
     return {
         "store": context.store.root,
@@ -45,9 +71,9 @@ def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -
     }
 
 
-def most_tokens(recipe: FinetuneRecipe, done: int = 0) -> int:
-    """The most tokens that a fine-tune trains on after step `done`. Rows can be shorter."""
-    return (recipe.steps - done) * recipe.step_rows * recipe.max_length
+def most_tokens(recipe: FinetuneRecipe, steps: int) -> int:
+    """The most tokens that so many steps of a fine-tune train on. Rows can be shorter."""
+    return steps * recipe.step_rows * recipe.max_length
 
 
 def refuse_first(conflicts: Iterator[str], place: str) -> None:

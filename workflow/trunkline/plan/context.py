@@ -9,6 +9,7 @@ from trunkline.inputs.code import CodeFiles
 from trunkline.inputs.files import Digests
 from trunkline.inputs.hub import Pins
 from trunkline.inputs.models import Models
+from trunkline.plan.section import Section
 from trunkline.spec.options import StudyOptions
 from trunkline.store.store import Store
 
@@ -30,6 +31,8 @@ class Context:
         self.digests = Digests(WORK / "digests.json")
         self.code_files = CodeFiles(self.digests)
         self.models = Models(self.pins, self.digests)
+        # The latest plan of each section, for those that are planned after it.
+        self.parts: dict[str, Section] = {}
         self._made: dict[Hashable, Any] = {}
 
     def place(self, keys: str) -> str:

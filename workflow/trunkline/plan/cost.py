@@ -21,14 +21,13 @@ from trunkline.spec.jobs import (
 )
 from trunkline.spec.methods import Method
 from trunkline.spec.optimizers import OPTIMIZERS
-from trunkline.spec.parts import BYTE_VOCABULARY, PretrainModel
+from trunkline.spec.parts import BYTE_VOCABULARY, PretrainModel, Shape
 from trunkline.spec.recipes import (
     Boundary,
     CommandRecipe,
     Corpus,
     FinetuneRecipe,
     GrpoRecipe,
-    Pretrained,
     PretrainRecipe,
     Settings,
 )
@@ -174,7 +173,7 @@ def _pretrain_memory_mb(recipe: PretrainRecipe) -> float:
 
 
 def _sizes(store: Store, sizes: Mapping[str, dict[str, int]], arm: TrainedArm) -> dict[str, Any]:
-    if isinstance(arm.model, Pretrained):
+    if not isinstance(arm.model, Shape):
         known = sizes.get(arm.model.identity) or known_rate(store, arm.model.identity)
         return UNKNOWN_MODEL | known
     vocab_size = 0
@@ -228,6 +227,13 @@ def _arms(
     return Estimate(measured.get("seconds", seconds), memory, measured.get("source", guess))
 
 
+def _finetuned_bytes(recipe: FinetuneRecipe, sizes: dict[str, Any]) -> int:
+    if not (recipe.lora and recipe.stores_only_its_adapter):
+        return int(4 * sizes["parameters"])
+    matrices = 2 * len(recipe.lora.targets) * sizes["layers"]
+    return int(4 * matrices * recipe.lora.rank * sizes["width"])
+
+
 def disk_bytes(store: Store, section: Section) -> int:
     """What the missing runs and their data will add for good, under the keep-policy."""
     wanted = {identity for run in section.missing for identity in run.data}
@@ -250,7 +256,7 @@ def disk_bytes(store: Store, section: Section) -> int:
             weights = 0 if job.keep.weights == "none" or drops_weights else 4 * recipe.parameters
             total += count * (history + state + weights)
         elif isinstance(job, FinetuneJob) and job.keep.weights != "none" and not drops_weights:
-            total += 4 * _sizes(store, job.sizes, job.recipe)["parameters"]
+            total += count * _finetuned_bytes(job.recipe, _sizes(store, job.sizes, job.recipe))
     return total
 
 

@@ -21,11 +21,13 @@ from trunkline.spec.recipes import (
     Rows,
     TrainedTokenizer,
 )
-from trunkline.spec.sources import DataSource, RowSource, TextSource, Tokenizer
+from trunkline.spec.sources import DataSource, RowSource, TextSource, Tokenizer, ValidatedSource
 
 VALIDATION_DOCUMENTS = 10_000
 # As fine-tuning data these would pass for plain text, and teach the model their commas.
 TABLES = (".csv", ".tsv", ".xlsx")
+# A job stands for the tokenizer of the sweep's corpus that it prepares.
+RowsTokenizer = Tokenizer | Pretrained | DataJob
 
 
 @dataclass(frozen=True)
@@ -46,46 +48,67 @@ class StreamKeys(NamedTuple):
     label: str
 
 
+def _rows_corpus(
+    context: Context, source: RowSource, place: str
+) -> tuple[Corpus | Rows, dict[str, Any]]:
+    """A corpus of rows, with the fields that tell a job where it lies."""
+    if source.hub:
+        origin = dataset_origin(context, source.hub, source.revision, place)
+        rows = Rows(
+            hub=origin.hub, revision=origin.revision, subset=source.subset, split=source.split
+        )
+        return rows, {"files": origin.files, "folder": origin.folder}
+    files = local_files(context, source, place)
+    refuse_tables(files, place)
+    corpus = Corpus(sha256=content_of(files), text_field=None, validation_fraction=0.0)
+    return corpus, {"files": files}
+
+
+def _validation_source(source: RowSource) -> RowSource | None:
+    if not isinstance(source, ValidatedSource):
+        return None
+    if source.validation_split:
+        return source.model_copy(update={"split": source.validation_split})
+    return RowSource(files=source.validation_files) if source.validation_files else None
+
+
 def rows_job(
     context: Context,
     keys: str,
     source: RowSource,
-    tokenizer: Tokenizer | Pretrained,
+    tokenizer: RowsTokenizer,
     kind: Literal["chat", "problems"] = "chat",
+    reading: int = 1,
 ) -> DataJob:
     """The job that prepares the conversations or problems of the set-up at `keys`."""
     place = context.place(f"{keys}.{'task' if kind == 'problems' else 'data'}")
-    corpus: Corpus | Rows
-    if source.hub:
-        origin = dataset_origin(context, source.hub, source.revision, place)
-        files, folder = origin.files, origin.folder
-        corpus = Rows(
-            hub=origin.hub, revision=origin.revision, subset=source.subset, split=source.split
-        )
+    corpus, fields = _rows_corpus(context, source, place)
+    choice = RowChoice(**source.values(RowChoice), reading=reading)
+    if isinstance(tokenizer, DataJob):
+        chosen = tokenizer.recipe.tokenizer
+        if isinstance(chosen, TrainedTokenizer):
+            fields["teacher"] = tokenizer.teacher or tokenizer
     else:
-        files, folder = local_files(context, source, place), None
-        refuse_tables(files, place)
-        corpus = Corpus(sha256=content_of(files), text_field=None, validation_fraction=0.0)
-    choice = RowChoice(**source.values(RowChoice))
-    tokenizer_recipe = _tokenizer_recipe(context, f"{keys}.tokenizer", tokenizer, corpus, choice)
-    recipe = DataRecipe(kind=kind, corpus=corpus, tokenizer=tokenizer_recipe, choice=choice)
-    if isinstance(tokenizer_recipe, Pretrained) and _has_date(context, tokenizer_recipe):
+        chosen = _tokenizer_recipe(context, f"{keys}.tokenizer", tokenizer, corpus, choice)
+    assert chosen
+    recipe = DataRecipe(kind=kind, corpus=corpus, tokenizer=chosen, choice=choice)
+    stored = context.store.tokenizer_path(chosen.identity)
+    if isinstance(chosen, Pretrained) and "strftime_now" in context.models.template(chosen, stored):
         recipe = recipe.model_copy(update={"template_date": TEMPLATE_DATE.isoformat()})
-    return _job(
-        context,
-        keys,
-        place,
-        recipe,
-        files=files,
-        folder=folder,
-        vocab_size=tokenizer.vocab_size if isinstance(tokenizer, Tokenizer) else None,
-        tokenizer_folder=context.models.folders.get(tokenizer_recipe.identity),
-    )
-
-
-def _has_date(context: Context, tokenizer: Pretrained) -> bool:
-    stored = context.store.tokenizer_path(tokenizer.identity)
-    return context.once(tokenizer, lambda: context.models.template_has_date(tokenizer, stored))
+    shared = {
+        "vocab_size": tokenizer.vocab_size if isinstance(tokenizer, Tokenizer) else None,
+        "tokenizer_folder": context.models.folders.get(chosen.identity),
+    }
+    held_out = _validation_source(source)
+    if held_out:
+        other_place = f"{place}.validation"
+        other, location = _rows_corpus(context, held_out, other_place)
+        if other == corpus:
+            raise InputError(f'{place}: "validation_files" are the files that are trained on')
+        of_other = recipe.model_copy(update={"corpus": other})
+        fields["validation"] = _job(context, keys, other_place, of_other, **location, **shared)
+        recipe = recipe.model_copy(update={"validation": other})
+    return _job(context, keys, place, recipe, **fields, **shared)
 
 
 def text_corpus(

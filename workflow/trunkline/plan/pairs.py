@@ -5,17 +5,14 @@ from typing import Any, Protocol, TypedDict
 
 from trunkline.base import steering
 from trunkline.base.errors import InputError
-from trunkline.plan.arms import PlannedArm, job_fields, most_tokens
+from trunkline.plan.arms import PlannedArm, job_fields
 from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Section
 from trunkline.spec.base import unknown_key
 from trunkline.spec.jobs import PairJob
 from trunkline.spec.load import SpecT, overlay, validate
 from trunkline.spec.recipes import (
-    ArmRecipe,
     Boundary,
-    FinetuneRecipe,
-    GrpoRecipe,
     Longest,
     Pair,
     Settings,
@@ -60,13 +57,6 @@ def layered(context: Context, model: type[SpecT], layers: Mapping[str, Any]) -> 
         content = overlay(content, layer)
         setup = validate(model, content, context.origin, keys)
     return setup
-
-
-def arm_tokens(recipe: ArmRecipe) -> int:
-    """The most tokens that an arm trains on, or zero for an outside command."""
-    if isinstance(recipe, GrpoRecipe):
-        return recipe.steps * recipe.prompts * recipe.samples * recipe.response_length
-    return most_tokens(recipe) if isinstance(recipe, FinetuneRecipe) else 0
 
 
 def conditions_of(context: Context, study: PairedStudy, arms: Arms) -> Conditions:
@@ -126,7 +116,7 @@ def seed_pairs(
     for seed in sorted(study.seeds):
         a, b = (arm.recipe.model_copy(update={"seed": seed}) for arm in arms.values())
         pair = Pair(a=a, b=b, first="b" if seed % 2 else "a", **conditions)
-        tokens = arm_tokens(a) + arm_tokens(b)
+        tokens = sum(arm.tokens for arm in arms.values())
         yield arms_run(context, pair, arms, f"{name} seed={seed}", keys, tokens), names
 
 

@@ -104,6 +104,7 @@ class Scorer:
         for scored in wanted:
             groups.setdefault(scored.name if scored.recipe.function else None, []).append(scored)
         is_temporary = not run.cached and job.keep.weights == "none"
+        folders = job.folders.values() if isinstance(job, FinetuneJob) else ()
         for function, group in groups.items():
             yield ScoringJob(
                 store=job.store,
@@ -115,6 +116,7 @@ class Scorer:
                 threads=job.threads,
                 hardware=job.hardware,
                 sizes=job.sizes if isinstance(job, FinetuneJob) else {},
+                base_folder=next((folder.path for folder in folders), None),
                 snapshot=self._snapshot(function, model),
                 allowance=job.allowance if isinstance(job, PretrainJob) else None,
                 drops_weights_after=[s.recipe.identity for s in wanted] if is_temporary else [],
@@ -155,6 +157,19 @@ class Scorer:
         if not run.cached and job.keep.weights == "none":
             job = job.model_copy(update={"keep": job.keep.model_copy(update={"weights": "all"})})
         return replace(run, job=job, scoring=scoring)
+
+    def of_the_base(self, run: Run) -> tuple[str, dict[str, str], list[ScoringJob]]:
+        """Of the model that a fine-tune starts from: an identity, its evaluations, their jobs."""
+        assert isinstance(run.job, FinetuneJob)
+        recipe = run.job.recipe
+        model = recipe.model_dump(mode="json", include={"model", "precision", "device"})
+        base = digest(["base", model, recipe.data.plain()["tokenizer"]])
+        scored = [self.scored(name, base, has_tokenizer=True) for name in self.evaluations]
+        wanted = [s for s in scored if not has_evaluation(self.store, base, s.recipe.identity)]
+        named = run.job.model_copy(update={"label": f"{run.job.base}, before any training"})
+        jobs = self._jobs(replace(run, identity=base, job=named, cached=True), wanted, None)
+        marked = [job.model_copy(update={"scores_the_base": True}) for job in jobs]
+        return base, {each.name: each.recipe.identity for each in scored}, marked
 
     def _refuse_misfit(self, evaluation: PlannedEvaluation, data: DataJob) -> None:
         """Refuse an evaluation that a run on this data could not read."""

@@ -101,6 +101,8 @@ class Section:
     pending: list[Unpaid] = field(default_factory=list)
     # Whether `runs` is all that it will ever ask for.
     decided: bool = True
+    # Another section whose runs have to be in before it can ask for any.
+    waits_for: str | None = None
     budget: SectionBudget | None = None
     # What its tables read from outside the store, as JSON that holds the files' digests.
     inputs: list[Any] = field(default_factory=list)

@@ -21,6 +21,9 @@ SYNONYMS = {
     "hidden_size": "width",
     "seq_len": "context",
     "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "lr_scheduler_type": "schedule",
+    "warmup_ratio": "warmup_percent",
     "gradient_accumulation_steps": "accumulation",
     "world_size": "ranks",
     "peft": "lora",
@@ -120,7 +123,7 @@ def _whole(value: Any) -> Any:
     raise ValueError(f'expected a whole number, not "{value}"')
 
 
-def _amount(value: Any) -> Any:
+def as_amount(value: Any) -> Any:
     """Accept amounts such as 1.2B and 408,027,136."""
     number = parse_number(value) if isinstance(value, str) else None
     if number is not None and re.fullmatch(r"\s*\d+,\d{3}\s*[a-zA-Z]\s*", value):
@@ -159,7 +162,7 @@ Share = Annotated[Real, Field(gt=0, lt=1)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Percent = Annotated[Whole, Field(le=100)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
-Amount = Annotated[Count, BeforeValidator(_amount)]
+Amount = Annotated[Count, BeforeValidator(as_amount)]
 Text = Annotated[
     str,
     BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value),

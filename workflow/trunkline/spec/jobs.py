@@ -164,6 +164,8 @@ class DataJob(BaseJob):
     fetch: bool = False
     # The job of the corpus that its tokenizer learns from, where that is another.
     teacher: "DataJob | None" = None
+    # Where the conversations that validate are read, if they are no part of the corpus.
+    validation: "DataJob | None" = None
 
     def as_fetch(self) -> Self:
         return self.model_copy(update={"fetch": True, "label": f"fetch the text to {self.label}"})
@@ -371,7 +373,8 @@ class FinetuneJob(ArmsJob):
     @property
     def rate_key(self) -> str:
         shape = _speed_part(self.recipe)
-        del shape["steps"]
+        for key in ("steps", "epochs", "schedule", "stop_after"):
+            shape.pop(key, None)
         return digest([shape, self.hardware, self.threads])
 
     @property
@@ -380,7 +383,7 @@ class FinetuneJob(ArmsJob):
 
     @property
     def uses(self) -> list[str]:
-        return [self.identity, self.recipe.data.identity]
+        return [self.recipe.whole.identity, self.recipe.data.identity]
 
     @property
     def steering(self) -> Steering:
@@ -412,6 +415,10 @@ class ScoringJob(BaseJob):
     hardware: str
     # For estimates: the sizes of a pretrained model, by its identity.
     sizes: dict[str, dict[str, int]] = {}
+    # Where a fine-tune's base model lies, if that is a user's folder.
+    base_folder: Path | None = None
+    # Whether it scores the model that the recipe starts from. `run` is then no stored run.
+    scores_the_base: bool = False
     # The code of a user's model and evaluation.
     snapshot: Snapshot | None = None
     allowance: Allowance | None = None
@@ -430,6 +437,13 @@ class ScoringJob(BaseJob):
     def tokenizers(self) -> list[HubSource]:
         """Those that it reads beside the run's own."""
         return [scored.recipe.tokenizer for scored in self.evaluations if scored.recipe.tokenizer]
+
+    @property
+    def hub_models(self) -> list[HubSource]:
+        recipe = self.recipe
+        if isinstance(recipe, FinetuneRecipe) and isinstance(recipe.model, HubSource):
+            return [recipe.model] if self.scores_the_base or recipe.lora else []
+        return []
 
     @property
     def rate_key(self) -> str:

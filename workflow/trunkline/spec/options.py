@@ -59,7 +59,7 @@ class StudyOptions(Spec):
     hardware: Text | None = None
     """A label such as `a100-40gb`, by default the device. Pairs run again when it changes."""
     checkpoint_seconds: NonNegative = 600.0
-    """• How often a sweep's run or a single fine-tune saves its state."""
+    """• How often a sweep's run or a fine-tune saves its state."""
     keep: Keep = Keep()
     """• What stays on disk beside the results."""
     retrain: bool = False

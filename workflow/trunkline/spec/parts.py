@@ -1,8 +1,10 @@
 """Settings that a study writes and a recipe holds unchanged."""
 
+import math
+from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, create_model, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, create_model, model_validator
 
 from trunkline.spec.base import (
     Beta,
@@ -18,7 +20,7 @@ from trunkline.spec.base import (
     Whole,
     added,
 )
-from trunkline.spec.schedule import DecayShape
+from trunkline.spec.schedule import DECAYS, DecayShape, linear_factor
 from trunkline.spec.settings import MODEL_OPTIONS, OWN_SETTINGS
 
 # One token for each byte, and one that ends a document.
@@ -159,9 +161,41 @@ class Cosine(Spec):
     final_percent: Percent
 
 
+class FinetuneSchedule(Spec):
+    """The rates of the Transformers `Trainer`. A warm-up starts from zero."""
+
+    kind: Literal["constant", "linear", "cosine"] = "linear"
+    """How the rate falls to zero after the warm-up, if it does."""
+    warmup_percent: Annotated[NonNegative, Field(le=100)] = 0.0
+    """The warm-up's share of the steps, rounded up."""
+    warmup_steps: Whole = 0
+    """In place of `warmup_percent`, its steps."""
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_percent and self.warmup_steps:
+            raise ValueError('give "warmup_percent" or "warmup_steps", not both')
+        return self
+
+    def factor(self, step: int, steps: int) -> float:
+        warmup = self.warmup_steps or math.ceil(Fraction(str(self.warmup_percent)) * steps / 100)
+        if step <= warmup:
+            return (step - 1) / warmup
+        left = linear_factor(step - warmup, steps - warmup)
+        return {"constant": 1.0, "linear": left, "cosine": DECAYS["cosine"](1 - left)}[self.kind]
+
+
+def _by_its_kind(value: Any) -> Any:
+    return {"kind": value} if isinstance(value, str) else value
+
+
 class FinetuneSettings(Spec):
     steps: Count = 100
     """The number of updates."""
+    epochs: Positive | None = added(None)
+    """In place of `steps`: the passes over the rows. Each pass ends with a step, short or not."""
+    schedule: Annotated[FinetuneSchedule, BeforeValidator(_by_its_kind)] = added(FinetuneSchedule())
+    """The rate's warm-up and decay."""
     batch_size: Count = 8
     """Rows in a rank's micro-batch."""
     accumulation: Count = 1
@@ -199,7 +233,7 @@ class FinetuneSettings(Spec):
     deterministic: bool = added(False)
     """Deterministic kernels on CUDA."""
     cap_mib: Count | None = added(None)
-    """The memory that each rank may use. Not for a single fine-tune."""
+    """The memory that each rank may use. Only for `variants`."""
 
 
 class Arithmetic(Spec):

@@ -8,6 +8,7 @@ old behaviour: give it the default `added(OLD)`.
 import math
 from collections.abc import Sequence
 from datetime import date
+from fractions import Fraction
 from typing import Any, Literal, get_args
 
 from trunkline.spec.base import Device, LossName, Precision, Spec, added, digest
@@ -36,6 +37,9 @@ NUMERICS = {
     "command": 1,
     "evaluation": 1,
 }
+
+# The version of the reader of rows. It is in the identity only of data that the first misread.
+READING = 2
 
 # What a chat template gets for today, so that its tokens are the same on any day.
 TEMPLATE_DATE = date(2024, 7, 26)
@@ -101,6 +105,12 @@ class FolderSource(Recipe):
 Pretrained = HubSource | FolderSource
 
 
+class RunSource(Recipe):
+    """The weights of a sweep's run."""
+
+    run: str
+
+
 class RowChoice(Spec):
     """Which rows of a fine-tune or an evaluation are read, and from which fields."""
 
@@ -113,6 +123,11 @@ class RowChoice(Spec):
     context_field: str | None = added(None)
     choices_field: str | None = added(None)
     answer_field: str | None = added(None)
+    # Of conversations.
+    ignore_fields: list[str] = added([])
+    last_turn_only: bool = added(False)
+    validation_fraction: float | None = added(None)
+    reading: int = added(1)
 
 
 class TrainedTokenizer(Recipe):
@@ -135,6 +150,17 @@ class DataRecipe(Recipe):
     choice: RowChoice = added(RowChoice())
     # Only for a chat template that asks for the date.
     template_date: str | None = added(None)
+    # The conversations that validate, if they are no part of the corpus.
+    validation: Corpus | Rows | None = added(None)
+
+    @property
+    def corpus_is_files(self) -> bool:
+        return isinstance(self.corpus, Corpus)
+
+    @property
+    def validates(self) -> bool:
+        """Whether some conversations are held out."""
+        return bool(self.validation or self.choice.validation_fraction)
 
     @property
     def is_items(self) -> bool:
@@ -287,13 +313,40 @@ class FinetuneRecipe(FinetuneSettings, Recipe):
     kind: Literal["finetune"] = "finetune"
     numerics: int = NUMERICS["finetune"]
     data: DataRecipe
-    model: FreshModel | Pretrained
+    model: FreshModel | Pretrained | RunSource
     seed: int
     device: Device
     world_size: int = 1
     environment: Environment | None = added(None)
     # The shell's variables that change a GPU's precision.
     variables: dict[str, str] = added({})
+    # How often it validates, and for a run that pruning may stop, after how many of those it does.
+    validations: int | None = added(None)
+    stop_after: int | None = added(None)
+
+    @property
+    def whole(self) -> "FinetuneRecipe":
+        """The run that goes on to the end. It owns the states of all that stop on the way."""
+        return self.model_copy(update={"stop_after": None})
+
+    @property
+    def stores_only_its_adapter(self) -> bool:
+        """Other weights than a pretrained model's could not be had again."""
+        return bool(self.lora) and isinstance(self.model, Pretrained)
+
+    def steps_over(self, rows: int) -> int:
+        """The steps of the whole run, if its data has so many rows."""
+        if self.epochs is None:
+            return self.steps
+        return math.ceil(Fraction(str(self.epochs)) * math.ceil(rows / self.step_rows))
+
+    def validated_steps(self, steps: int) -> list[int]:
+        """The steps after which it validates, up to its stop, if the whole run has so many."""
+        every = self.validations or 0
+        return [-(-steps * number // every) for number in range(1, (self.stop_after or every) + 1)]
+
+    def last_step(self, steps: int) -> int:
+        return self.validated_steps(steps)[-1] if self.stop_after else steps
 
     @property
     def replicas(self) -> int:

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from trunkline.spec.base import Amount, Count, Names, Share, Spec, Text
+from trunkline.spec.base import Amount, Count, Names, Positive, Share, Spec, Text, as_amount
 from trunkline.spec.parts import BYTE_VOCABULARY
 
 # The keys that each kind of text source has.
@@ -78,6 +78,33 @@ class RowSource(DataSource):
         return self
 
 
+class ConversationSource(RowSource):
+    last_turn_only: bool = False
+    """Learn only the assistant's last turn of each conversation."""
+    ignore_fields: Annotated[Names, AfterValidator(sorted)] = []
+    """Fields of a row or of its turns to read as if they were not there."""
+
+
+class ValidatedSource(ConversationSource):
+    validation_fraction: Share | None = None
+    """The share of the rows that is held out, to validate on."""
+    validation_files: Names | None = None
+    """In place of that: files of rows to validate on."""
+    validation_split: Text | None = None
+    """In place of that, with `hub`: the split to validate on."""
+
+    @model_validator(mode="after")
+    def _one_validation(self) -> Self:
+        given = [key for key, value in self if key.startswith("validation_") and value]
+        if len(given) > 1:
+            raise ValueError(f'give "{given[0]}" or "{given[1]}", not both')
+        if self.validation_split and not self.hub:
+            raise ValueError(f'"validation_split" has no meaning with "{self.kind}"')
+        if self.validation_split == self.split:
+            raise ValueError('"validation_split" is the split that is trained on')
+        return self
+
+
 class TextSource(DataSource):
     hub: Text | None = None
     """A Hub dataset, streamed, or a folder that is laid out like one."""
@@ -129,6 +156,13 @@ class HubName(Spec):
 class FolderName(Spec):
     folder: Text
     """A folder from `save_pretrained`, known by its content."""
+
+
+class WinnerName(Spec):
+    winner: Names
+    """The line of `horizon` whose winner it is, by as many of its names as tell it apart."""
+    horizon: Annotated[Positive, BeforeValidator(as_amount)] | None = None
+    """The winner's horizon, or else the longest."""
 
 
 class Tokenizer(Spec):

@@ -29,6 +29,11 @@ class ShardMeta(TypedDict):
     cursor: NotRequired[dict[str, int]]
     # Of conversations, problems and an evaluation's items.
     rows: NotRequired[int]
+    # Of conversations and problems: the version of their reader, unless that was the first.
+    reading: NotRequired[int]
+    # The conversations that were marked as bad, and those that validate and are trained on too.
+    left_out: NotRequired[int]
+    also_trained: NotRequired[int]
 
 
 class PreparedMeta(TypedDict):

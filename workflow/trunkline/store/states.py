@@ -4,13 +4,14 @@ Up to its fork a run's states belong to its trunk, where every horizon and every
 Later ones belong to the run's own identity, so a decayed state can never reach another run.
 """
 
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trunkline.spec.recipes import PretrainRecipe, Recipe
+from trunkline.spec.recipes import FinetuneRecipe, PretrainRecipe, Recipe
 from trunkline.spec.schedule import WsdSchedule
 from trunkline.spec.steps import StepPlan
 from trunkline.spec.trunks import trunk_names
@@ -67,7 +68,10 @@ class RunStates:
 
     def __init__(self, store: Store, recipe: Recipe) -> None:
         self.store, self.identity = store, recipe.identity
-        # A fine-tune shares nothing.
+        if isinstance(recipe, FinetuneRecipe):
+            self.identity = recipe.whole.identity
+        # A fine-tune that stops on the way sets this and its fork to its last step.
+        self.last_step = math.inf
         self._plan: StepPlan | None = None
         self._trunk_owners: set[str] = set()
         if isinstance(recipe, PretrainRecipe):
@@ -82,7 +86,8 @@ class RunStates:
     def usable(self) -> list[State]:
         """The states that this run can continue from, latest first."""
         shared = [state for state in self.on_trunk() if state.step <= self.fork]
-        return (shared + saved_states(self.store, self.identity))[::-1]
+        own = [s for s in saved_states(self.store, self.identity) if s.step <= self.last_step]
+        return (shared + own)[::-1]
 
     @contextmanager
     def new(self, step: int) -> Iterator[Path]:
@@ -99,6 +104,11 @@ class RunStates:
         for state in states[keep:]:
             if not state.is_fork and state.step > since:
                 remove_entry(state.path)
+
+    def leave_the_last(self) -> None:
+        """Remove the states of a fine-tune that has stopped, but for the one to go on from."""
+        for state in self.usable()[1:]:
+            remove_entry(state.path)
 
     def finish(self, keep: str, ends_chain: bool, kept_forks: Collection[int] = ()) -> None:
         """Remove the states of a finished run, but for the forks that `keep` names.

@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 FILE = "steps.jsonl"
+# A row of this many times the median length is taken for the cause of a lack of memory.
+RARE_LENGTH = 2
 # A step's fields, and the names of their lists in a stored result.
 SERIES = {
     "loss": "losses",
@@ -36,6 +38,8 @@ class Step:
     tokens_per_second: float = 0.0
     memory_mib: float = 0.0
     power_watts: float | None = None
+    # Only after the steps that are validated.
+    val_loss: float | None = None
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
@@ -51,6 +55,7 @@ class Step:
 def describe(step: Step) -> str:
     forms = {
         "loss": "loss {:.4f}",
+        "val_loss": "validation {:.4f}",
         "grad_norm": "norm {:.3g}",
         "lr": "lr {:.3g}",
         "tokens": "{:,} tokens",
@@ -67,6 +72,38 @@ def as_result(steps: Sequence[Step]) -> dict[str, Any]:
     """The steps as a stored result has them: a status, and a list for each of `SERIES`."""
     series = {key: [getattr(step, name) for step in steps] for name, key in SERIES.items()}
     return {"status": "diverged" if steps and steps[-1].diverged else "completed", **series}
+
+
+def long_row_words(step: int, row: Mapping[str, Any]) -> str:
+    """Of a step that ran out of memory: its longest row, and whether that is the cause."""
+    words = f"The longest row of step {step:,} has {row['tokens']:,} tokens ({row['place']})"
+    times = row["tokens"] / row["usual_tokens"]
+    if times < RARE_LENGTH:
+        return f"{words}, and the usual one {row['usual_tokens']:,}."
+    return (
+        f"{words}, which is {times:.0f} times the usual {row['usual_tokens']:,}. "
+        "A lower max_length would cut it to fit."
+    )
+
+
+class Validated(NamedTuple):
+    loss: float
+    step: int
+
+
+def best_validation(validation: Mapping[str, Any]) -> Validated | None:
+    """The first step with the lowest validation loss. Step 0 has not been trained."""
+    pairs = zip(validation["losses"], validation["steps"], strict=True)
+    return min(
+        (Validated(loss, step) for loss, step in pairs if step and loss is not None), default=None
+    )
+
+
+def validation_loss(result: Mapping[str, Any]) -> float:
+    """A fine-tune's best validation loss, or NaN if it diverged or held nothing out."""
+    is_known = result["status"] == "completed" and "validation" in result
+    best = best_validation(result["validation"]) if is_known else None
+    return best.loss if best else math.nan
 
 
 def append(folder: Path, step: Step) -> None:

@@ -40,6 +40,11 @@ def _usable_states(plan: Plan) -> Iterator[Path]:
     for run in plan.runs:
         if not run.cached:
             yield from (state.path for state in saved_states(plan.store, run.identity))
+        if isinstance(run.job, FinetuneJob) and run.job.recipe.stop_after:
+            whole = run.job.recipe.whole.identity
+            may_go_on = plan.study.keep.states != "none" or not plan.decided or not run.cached
+            if may_go_on and not plan.store.has(whole):
+                yield from (state.path for state in saved_states(plan.store, whole))
         if isinstance(run.job, PretrainJob):
             trunk = run.job.recipe.trunk
             recipes.setdefault(trunk, []).append(run.job.recipe)
@@ -62,8 +67,7 @@ def _unwanted_weights(plans: Sequence[Plan], contenders: Collection[str]) -> set
     for plan in plans:
         policy = plan.study.keep.weights
         for run in plan.runs:
-            stands = run.identity in contenders or isinstance(run.job, FinetuneJob)
-            lost = policy == "none" or (policy == "winners" and not stands)
+            lost = policy == "none" or (policy == "winners" and run.identity not in contenders)
             unwanted[run.identity] = unwanted.get(run.identity, True) and lost and not run.jobs
     return {identity for identity, lost in unwanted.items() if lost}
 

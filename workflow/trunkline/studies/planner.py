@@ -114,7 +114,10 @@ def make_plan(study: Study, origin: str, replan: bool = False) -> Plan:
 
 
 def _plan_parts(context: Context, study: Study, kinds: Iterable[Kind]) -> dict[str, Section]:
-    return {kind.name: kind.plan(context, study.section(kind)) for kind in kinds}
+    parts = {}
+    for kind in kinds:
+        parts[kind.name] = context.parts[kind.name] = kind.plan(context, study.section(kind))
+    return parts
 
 
 def _to_prepare(store: Store, sections: Collection[Section]) -> dict[str, DataJob | CheckJob]:

@@ -26,6 +26,10 @@ LAYERS: dict[type[Spec], tuple[tuple[type[Spec], ...], dict[str, bool]]] = {
 WORDS: Schema = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
 SHORT_FORMS = {
     ("HorizonStudy", "methods"): WORDS,
+    **{
+        (model, "schedule"): {"enum": ["constant", "linear", "cosine"]}
+        for model in ("FinetuneSetup", "FinetuneStudy")
+    },
     ("HorizonStudy", "schedule"): {"enum": ["wsd", "cosine"]},
 }
 

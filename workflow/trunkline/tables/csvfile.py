@@ -21,6 +21,7 @@ TEXT_COLUMNS = (
     *("resident_dominant_phase", "failed_phase", "evidence", "published_as", "settings"),
     *("implied_by", "run", "metric", "check", "severity", "message", "name", "device_name"),
     *("commit", "mix", "tokenizer", "architecture", "measure", "timed_on", "evaluation", "line"),
+    *("configuration", "tuned", "runner_up"),
 )
 # After the name of what a study did not train itself.
 MARK = " (imported)"
@@ -38,11 +39,22 @@ def text_cell(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
 
 
+def _guarded(cell: object) -> object:
+    return re.sub(FORMULA_START, r"'\1", cell) if isinstance(cell, str) else cell
+
+
 def write_table(table: pd.DataFrame, path: Path) -> None:
     guarded = {
-        name: table[name].fillna("").astype(str).str.replace(FORMULA_START, r"'\1", regex=True)
+        name: table[name]
+        .astype(object)
+        .fillna("")
+        .astype(str)
+        .str.replace(FORMULA_START, r"'\1", regex=True)
         for name in _text_columns(table.columns)
     }
+    # A fine-tune's grid can give any key a column.
+    for name in table.select_dtypes(exclude=["number", "bool"]).columns.difference(list(guarded)):
+        guarded[name] = table[name].map(_guarded)
     path.parent.mkdir(parents=True, exist_ok=True)
     table.assign(**guarded).to_csv(path, index=False, lineterminator="\n")
     note_written(path)

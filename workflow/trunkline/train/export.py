@@ -1,67 +1,22 @@
-"""A stored run as files that Transformers loads. A sweep's is a Llama, or with QK-norm a Qwen3."""
+"""A stored run as files that Transformers loads, or its adapter as those that peft loads."""
 
 import json
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import load_file, save
-from torch import Tensor
 
 from trunkline.base.errors import InputError, naming_os_errors
 from trunkline.spec.parts import PretrainModel
-from trunkline.spec.recipes import DataRecipe, PretrainRecipe, TrainedTokenizer
+from trunkline.spec.recipes import FinetuneRecipe, PretrainRecipe, TrainedTokenizer
 from trunkline.store.entries import CHECKSUMS, check_entry, read_json, remove_entry, write_json
 from trunkline.store.store import WEIGHTS_FILE, Record, Store
 from trunkline.store.train_stats import train_stats
-from trunkline.train.llama import NORM_EPS, ROPE_BASE
+from trunkline.train.as_transformers import transformers_config, transformers_weights
+from trunkline.train.ranks import Ranks
 
 # Written last, since without it nothing loads the rest.
 CONFIG = "config.json"
-
-
-def _config(recipe: PretrainRecipe, eos: int | None) -> dict[str, Any]:
-    assert isinstance(recipe.model, PretrainModel)
-    model = recipe.model
-    return {
-        "architectures": ["Qwen3ForCausalLM" if model.qk_norm else "LlamaForCausalLM"],
-        "model_type": "qwen3" if model.qk_norm else "llama",
-        "num_key_value_heads": model.kv_heads or model.heads,
-        "head_dim": model.width // model.heads,
-        "vocab_size": recipe.vocab_size,
-        "num_hidden_layers": model.layers,
-        "hidden_size": model.width,
-        "num_attention_heads": model.heads,
-        "intermediate_size": model.ffn_width,
-        "max_position_embeddings": model.context,
-        "rms_norm_eps": NORM_EPS,
-        "rope_theta": ROPE_BASE,
-        "tie_word_embeddings": not model.untie_head,
-        "dtype": "float32",
-        # In training, what comes before a document is the EOS of the last.
-        "bos_token_id": eos,
-        "eos_token_id": eos,
-    }
-
-
-def transformers_weights(model: PretrainModel, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Our Llama's weights under Transformers' names, with muP's multipliers folded into them."""
-    factors = {}
-    if model.parametrization == "mup":
-        queries = "q_norm.weight" if model.qk_norm else "q_proj.weight"
-        factors = {
-            f".{queries}": (model.width // model.heads) ** -0.5,
-            ".o_proj.weight": 1 / model.depth_ratio,
-            ".down_proj.weight": 1 / model.depth_ratio,
-            "model.norm.weight": 1 / model.width_ratio,
-        }
-    named = {}
-    for ours, weight in weights.items():
-        name = ours if ours.startswith("lm_head.") else f"model.{ours}"
-        factor = next((value for end, value in factors.items() if name.endswith(end)), 1)
-        named[name] = weight * factor
-    return named
 
 
 def write_tokenizer(source: Path, folder: Path, context: int) -> int:
@@ -82,10 +37,12 @@ def kept_weights(store: Store, record: Record) -> Path:
     name, path = record.identity[:12], store.weights_path(record.identity)
     if record.recipe["kind"] not in ("pretrain", "finetune"):
         raise InputError(
-            f"{name} is a pair, and only a sweep's runs and a single fine-tune keep their weights"
+            f"{name} is a pair, and only a sweep's runs and fine-tunes keep their weights"
         )
     if record.result["status"] != "completed":
         raise InputError(f"{name} diverged, so it has no weights")
+    if "stop_after" in record.recipe and not path.is_dir():
+        raise InputError(f"pruning stopped {name} on the way, so it has no weights")
     if not path.is_dir():
         raise InputError(
             f'the weights of {name} were not kept. To train them anew, set "keep.weights: all" '
@@ -112,34 +69,63 @@ def _export_pretrained(store: Store, record: Record, weights: Path, folder: Path
         return
     named = transformers_weights(recipe.model, load_file(weights / WEIGHTS_FILE))
     (folder / "model.safetensors").write_bytes(save(named, {"format": "pt"}))
-    write_json(folder / CONFIG, _config(recipe, eos))
+    write_json(folder / CONFIG, transformers_config(recipe, eos))
 
 
-def _export_finetuned(store: Store, record: Record, weights: Path, folder: Path) -> None:
-    tokenizer = DataRecipe.model_validate(record.recipe["data"]).tokenizer
+def _write_finetuned_tokenizer(store: Store, recipe: FinetuneRecipe, folder: Path) -> int | None:
+    """Returns the id of the end token, if the model's config has yet to be told of it."""
+    tokenizer = recipe.data.tokenizer
     assert tokenizer
-    source, config = store.tokenizer_path(tokenizer.identity), read_json(weights, CONFIG)
+    source = store.tokenizer_path(tokenizer.identity)
     if isinstance(tokenizer, TrainedTokenizer):
-        eos = write_tokenizer(source, folder, record.recipe["max_length"])
-        config |= {"bos_token_id": None, "eos_token_id": eos}
-    else:
-        check_entry(source)
-        _copy(source, folder, "meta.json")
-    _copy(weights, folder, CONFIG)
+        return write_tokenizer(source, folder, recipe.max_length)
+    check_entry(source)
+    _copy(source, folder, "meta.json")
+    return None
+
+
+def _export_finetuned(
+    store: Store, record: Record, weights: Path, folder: Path, base: Path | None
+) -> None:
+    # Transformers takes seconds to import, which a sweep's run is spared.
+    from trunkline.train import finetuned_weights as stored
+
+    recipe = FinetuneRecipe.model_validate(record.recipe)
+    eos = _write_finetuned_tokenizer(store, recipe, folder)
     write_json(folder / "train_stats.json", train_stats(record))
-    write_json(folder / CONFIG, config)
+    _copy(weights, folder, CONFIG, stored.BASE)
+    if stored.holds_only_an_adapter(weights):
+        origin = stored.adapter_origin(recipe, weights, base, record.identity[:12])
+        stored.write_merged(stored.adapted_model(recipe, weights, origin), origin, Ranks(), folder)
+        return
+    ends = {} if eos is None else {"bos_token_id": None, "eos_token_id": eos}
+    write_json(folder / CONFIG, read_json(weights, CONFIG) | ends)
 
 
-def export_run(store: Store, record: Record, folder: Path) -> list[str]:
+def _export_adapter(store: Store, record: Record, weights: Path, folder: Path) -> None:
+    _write_finetuned_tokenizer(store, FinetuneRecipe.model_validate(record.recipe), folder)
+    _copy(weights / "adapter", folder)
+
+
+def export_run(
+    store: Store, record: Record, folder: Path, adapter: bool = False, base: Path | None = None
+) -> list[str]:
+    """`base` is the folder of the model that a LoRA run started from, if that has moved."""
     weights = kept_weights(store, record)
+    if adapter and "lora" not in record.recipe:
+        raise InputError(f"--adapter: {record.identity[:12]} is no LoRA run")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: something is there already. Name a new or empty folder.")
-    write = _export_pretrained if record.recipe["kind"] == "pretrain" else _export_finetuned
     try:
         with naming_os_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             write_json(folder / "trunkline.json", vars(record))
-            write(store, record, weights, folder)
+            if adapter:
+                _export_adapter(store, record, weights, folder)
+            elif record.recipe["kind"] == "pretrain":
+                _export_pretrained(store, record, weights, folder)
+            else:
+                _export_finetuned(store, record, weights, folder, base)
     except BaseException:
         for path in list(folder.glob("*")):
             remove_entry(path)

@@ -11,14 +11,15 @@ import torch
 from torch import distributed, nn
 
 from trunkline.base.errors import InputError
-from trunkline.data.rows import IGNORED, ChatRows, FullRows
+from trunkline.data.rows import HELD_OUT, IGNORED, ChatRows, FullRows, LongRow
 from trunkline.spec.files import Folder
 from trunkline.spec.recipes import FinetuneRecipe
-from trunkline.spec.schedule import linear_factor
 from trunkline.store.entries import read_json
 from trunkline.store.steplog import Step, as_result, describe
+from trunkline.store.store import Store
 from trunkline.train.causal_lm import Scored, attention_kernel, load_model, summed_loss
 from trunkline.train.device import (
+    autocast,
     expect_many_shapes,
     power_watts,
     step_peak_mib,
@@ -27,7 +28,7 @@ from trunkline.train.device import (
 )
 from trunkline.train.loop import Batch, Trainer
 from trunkline.train.optimizers.adamw import AdamW
-from trunkline.train.parallel import leave_whole, replicated, sharder
+from trunkline.train.parallel import leave_whole, replicated, reshard, sharder
 from trunkline.train.pretrained import Origin
 from trunkline.train.ranks import Ranks
 from trunkline.train.sketch import sketch
@@ -52,28 +53,48 @@ class Finetuning:
         place: str,
         ranks: Ranks | None = None,
         folder: Folder | None = None,
+        store: Store | None = None,
     ) -> None:
         self.recipe, self.device, self.place, self.data = recipe, device, place, data
         self.ranks = ranks or Ranks()
         expect_many_shapes()
         self.vocab_size = read_json(data, "meta.json")["vocab_size"]
         sizes = (self.vocab_size, recipe.max_length)
-        self.origin = Origin(recipe.model, folder, place, recipe.seed, *sizes)
+        self.origin = Origin(recipe.model, folder, place, recipe.seed, *sizes, store)
         self.hits = torch.zeros((), dtype=torch.int64, device=device)
+        # Under FSDP2, frees the whole weights that a forward pass without a backward one leaves.
+        self._reshard: Callable[[], None] = lambda: None
         # The ranks that share rows are neighbours, and so on one node.
         self.replica, self.slice = divmod(self.ranks.rank, recipe.ulysses)
         self.group = distributed.new_subgroups(recipe.ulysses)[0] if recipe.ulysses > 1 else None
 
-    @functools.cached_property
-    def rows(self) -> ChatRows:
+    def _rows(self, part: str, seed: int) -> ChatRows:
         recipe = self.recipe
-        rows = ChatRows(self.data, recipe.max_length, recipe.packing, recipe.seed)
+        rows = ChatRows(self.data, recipe.max_length, recipe.packing, seed, part)
         if not rows:
+            which = "conversation that validates" if part else "conversation"
             raise InputError(
-                f"{self.place}: no conversation has an assistant's token within max_length "
+                f"{self.place}: no {which} has an assistant's token within max_length "
                 f"{recipe.max_length}"
             )
+        if part or recipe.epochs:
+            rows.in_whole_steps(recipe.step_rows)
         return rows
+
+    @functools.cached_property
+    def rows(self) -> ChatRows:
+        return self._rows("", self.recipe.seed)
+
+    @functools.cached_property
+    def held_out(self) -> ChatRows:
+        return self._rows(HELD_OUT, seed=0)
+
+    @functools.cached_property
+    def planned_steps(self) -> int:
+        return self.recipe.steps_over(len(self.rows))
+
+    def longest_row(self, step: int) -> LongRow:
+        return self.rows.longest((step - 1) * self.recipe.step_rows, self.recipe.step_rows)
 
     def batch(self, rows: ChatRows | FullRows, position: int, size: int) -> Batch:
         """This rank's slice of `size` rows, on the device.
@@ -96,9 +117,26 @@ class Finetuning:
         first = (step - 1) * recipe.step_rows + replica * recipe.batch_size
         return range(first, step * recipe.step_rows, recipe.replicas * recipe.batch_size)
 
-    def batches(self, step: int) -> list[Batch]:
-        size = self.recipe.batch_size
-        return [self.batch(self.rows, at, size) for at in self._positions(step, self.replica)]
+    def batches(self, step: int, rows: ChatRows | None = None) -> list[Batch]:
+        """This rank's micro-batches, less those at an epoch's end for which no rank has a row."""
+        rows, size = rows or self.rows, self.recipe.batch_size
+        places = zip(self._positions(step, self.replica), self._positions(step, 0), strict=True)
+        return [self.batch(rows, own, size) for own, first in places if any(rows.lengths(first, 1))]
+
+    @torch.no_grad()
+    def validation_loss(self, trainer: Trainer) -> float:
+        """The mean loss over all held-out targets, without dropout."""
+        recipe, totals = self.recipe, torch.zeros(2, dtype=torch.float64, device=self.device)
+        trainer.model.eval()
+        for step in range(1, self.held_out.period // recipe.step_rows + 1):
+            for batch in self.batches(step, self.held_out):
+                with attention_kernel(recipe), autocast(self.device, recipe.precision):
+                    totals[0] += trainer.summed_loss(batch)
+                totals[1] += batch.count
+        trainer.model.train()
+        self._reshard()
+        self.ranks.sum_(totals)
+        return float(totals[0] / totals[1])
 
     def largest_step(self) -> int:
         """The step with the micro-batch that needs the most memory."""
@@ -108,7 +146,7 @@ class Finetuning:
             targets = (self.rows.take(at, self.recipe.batch_size).targets for at in places)
             return max((rows.size, int((rows != IGNORED).sum())) for rows in targets)
 
-        return max(range(1, self.recipe.steps + 1), key=size)
+        return max(range(1, self.planned_steps + 1), key=size)
 
     def new_trainer(self, steps: int) -> Trainer:
         recipe, ranks = self.recipe, self.ranks
@@ -121,6 +159,7 @@ class Finetuning:
         if sharded:
             # Backward begins at the head, so resharding it would only add a gather.
             shard(wrapper, False)
+            self._reshard = functools.partial(reshard, wrapper)
         elif ranks.count > 1:
             wrapper = replicated(wrapper)
         # For dropout.
@@ -159,7 +198,7 @@ class Finetuning:
             return found
 
         def factor(step: int) -> float:
-            return linear_factor(step, recipe.steps)
+            return recipe.schedule.factor(step, self.planned_steps)
 
         def detail() -> str:
             return describe(latest)
@@ -192,5 +231,5 @@ class Finetuning:
             began = time.perf_counter()
 
     def train(self) -> dict[str, Any]:
-        steps = list(self.steps(self.new_trainer(self.recipe.steps)))
+        steps = list(self.steps(self.new_trainer(self.planned_steps)))
         return as_result(steps) | {"rows": self.rows.counts}

@@ -46,3 +46,9 @@ def sharder(device: torch.device, ranks: Ranks, precision: Precision) -> Sharder
         return fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
 
     return shard
+
+
+def reshard(root: nn.Module) -> None:
+    for module in root.modules():
+        if hasattr(module, "reshard"):
+            module.reshard()  # type: ignore[operator]

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, logging
 from transformers.utils import cached_file
@@ -22,10 +23,13 @@ from trunkline.base.errors import InfrastructureError, InputError, TrunklineErro
 from trunkline.data.documents import check_unchanged
 from trunkline.data.tokenizer import located
 from trunkline.spec.files import Folder
-from trunkline.spec.parts import FreshModel, Lora
-from trunkline.spec.recipes import Pretrained
+from trunkline.spec.parts import FreshModel, Lora, PretrainModel
+from trunkline.spec.recipes import Pretrained, PretrainRecipe, RunSource
+from trunkline.store.entries import check_entry
+from trunkline.store.store import WEIGHTS_FILE, Store
 from trunkline.train import grouped_keys
 from trunkline.train import lora as adapters
+from trunkline.train.as_transformers import transformers_config, transformers_weights
 from trunkline.train.ranks import Ranks
 
 HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -33,14 +37,32 @@ HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model's first weights come from. Only random ones need the last three fields."""
+    """Where a model's first weights come from."""
 
-    model: FreshModel | Pretrained
+    model: FreshModel | Pretrained | RunSource
     folder: Folder | None
     place: str
-    seed: int
-    vocab_size: int
-    positions: int
+    # For random weights.
+    seed: int = 0
+    vocab_size: int = 0
+    positions: int = 0
+    # For those of a sweep's run.
+    store: Store | None = None
+
+    def _stored_run(self) -> tuple[PretrainRecipe, Path]:
+        assert isinstance(self.model, RunSource) and self.store
+        recipe = PretrainRecipe.model_validate(self.store.read(self.model.run).recipe)
+        return recipe, self.store.weights_path(self.model.run)
+
+    def _open_stored_run(self, options: dict[str, Any]) -> PreTrainedModel:
+        recipe, folder = self._stored_run()
+        assert isinstance(recipe.model, PretrainModel)
+        check_entry(folder)
+        weights = transformers_weights(recipe.model, load_file(folder / WEIGHTS_FILE))
+        weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
+        model = AutoModelForCausalLM.from_config(self.config(), **options)
+        model.load_state_dict(weights)
+        return model.eval()
 
     @property
     def pretrained(self) -> bool:
@@ -63,6 +85,8 @@ class Origin:
 
     def config(self) -> Any:
         shape = self.model
+        if isinstance(shape, RunSource):
+            return AutoConfig.for_model(**transformers_config(self._stored_run()[0], eos=None))
         if not isinstance(shape, FreshModel):
             with self._reading() as (name, options):
                 return AutoConfig.from_pretrained(name, **options)
@@ -99,9 +123,11 @@ class Origin:
 
     def open(self, attention: str) -> PreTrainedModel:
         """The model with its first weights, on the host."""
+        options = {"dtype": torch.float32, "attn_implementation": attention}
+        if isinstance(self.model, RunSource):
+            return self._open_stored_run(options)
         if isinstance(self.model, FreshModel):
             torch.manual_seed(self.seed)
-            options = {"dtype": torch.float32, "attn_implementation": attention}
             return AutoModelForCausalLM.from_config(self.config(), **options).eval()
         logging.disable_progress_bar()
         folder = self._files()

@@ -1,6 +1,7 @@
-"""A fine-tune without a partner: it saves its state in shards, resumes, and keeps its weights."""
+"""A fine-tune without a partner: it validates, saves its state, resumes, and keeps its weights."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trunkline.base.errors import InputError
+from trunkline.base.progress import say
 from trunkline.spec.jobs import FinetuneJob
 from trunkline.store import steplog
 from trunkline.store.entries import (
@@ -17,15 +19,16 @@ from trunkline.store.entries import (
     read_json,
     write_json,
 )
-from trunkline.store.steplog import Step
+from trunkline.store.steplog import Step, long_row_words
 from trunkline.store.store import Store
+from trunkline.train.best_step import BestStep
 from trunkline.train.checkpoints import Checkpoints, written_together
 from trunkline.train.device import device_name
 from trunkline.train.finetune import Finetuning
 from trunkline.train.finetuned_weights import write_weights
 from trunkline.train.tensors import in_files, local, read_state, save_tensors
 
-STEPS = "steps.json"
+STEPS, VALIDATION = "steps.json", "validation.json"
 
 
 class RankState(NamedTuple):
@@ -34,13 +37,19 @@ class RankState(NamedTuple):
     shards: dict[str, Tensor]
     generators: dict[str, Tensor]
     steps: list[Step]
+    validation: dict[str, Any] | None
 
 
 class SingleRun:
     def __init__(self, run: Finetuning, job: FinetuneJob) -> None:
         self.run, self.job, self.ranks = run, job, run.ranks
-        self.trainer = run.new_trainer(run.recipe.steps)
+        self.trainer = run.new_trainer(run.recipe.last_step(run.planned_steps))
         self.checkpoints = Checkpoints(job, run.ranks, device_name(run.device))
+        if run.recipe.stop_after:
+            states = self.checkpoints.states
+            states.last_step = states.fork = run.recipe.last_step(run.planned_steps)
+        self.validated = run.recipe.validated_steps(run.planned_steps)
+        self.best = BestStep(self._trained)
         self.steps: list[Step] = []
         # Replicas hold the same weights, so only the first saves them.
         self.owner = self.ranks.rank if run.recipe.parallel == "fsdp2" else 0
@@ -61,13 +70,14 @@ class SingleRun:
     def _write_state(self, folder: Path) -> None:
         rank = self.ranks.rank
         if rank == self.owner:
-            shards = self._trained() | self.trainer.optimizer.state()
+            shards = self._trained() | self.trainer.optimizer.state() | self.best.state()
             for number, tensors in enumerate(in_files(shards.items())):
                 save_tensors(tensors, folder / f"shard-{rank}-{number}.safetensors")
         generators = {name: source.get_state() for name, source in self._generators().items()}
         save_tensors(generators, folder / f"random-{rank}.safetensors")
         if self.ranks.first:
             write_json(folder / STEPS, [vars(step) for step in self.steps])
+            write_json(folder / VALIDATION, self.best.as_result())
 
     def _read_state(self, folder: Path) -> RankState:
         """Read this rank's files. Each rank checks only those, since a state can be very large."""
@@ -79,7 +89,8 @@ class SingleRun:
                 check_entry(folder, name)
                 shards |= read_state(folder / name)
         steps = [Step(**step) for step in read_json(folder, STEPS)]
-        return RankState(shards, read_state(folder / generators), steps)
+        validation = read_json(folder, VALIDATION) if self.validated else None
+        return RankState(shards, read_state(folder / generators), steps, validation)
 
     def resume(self) -> None:
         state = self.checkpoints.resume(self._read_state)
@@ -89,12 +100,24 @@ class SingleRun:
             tensor.copy_(state.shards[name])
         for name, source in self._generators().items():
             source.set_state(state.generators[name])
+        if state.validation:
+            self.best.load(state.shards, state.validation)
         self.steps = state.steps
         self.trainer.step = len(state.steps)
         self.trainer.optimizer.load(state.shards, self.trainer.step)
 
+    def _validate(self, step: int) -> float | None:
+        loss = self.run.validation_loss(self.trainer)
+        self.best.add(step, loss)
+        say(f"step {step:,}: validation loss {loss:.4f}")
+        return self.best.losses[step]
+
     def train(self, folder: Path) -> None:
+        if self.validated and not self.best.losses:
+            self._validate(0)
         for step in self.run.steps(self.trainer):
+            if step.step in self.validated and not step.diverged:
+                step = replace(step, val_loss=self._validate(step.step))
             self.steps.append(step)
             if self.ranks.first:
                 steplog.append(folder, step)
@@ -104,22 +127,31 @@ class SingleRun:
 
 def run_single(run: Finetuning, job: FinetuneJob, folder: Path) -> dict[str, Any]:
     """Train the job's recipe, keep its weights, and return the result for its record."""
+    single = None
     try:
         single = SingleRun(run, job)
         single.resume()
         single.train(folder)
     except torch.OutOfMemoryError:
+        step = single.trainer.attempted if single else 0
+        row = f" {long_row_words(step, run.longest_row(step))}" if step else ""
         raise InputError(
-            f"{job.place}: this does not fit the GPU's memory. Lower batch_size and raise "
+            f"{job.place}: this does not fit the GPU's memory.{row} Lower batch_size and raise "
             'accumulation, or use "loss: chunked_nll", "lora", or more ranks of "parallel: fsdp2".'
         ) from None
     result = steplog.as_result(single.steps)
+    if single.validated:
+        result |= {"validation": single.best.as_result(), "validation_rows": run.held_out.counts}
+        single.best.restore()
+        if run.recipe.stop_after and run.ranks.first:
+            single.checkpoints.states.leave_the_last()
     weights = Store(job.store).weights_path(job.identity)
     if run.ranks.first:
         Store(job.store).make_way(job.identity)
     if result["status"] == "completed" and job.keep.weights != "none":
         with written_together(new_entry(weights), run.ranks) as entry:
-            write_weights(single.trainer.model, run.origin, run.ranks, entry)
+            write_weights(single.trainer.model, run.recipe, run.origin, run.ranks, entry)
     sizes = {"rows": run.rows.counts, "sequences": len(run.rows)}
+    sizes["planned_steps"] = run.planned_steps
     resumed = {"resumed_from": single.checkpoints.start or None}
     return {**result, **sizes, **resumed, "earlier": single.checkpoints.earlier}

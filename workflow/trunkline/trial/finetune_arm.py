@@ -35,7 +35,9 @@ def open_run(
 ) -> Finetuning:
     data, _ = require_prepared(Store(job.store), recipe.data.identity)
     folder = job.folders.get(getattr(recipe.model, "identity", ""))
-    return Finetuning(recipe, shard_path(data, 0), device, job.place, ranks, folder)
+    return Finetuning(
+        recipe, shard_path(data, 0), device, job.place, ranks, folder, Store(job.store)
+    )
 
 
 def run_finetune(
@@ -63,7 +65,9 @@ class Arm:
         self.facts: dict[str, Any] = {}
 
     @contextmanager
-    def _metered(self, steps: int, cap: int | None = None) -> Iterator[Trainer]:
+    def _metered(
+        self, steps: int, cap: int | None = None, reads_rows: bool = False
+    ) -> Iterator[Trainer]:
         """A trainer for a new model, under the cap.
 
         Loading the model can take more memory than training does, and is left out of the peak.
@@ -84,7 +88,10 @@ class Arm:
             # With no cap, a CPU that runs out is short of host memory, which is no result.
             if (self.on_cpu and not cap) or not self.memory.ran_out(error, self.cap):
                 raise
-            outcome = {"status": "oom", "failed_step": trainer.attempted if trainer else 0}
+            step = trainer.attempted if trainer else 0
+            outcome: dict[str, Any] = {"status": "oom", "failed_step": step}
+            if step and reads_rows:
+                outcome["longest_row"] = self.run.longest_row(step)
             raise RanOutError(json.dumps(self.facts | outcome)) from None
 
     def _full_rows(self, size: int, length: int) -> list[Batch]:
@@ -113,7 +120,7 @@ class Arm:
 
     def _train(self, cap: int | None, logged: bool) -> list[steplog.Step]:
         steps = []
-        with self._metered(self.run.recipe.steps, cap) as trainer:
+        with self._metered(self.run.planned_steps, cap, reads_rows=True) as trainer:
             for step in self.run.steps(trainer, self.memory.take_peak):
                 steps.append(step)
                 if logged and self.run.ranks.first:

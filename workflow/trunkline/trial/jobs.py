@@ -10,6 +10,7 @@ from trunkline.spec.jobs import FinetuneJob, PairJob
 from trunkline.spec.recipes import Boundary, Longest, Pair, Settings
 from trunkline.store.rates import save_rate
 from trunkline.store.states import RunStates
+from trunkline.store.stopped import cut_short, longer_run
 from trunkline.store.store import Store
 from trunkline.trial.launcher import Launcher, check_libraries, launching
 from trunkline.trial.oom_searches import find_boundary, find_settings
@@ -84,13 +85,20 @@ def run_pair(job: PairJob, folder: Path, nodes: int) -> None:
 
 def run_finetune(job: FinetuneJob, folder: Path, nodes: int) -> None:
     recipe, store = job.recipe, Store(job.store)
+    longer = longer_run(store, recipe) if job.keep.weights == "none" else None
+    if longer:
+        result = cut_short(longer.result, recipe)
+        with store.new_run(job.identity, recipe.plain(), result, result["device_name"]):
+            say(f"taken from {longer.identity[:12]}, which went further")
+        return
     check_libraries(job, {})
     with launching(job, folder, nodes) as launcher:
-        result: dict[str, Any] = launcher.run(job.ARM) | {"base": job.base}
+        result = launcher.run(job.ARM) | {"base": job.base}
     name, earlier = result["device_name"], result.pop("earlier", [])
     with store.new_run(job.identity, recipe.plain(), result, name, earlier):
         say(f"{result['status']} at step {len(result['losses']):,}")
-    RunStates(store, recipe).finish("none", ends_chain=True)
+    if not recipe.stop_after or result["status"] != "completed":
+        RunStates(store, recipe).finish("none", ends_chain=True)
     # For each token of the planner's bound, which counts every row as full.
     bound = len(result["losses"]) * recipe.step_rows * recipe.max_length
     rate = sum(result["step_seconds"]) / bound

@@ -56,7 +56,7 @@ def _shares_the_process(job: ScoringJob) -> bool:
 
 def run_scoring(job: ScoringJob, job_file: Path, folder: Path) -> None:
     store, began = Store(job.store), time.monotonic()
-    if not store.has(job.run):
+    if not (store.has(job.run) or job.scores_the_base):
         raise InputError(f"{job.place}: the run {job.run[:12]} is not stored, so it is not scored")
     if (
         job.recipe.kind == "pretrain"

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,12 @@ def level_row(each: Measured) -> Row:
 
 
 def _are_compared(a: Point, b: Point, metric: str) -> bool:
-    """Whether two points differ in one name only, at equal tokens, and in the same unit."""
+    """Whether two points differ in one name only, at equal tokens, and in the same unit.
+
+    A fine-tune is compared with its base.
+    """
+    if b.base == a:
+        return True
     if a.horizon is None or a.horizon != b.horizon:
         return False
     apart = differing(a.names, b.names)
@@ -85,6 +90,9 @@ def _are_compared(a: Point, b: Point, metric: str) -> bool:
 
 def gap_rows(points: Sequence[Measured], metric: str) -> Iterator[Row]:
     for a, b in itertools.combinations(points, 2):
+        if b.point.base == a.point:
+            # The base is the same for every seed.
+            a = replace(a, amounts=dict.fromkeys(b.amounts, a.amounts[0]))
         seeds = sorted(a.amounts.keys() & b.amounts.keys())
         if not (seeds and _are_compared(a.point, b.point, metric)):
             continue

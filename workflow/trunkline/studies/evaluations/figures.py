@@ -50,6 +50,10 @@ def _draw_levels(
     for line, rows in best.groupby("line", sort=False):
         look, runs = styles[str(line)], seeds[seeds["line"] == line]
         x, seed_x = rows["tokens"], runs["tokens"]
+        if not x.any():
+            # A base model has no tokens of this study.
+            axis.axhline(rows["mean"].iloc[0], color=look.colour, linestyle=look.dashes)
+            continue
         # Other metrics differ so much from item to item that only their gaps have a telling one.
         if not np.isnan(chance):
             x, seed_x = _dodged(x, str(line), styles), _dodged(seed_x, str(line), styles)
@@ -107,7 +111,9 @@ def evaluations_figure(tables: TableFolder, stem: Path) -> None:
                 _draw_gaps(axes[1], against_first_rivals(apart), styles, names)
             for axis in axes:
                 axis.set_title(shorten(evaluation), loc="left")
-                token_axis(axis, best["tokens"])
+                token_axis(
+                    axis, best.loc[best["tokens"] > 0, "tokens"] if best["tokens"].any() else [1]
+                )
                 axis.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
             if len(gaps) and not len(apart):
                 axes[1].set_visible(False)

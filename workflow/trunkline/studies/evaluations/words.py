@@ -88,10 +88,10 @@ def _caveats(gaps: pd.DataFrame, tables: Tables) -> Iterator[str]:
         )
     elif len(gaps):
         yield "With one seed, no gap has an interval. Give the sweep three or more `seeds`."
-    winners = if_there(tables, "horizon_best")
-    measure = None if winners is None else measure_in(winners)
-    if measure:
-        yield f"The winners were picked on {escape(measure.evaluation)}, which flatters them there."
+    found = (if_there(tables, f"{name}_best") for name in ("horizon", "finetune"))
+    measures = (measure_in(winners) for winners in found if winners is not None)
+    for name in dict.fromkeys(measure.evaluation for measure in measures if measure):
+        yield f"The winners were picked on {escape(name)}, which flatters them there."
 
 
 def evaluations_section(tables: Tables) -> Iterator[str]:

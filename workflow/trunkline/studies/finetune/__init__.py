@@ -1,1 +1,1 @@
-"""A single fine-tune, without a partner."""
+"""Fine-tunes without a partner: one, or a sweep over a grid."""

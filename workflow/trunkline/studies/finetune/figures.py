@@ -1,4 +1,4 @@
-"""All that a single fine-tune logs, step by step."""
+"""All that one fine-tune logs, step by step."""
 
 import math
 from pathlib import Path
@@ -8,11 +8,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from trunkline.report.style import BLUE, figure, shorten
+from trunkline.studies.finetune.runs import shown_run, tuned_in
 from trunkline.tables.folder import TableFolder
 
 LOSS = "Training loss (nats)"
 LOGGED = {
     "loss": LOSS,
+    "val_loss": "Validation loss (nats)",
     "token_accuracy": "Token accuracy",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
@@ -35,15 +37,19 @@ def step_panels(canvas: Figure, count: int, across: int) -> list[Axes]:
 
 
 def finetune_figure(tables: TableFolder, stem: Path) -> None:
-    run, steps = tables("finetune"), tables("finetune_steps")
+    runs, steps = tables("finetune"), tables("finetune_steps")
+    run = shown_run(runs)
+    steps = steps[steps["identity"] == run["identity"]]
     shown = {name: label for name, label in LOGGED.items() if steps[name].notna().any()}
-    with figure(stem, 0.5 + 1.6 * math.ceil(len(shown) / 3), run) as canvas:
+    with figure(stem, 0.5 + 1.6 * math.ceil(len(shown) / 3), runs) as canvas:
         for axis, (name, label) in zip(
             step_panels(canvas, len(shown), 3), shown.items(), strict=True
         ):
-            axis.plot(steps["step"], steps[name], color=BLUE, marker="." if len(steps) < 30 else "")
+            known = steps.dropna(subset=name)
+            axis.plot(known["step"], known[name], color=BLUE, marker="." if len(known) < 30 else "")
             axis.set_ylabel(label)
-            if name not in ("loss", "token_accuracy"):
+            if name not in ("loss", "val_loss", "token_accuracy"):
                 axis.set_ylim(0, 1.08 * (steps[name].max() or 1))
-        ending = "" if run["status"].iloc[0] == "completed" else f", diverged at step {len(steps)}"
-        canvas.suptitle(shorten(run["base"].iloc[0], 90) + ending, fontsize=8)
+        title = f"{run['base']} {run['configuration']}" if tuned_in(runs) else run["base"]
+        ending = "" if run["status"] == "completed" else f", {run['status']} at step {len(steps)}"
+        canvas.suptitle(shorten(title, 90) + ending, fontsize=8)

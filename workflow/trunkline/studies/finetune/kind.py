@@ -5,24 +5,38 @@ from trunkline.studies.finetune.spec import FinetuneStudy
 
 FINETUNE = Kind(
     name="finetune",
-    description="One fine-tune without a partner.",
+    description="A fine-tune, or a sweep of them that picks a winner on held-out data.",
     spec=FinetuneStudy,
     plan=later(f"{__package__}.plan:plan_finetune"),
     tables=TableRule(
         rule="finetune_tables",
         make=later(f"{__package__}.tables:finetune_tables"),
-        tables=("finetune", "finetune_steps", "finetune_audit"),
+        tables=(
+            *("finetune", "finetune_best", "finetune_steps"),
+            *("finetune_decisions", "finetune_audit"),
+        ),
         texts=("finetune/train_stats.json",),
     ),
     figures=(
         Figure(
             name="finetune",
-            caption="What the fine-tune logged at each step.",
+            caption="What the fine-tune, or the winner of its sweep, logged at each step.",
             tables=("finetune", "finetune_steps"),
             draw=later(f"{__package__}.figures:finetune_figure"),
+        ),
+        Figure(
+            name="finetune_grid",
+            caption=(
+                "Each configuration's result on held-out data, with its seeds. Beside it is the "
+                "validation loss during training, with the winner's best steps."
+            ),
+            tables=("finetune", "finetune_steps"),
+            draw=later(f"{__package__}.figures_grid:grid_figure"),
+            only_if=lambda study: any(study.grids),
         ),
     ),
     words=later(f"{__package__}.words:finetune_section"),
     advice=later("trunkline.plan.scoring:overlap_advice"),
+    winners=later(f"{__package__}.tables:winning_identities"),
     cost_note="Fine-tunes count every row at max_length, so their tokens are an upper bound.",
 )

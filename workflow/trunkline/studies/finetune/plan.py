@@ -1,93 +1,149 @@
-"""From a fine-tune's settings to its recipe, and the section that runs one without a partner."""
+"""The finetune section's runs: those that its searches ask for so far, and its base models."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from trunkline.base import steering
-from trunkline.inputs.interpreters import arm_environment
-from trunkline.plan.arms import PlannedArm, job_fields, last_to_set, most_tokens, refuse_first
+from trunkline.base.errors import InputError
 from trunkline.plan.context import Context
-from trunkline.plan.data import rows_job
-from trunkline.plan.scoring import Scorer
-from trunkline.plan.section import Run, Section
-from trunkline.spec.combinations import conflicts
-from trunkline.spec.jobs import DataJob, FinetuneJob
-from trunkline.spec.parts import BYTE_VOCABULARY, FreshModel
-from trunkline.spec.recipes import FinetuneRecipe, Pretrained
-from trunkline.spec.sources import HubName, Tokenizer
-from trunkline.store.states import saved_states
-from trunkline.studies.finetune.spec import FinetuneSetup, FinetuneStudy
+from trunkline.plan.section import Run, Section, Unpaid
+from trunkline.spec.base import leaves
+from trunkline.spec.combinations import model_sizes
+from trunkline.spec.jobs import DataJob
+from trunkline.spec.parts import FreshModel
+from trunkline.spec.recipes import RunSource
+from trunkline.studies.finetune.configs import Configuration, configurations, label, lines_of
+from trunkline.studies.finetune.grid import axes_of
+from trunkline.studies.finetune.spec import FinetuneStudy
+from trunkline.studies.finetune.sweep import WHOLE, FinetuneSweep
+from trunkline.studies.horizon.lines import Config, candidate_order
+from trunkline.studies.horizon.search.policies import prune
+from trunkline.studies.horizon.search.state import Search
+
+Lines = Mapping[str, Sequence[Configuration]]
+HOLD_OUT = 'Add "validation_fraction" to its data, or name an evaluation under "choose_by"'
 
 
-def plan_arm(
-    context: Context, setup: FinetuneSetup, layers: Mapping[str, Any], keys: str
-) -> PlannedArm:
-    """Plan one fine-tune. `layers` made its set-up, and `keys` names them all in a message."""
-    fields, device = setup.values(FinetuneRecipe), context.study.device
-    tokenizer: Tokenizer | Pretrained = setup.tokenizer or Tokenizer(vocab_size=BYTE_VOCABULARY)
-    if not isinstance(setup.model, FreshModel):
-        place = context.place(f"{last_to_set(layers, 'model')}.model")
-        fields["model"], tokenizer = context.models.resolve(setup.model, place)
-    data = rows_job(context, last_to_set(layers, "data"), setup.data, tokenizer)
-    libraries = ["torch", "transformers"]
-    if setup.lora:
-        libraries.append("peft")
-    if setup.attention == "flash_attention_2":
-        libraries.append("flash-attn")
-    environment, python = arm_environment(setup, libraries, context.place(keys))
-    # A CPU is deterministic anyway, so there the switch must not split the cache.
-    fields |= {"data": data.recipe, "deterministic": setup.deterministic and device == "cuda"}
-    fields |= {"seed": 0, "device": device, "world_size": setup.ranks, "environment": environment}
-    recipe = FinetuneRecipe(**fields, variables=steering.inherited(steering.for_a_loss(device)))
-    refuse_first(conflicts(recipe, context.models.config(recipe.model)), context.place(keys))
-    return PlannedArm(recipe, data, python, [] if environment else libraries)
+def _warnings(sweep: FinetuneSweep, lines: Lines) -> Iterator[str]:
+    study, place = sweep.study, sweep.context.place("finetune")
+    validates = all(config.recipe.validations for config in sweep.configs.values())
+    if study.prune != "none" and not validates:
+        raise InputError(f'{place}.prune: it needs rows to validate on. Add "validation_fraction".')
+    if len(sweep.configs) > 1 and not (validates or study.choose_by):
+        yield f"{place}: nothing is held out, so no run can win. {HOLD_OUT}."
+    if len(lines) > 1:
+        yield (
+            f"{place}: these validate on different tokens, so each gets a winner of its own: "
+            f'{"; ".join(lines)}. To rank them all, name an evaluation under "choose_by".'
+        )
+    always_tuned = set.intersection(*(set(axes_of(grid)) for grid in study.grids))
+    for key in sorted(always_tuned & leaves(study.base).keys()):
+        if not key.startswith(("model.", "data.")):
+            yield f'{place}: "{key}" is in the grid, so its value beside the grid is not used'
+
+
+def _names(sweep: FinetuneSweep, line: str, key: Config) -> dict[str, Any]:
+    config = sweep.configs[key]
+    names = {"base": config.base, "line": line, "settings": config.settings, "tuned": sweep.tuned}
+    names["configuration"] = label(config.settings, sweep.tuned)
+    return names | {"choose_by": list(sweep.measure)} if sweep.measure else names
+
+
+def _decisions(sweep: FinetuneSweep, searches: Mapping[str, Search]) -> Iterator[dict[str, Any]]:
+    for line, search in searches.items():
+        for percent, key, decision, reason in search.decisions:
+            made = {"percent": percent, "decision": decision, "reason": reason}
+            yield {"line": line, **sweep.configs[key].settings, **made}
+
+
+def _pending(sweep: FinetuneSweep, search: Search) -> Iterator[Unpaid]:
+    for percent, runs, begun, _ in search.pending:
+        yield sweep.pending(search.configs, runs, percent, begun or 0)
+
+
+def _searched(sweep: FinetuneSweep, lines: Lines, data: dict[str, DataJob]) -> Section:
+    searches = {name: sweep.opening(line) for name, line in lines.items()}
+    prune(list(searches.values()), sweep.study.prune)
+    runs: dict[str, Run] = {}
+    # A row for each configuration and seed, from the run that went furthest.
+    rows, bases = {}, set()
+    for line, search in searches.items():
+        order = sorted(search.asked, key=lambda run: (run.horizon, *candidate_order(run)))
+        for candidate in order:
+            run, names = sweep.run(candidate), _names(sweep, line, candidate.config)
+            if sweep.scorer.evaluations:
+                names["evaluations"] = run.scoring.identities
+            is_pretrained = not isinstance(sweep.configs[candidate.config].recipe.model, FreshModel)
+            if run.scoring.identities and is_pretrained:
+                base, identities, jobs = sweep.scorer.of_the_base(run)
+                names["scored_base"] = {"identity": base, "evaluations": identities}
+                if base not in bases:
+                    scoring = replace(run.scoring, jobs=[*run.scoring.jobs, *jobs])
+                    run = replace(run, scoring=scoring)
+                bases.add(base)
+            runs.setdefault(run.identity, run)
+            rows[line, candidate.config, candidate.seed] = (run.identity, names)
+    return Section(
+        runs=list(runs.values()),
+        data=data,
+        rows=list(rows.values()),
+        decisions=list(_decisions(sweep, searches)),
+        pending=[unpaid for search in searches.values() for unpaid in _pending(sweep, search)],
+        decided=all(search.decided for search in searches.values()),
+        retraining=[run for run in runs.values() if run.scoring.lacking and not _stops(run)],
+    )
+
+
+def _stops(run: Run) -> bool:
+    return bool(getattr(run.job.recipe, "stop_after", None))
+
+
+def _waiting(sweep: FinetuneSweep, data: dict[str, DataJob]) -> Section:
+    """The section while the sweep whose winner it starts from goes on."""
+    seeds = len(sweep.study.all_seeds)
+    pending = [sweep.pending([key], seeds, WHOLE, 0) for key in sweep.configs]
+    return Section(runs=[], data=data, rows=[], pending=pending, decided=False, waits_for="horizon")
+
+
+def _refusal(sweep: FinetuneSweep, section: Section) -> str | None:
+    place, chosen = sweep.context.place("finetune"), sweep.study.choose_by
+    if any(chosen in run.scoring.lacking for run in section.runs):
+        return (
+            f'{place}.choose_by: some runs lack "{chosen}", and their weights are gone, so no '
+            "winner can be picked. To train them again, add `--config retrain=true`."
+        )
+    for run in section.missing:
+        model = getattr(run.job.recipe, "model", None)
+        if isinstance(model, RunSource) and not sweep.store.weights_path(model.run).is_dir():
+            name = model.run[:12]
+            return f"{place}.model: the weights of {name} are gone. Run `trunkline forget {name}`."
+    return None
+
+
+def _positions(sweep: FinetuneSweep) -> int | None:
+    """The shortest context of any of its models, if that is known."""
+    found = []
+    for config in sweep.configs.values():
+        is_fresh = isinstance(config.recipe.model, FreshModel)
+        sizes = model_sizes(sweep.context.models.config(config.recipe.model))
+        found.append(config.recipe.max_length if is_fresh else sizes.get("positions", 0))
+    return min(found) or None
 
 
 def plan_finetune(context: Context, study: FinetuneStudy) -> Section:
-    arm = plan_arm(context, study, {"finetune": ("model", "data")}, "finetune")
-    assert isinstance(arm.recipe, FinetuneRecipe) and arm.data
-    recipe, model = arm.recipe.model_copy(update={"seed": study.seed}), study.model
-    if isinstance(model, FreshModel):
-        base = f"{model.architecture} with random weights"
-    else:
-        base = model.hub if isinstance(model, HubName) else model.folder
-    job = FinetuneJob(
-        **job_fields(context, {FinetuneJob.ARM: arm}, study.threads),
-        label=f"{base} seed={study.seed}",
-        place=context.place("finetune"),
-        recipe=recipe,
-        base=base,
-        hardware=context.study.hardware_label,
-        checkpoint_seconds=context.study.checkpoint_seconds,
-        keep=context.study.keep,
-    )
-    done = max((state.step for state in saved_states(context.store, job.identity)), default=0)
-    tokens = most_tokens(recipe), most_tokens(recipe, done)
-    cached = context.store.has(job.identity)
-    run = Run(job.identity, job, cached, (arm.data.identity,), None, *tokens)
-    return _scored_section(context, run, arm.data, {"base": base})
-
-
-def _scored_section(context: Context, run: Run, data: DataJob, names: dict[str, Any]) -> Section:
-    scorer = Scorer(context)
-    if context.study.retrain:
-        run = scorer.if_retrained(run)
-    run = scorer.with_scoring(run)
-    assert isinstance(run.job, FinetuneJob)
-    recipe = run.job.recipe
-    positions = recipe.max_length
-    if isinstance(recipe.model, Pretrained):
-        positions = run.job.sizes[recipe.model.identity].get("positions", 0)
-    corpora = {data.identity: ("the fine-tune", data)}
-    planned, checks = scorer.checks(corpora, positions or None)
-    if scorer.evaluations:
-        names = names | {"evaluations": run.scoring.identities}
-    return Section(
-        runs=[run],
-        data={data.identity: data} | scorer.items,
-        rows=[(run.identity, names)],
+    configs = configurations(context, study)
+    sweep, lines = FinetuneSweep(context, study, configs), lines_of(configs, study)
+    warnings = list(_warnings(sweep, lines))
+    data = {config.arm.data.identity: config.arm.data for config in configs if config.arm.data}
+    corpora = {identity: ("the fine-tune", job) for identity, job in data.items()}
+    planned, checks = sweep.scorer.checks(corpora, _positions(sweep))
+    data |= sweep.scorer.items
+    waits = any(config.waits for config in configs)
+    section = _waiting(sweep, data) if waits else _searched(sweep, lines, data)
+    return replace(
+        section,
         inputs=planned,
         checks=checks,
-        retraining=[run] if run.scoring.lacking else [],
-        warnings=scorer.warnings(corpora, planned),
+        warnings=warnings + sweep.scorer.warnings(corpora, planned),
+        refusal=_refusal(sweep, section),
     )

@@ -28,11 +28,13 @@ class Measure(NamedTuple):
         return "bits per byte" if self.metric == BITS_PER_BYTE else "nats"
 
 
-def measure_of(
-    study: HorizonStudy, evaluations: Mapping[str, PlannedEvaluation], place: str
+def chosen_measure(
+    name: str | None,
+    several_tokenizers: bool,
+    evaluations: Mapping[str, PlannedEvaluation],
+    place: str,
 ) -> Measure | None:
     """The measure of `choose_by`, if there is one. This also refuses tokens that cannot fit."""
-    name, several_tokenizers = study.choose_by, len(study.named_tokenizers) > 1
     for evaluation in evaluations.values():
         if evaluation.spec.tokens and several_tokenizers:
             raise InputError(
@@ -57,9 +59,10 @@ def stored_loss(store: Store, identity: str) -> float | None:
 
 def stored_score(store: Store, run: str, evaluation: str, measure: Measure) -> float | None:
     """A run's value of a measure: NaN if it diverged, and None if it has not been scored."""
-    loss = stored_loss(store, run)
-    if loss is None or math.isnan(loss):
-        return loss
+    if not store.has(run):
+        return None
+    if store.read(run).result["status"] != "completed":
+        return math.nan
     if not has_evaluation(store, run, evaluation):
         return None
     result = read_evaluation(store, run, evaluation).result

@@ -182,7 +182,8 @@ Grids = Annotated[Grid | list[Grid], WrapValidator(_grids_by_form)]
 
 def grids_of(grid: Grid | list[Grid]) -> list[dict[str, list[Any]]]:
     """The axes of a grid, or of each grid of a union."""
-    return [grid.axes] if isinstance(grid, Grid) else [each.axes for each in grid]
+    grids: list[Any] = grid if isinstance(grid, list) else [grid]
+    return [each.axes for each in grids]
 
 
 def tuned_by_any(grid: Grid | list[Grid]) -> set[str]:

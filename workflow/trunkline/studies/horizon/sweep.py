@@ -18,7 +18,7 @@ from trunkline.spec.settings import in_order
 from trunkline.store.states import Trunks
 from trunkline.studies.horizon.corpora import Corpora
 from trunkline.studies.horizon.lines import Candidate, Config, Line, baseline_part
-from trunkline.studies.horizon.measure import measure_of, stored_loss, stored_score
+from trunkline.studies.horizon.measure import chosen_measure, stored_loss, stored_score
 from trunkline.studies.horizon.recipes import can_train, tokens_per_horizon, trunk_recipe
 from trunkline.studies.horizon.search.policies import prune
 from trunkline.studies.horizon.search.state import PendingRuns, Search, Span
@@ -58,7 +58,8 @@ class Sweep:
         self.code = context.once("horizon.code", lambda: UserCode(context, study))
         self.corpora = context.once("horizon.data", lambda: Corpora(self.code, lines))
         evaluations = planned_evaluations(context)
-        self.measure = measure_of(study, evaluations, context.place("horizon"))
+        several, place = len(study.named_tokenizers) > 1, context.place("horizon")
+        self.measure = chosen_measure(study.choose_by, several, evaluations, place)
         reads_text = any(not evaluation.spec.tokens for evaluation in evaluations.values())
         tokenizer = self.corpora.hub_tokenizer() if reads_text else None
         self.scorer = Scorer(context, tokenizer, self.measure)

@@ -48,7 +48,7 @@ def _passes_by_corpus(
     return {PASSES + name: math.nan if value is None else value for name, value in cells.items()}
 
 
-def _score(store: Store | None, record: Record, names: dict[str, Any]) -> dict[str, Any]:
+def score_cells(store: Store | None, record: Record, names: dict[str, Any]) -> dict[str, Any]:
     """The cells that `choose_by` adds."""
     if "choose_by" not in names:
         return {}
@@ -84,7 +84,7 @@ def _row(store: Store | None, record: Record, names: dict[str, Any]) -> dict[str
         "winner_seed": names["winner_seed"],
         "published_recipe": is_published(record.recipe),
         "mfu": mfu(recipe, speed, record.provenance["device_name"]),
-        **_score(store, record, names),
+        **score_cells(store, record, names),
         **_passes_by_corpus(recipe, result, names.get("corpora", {})),
         "timed_on": _timed_on(recipe, record),
     }

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
+from trunkline.data.survey import surveyed_job
 from trunkline.inputs.code import Code, CodeFiles
 from trunkline.inputs.command_files import add_named_files
 from trunkline.inputs.files import expand
@@ -12,7 +13,6 @@ from trunkline.inputs.interpreters import CommandEnvironment, arm_environment, c
 from trunkline.inputs.snapshots import planned_files, write_snapshot
 from trunkline.plan.arms import PlannedArm, last_to_set, refuse_first
 from trunkline.plan.context import Context
-from trunkline.plan.data import rows_job
 from trunkline.plan.pairs import Arms, layered
 from trunkline.spec.base import unknown_key
 from trunkline.spec.combinations import grpo_conflicts
@@ -42,7 +42,7 @@ def _grpo_arm(
         # Its prompts have one length, and nothing ends a response.
         del fields["prompt_length"], fields["full_length"]
     else:
-        data = rows_job(context, last_to_set(layers, "task"), setup.task, tokenizer, "problems")
+        data = surveyed_job(context, last_to_set(layers, "task"), setup.task, tokenizer, "problems")
         fields["task"] = data.recipe
         if not setup.full_length:
             fields["stop_tokens"] = context.models.stop_tokens(fields["model"])

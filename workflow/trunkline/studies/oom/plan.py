@@ -7,12 +7,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from trunkline.base.errors import InputError
-from trunkline.plan.arms import refuse_first
+from trunkline.plan.arms import oom_tokens, refuse_first
 from trunkline.plan.context import Context
 from trunkline.plan.pairs import (
     Arms,
     NamedRun,
-    arm_tokens,
     arms_run,
     check_size,
     chosen,
@@ -94,7 +93,7 @@ def _boundary(
     boundary = Boundary(
         **recipes, **conditions, step_mib=step, up_to_mib=up_to, repeats=search.repeats
     )
-    tokens = boundary.most_trials * sum(map(arm_tokens, recipes.values()))
+    tokens = boundary.most_trials * sum(map(oom_tokens, recipes.values()))
     return arms_run(context, boundary, arms, f"the memory that {name} needs", keys, tokens)
 
 
@@ -149,7 +148,7 @@ def _settings(
         recipes[arm] = recipe.model_copy(update=change)
     conditions = conditions_of(context, study, arms)
     settings = Settings(**recipes, **conditions, axes=axes, unordered=sorted(unordered or ()))
-    tokens = count * max(map(arm_tokens, recipes.values()))
+    tokens = count * max(map(oom_tokens, recipes.values()))
     return arms_run(context, settings, arms, f"the settings of {name} that fit", keys, tokens)
 
 

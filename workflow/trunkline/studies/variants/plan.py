@@ -20,8 +20,9 @@ from trunkline.plan.pairs import (
 from trunkline.plan.section import Run, Section
 from trunkline.spec.base import leaves
 from trunkline.spec.combinations import model_sizes
+from trunkline.spec.parts import FinetuneSchedule
 from trunkline.spec.recipes import FinetuneRecipe, Longest
-from trunkline.studies.finetune.plan import plan_arm
+from trunkline.studies.finetune.arm import plan_arm
 from trunkline.studies.finetune.spec import FinetuneSetup
 from trunkline.studies.variants.spec import LongestSearch, VariantsStudy
 
@@ -92,13 +93,14 @@ def _longest(
             )
         # What a trial sets for itself, or has no use for, stays out of the identity.
         trial = {"steps": STEPS_TO_FIT, "max_length": search.step, "packing": False, "cap_mib": cap}
-        recipes.append(recipe.model_copy(update=trial))
+        unused = {"epochs": None, "schedule": FinetuneSchedule()}
+        recipes.append(recipe.model_copy(update=trial | unused))
         limit = model_sizes(context.models.config(recipe.model)).get("positions", up_to)
         if limit < search.step:
             raise InputError(f"{context.place(keys)}.step: it is over the model's length, {limit}")
         # Doubling and then halving try at most this many rows of the greatest length.
         steps = min(limit, up_to) // search.step
-        tokens += most_tokens(recipes[-1]) * steps * (steps.bit_length() + 2)
+        tokens += most_tokens(recipes[-1], STEPS_TO_FIT) * steps * (steps.bit_length() + 2)
     a, b = recipes
     longest = Longest(
         a=a, b=b, step=search.step, up_to=up_to, **conditions_of(context, study, arms)

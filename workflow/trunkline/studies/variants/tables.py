@@ -9,7 +9,7 @@ import pandas as pd
 from trunkline.plan.kind import Stored
 from trunkline.report.findings import findings_table, pair_findings
 from trunkline.report.health import Finding
-from trunkline.store.steplog import SERIES
+from trunkline.store.steplog import SERIES, long_row_words
 from trunkline.store.store import Named, Record
 from trunkline.studies.finetune.measures import (
     row_counts,
@@ -48,6 +48,11 @@ def _notes(record: Record, verdict: str) -> Iterator[str]:
             yield f"{ranks} ranks shared {arm['cores']} cores"
         if verdict == "differs" and arm.get("dropout"):
             yield 'dropout can explain a difference, and "dropout: false" rules it out'
+        if "longest_row" in arm:
+            words = long_row_words(arm["failed_step"], arm["longest_row"])
+            yield f"arm {name} ran out of memory. {words.removesuffix('.').replace('; ', ', ')}"
+        if arm.get("rows", {}).get("left_out"):
+            yield f"{arm['rows']['left_out']:,} row(s) marked as bad answers were left out"
         if recipe.get("environment"):
             libraries = recipe["environment"]["libraries"]
             yield "ran with " + ", ".join(map(" ".join, libraries.items()))

@@ -59,10 +59,12 @@ def _with_interval(row: dict[Any, Any], column: str, form: str) -> str:
 def _rows_lost(pairs: pd.DataFrame) -> Iterator[str]:
     found: dict[tuple[float, ...], dict[str, None]] = {}
     for pair in pairs.to_dict("records"):
-        for arm in "ab":
-            counts = tuple(pair[f"rows{kind}_{arm}"] for kind in ("", "_cut", "_without_targets"))
+        kinds = ("", "_cut", "_without_targets")
+        a, b = (tuple(pair[f"rows{kind}_{arm}"] for kind in kinds) for arm in "ab")
+        arms = {a: ""} if a == b else {a: " (arm a)", b: " (arm b)"}
+        for counts, arm in arms.items():
             if counts[1] > 0 or counts[2] > 0:
-                found.setdefault(counts, {})[pair["variant"]] = None
+                found.setdefault(counts, {})[pair["variant"] + arm] = None
     for counts, names in found.items():
         yield f"- {', '.join(map(escape, names))}: {rows_lost(*counts)}"
 

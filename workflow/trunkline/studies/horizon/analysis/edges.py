@@ -8,7 +8,7 @@ import pandas as pd
 from trunkline.studies.horizon.columns import is_modelled
 
 
-def _is_at_edge(value: Any, tried: "pd.Series[Any]") -> bool:
+def is_at_edge(value: Any, tried: "pd.Series[Any]") -> bool:
     """Only a number that was tuned has edges, and a setting at zero has nothing beyond it."""
     words = tried.astype(str)
     numbers = pd.to_numeric(words, errors="coerce")
@@ -22,7 +22,7 @@ def edge_settings(line: pd.DataFrame, stage: pd.DataFrame, winner: Mapping[str, 
     The lr moves most with the horizon, so it has to be bracketed within the winner's own `stage`.
     A model of the loss carries that over from the other horizons.
     """
-    edges = [name for name, value in winner.items() if _is_at_edge(value, line[name])]
+    edges = [name for name, value in winner.items() if is_at_edge(value, line[name])]
     is_unbracketed = winner["lr"] in (stage["lr"].min(), stage["lr"].max())
     if is_unbracketed and not is_modelled(line) and "lr" not in edges:
         edges.insert(0, "lr")

@@ -107,7 +107,8 @@ class Round:
         self.purchases += 1
         self.purse.pay(config, self.seeds, self.horizon)
         decision = "gets all seeds" if self.is_final and len(self.seeds) > 1 else "bought"
-        self.purse.search.decide(self.horizon, config, decision, f"{reason}, for {cost:,} tokens")
+        search = self.purse.search
+        search.decide(self.horizon, config, decision, f"{reason}, for {cost:,}{search.cost_unit}")
 
     def _expected_loss(self, futures: Array) -> Array:
         """The mean loss of the best picks, from an array of offers by draws by points."""

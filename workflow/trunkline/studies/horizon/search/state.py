@@ -76,8 +76,9 @@ class Search:
     # How often it has waited for new runs, and how many it had asked for by the last time.
     rounds: int = 0
     awaited: int = 0
-    # What a decision's reason calls the unit of the losses.
+    # What a decision's reason calls the unit of the losses, and that of the spans.
     unit: str = "nats"
+    cost_unit: str = " tokens"
     # For each setting that may leave the grid, all the values that it may take, in order.
     lattices: Mapping[str, Sequence[float]] = field(default_factory=dict)
     is_valid: Callable[[Config], bool] = lambda _: True

@@ -1,0 +1,96 @@
+"""`trunkline rows`."""
+
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trunkline.base.errors import InputError
+from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
+from trunkline.spec.jobs import ArmsJob, DataJob, write_job
+from trunkline.spec.recipes import FinetuneRecipe
+from trunkline.studies.planner import Plan, make_plan
+
+OPEN, CLOSE = "⟦", "⟧"
+# They would steer the terminal.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _readings(plan: Plan) -> Iterator[tuple[DataJob, int]]:
+    """Each set of rows that a fine-tune or a variant reads, with each limit on their length."""
+    seen = set()
+    for section in plan.sections.values():
+        for run in [*section.runs, *(run for run, _ in section.pending)]:
+            for arm in run.job.arms.values() if isinstance(run.job, ArmsJob) else ():
+                if not isinstance(arm, FinetuneRecipe) or run.job.recipe.kind == "longest":
+                    continue
+                if (arm.data.identity, arm.max_length) not in seen:
+                    seen.add((arm.data.identity, arm.max_length))
+                    yield section.data[arm.data.identity], arm.max_length
+
+
+def _look(plan: Plan, job: DataJob, max_length: int, count: int) -> dict[str, Any]:
+    from trunkline.data.preview import first_rows
+    from trunkline.data.rows import HELD_OUT, ChatRows
+    from trunkline.data.tokenizer import Encoder
+    from trunkline.store.prepared import prepared_meta, require_prepared, shard_path
+    from trunkline.worker.runner import run_job
+
+    if not prepared_meta(plan.store, job.identity):
+        with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+            write_job(path := Path(scratch, "job.json"), job)
+            run_job(path)
+    assert job.recipe.tokenizer
+    folder = shard_path(require_prepared(plan.store, job.identity)[0], 0)
+    encoder = Encoder(plan.store.tokenizer_path(job.recipe.tokenizer.identity))
+    rows = ChatRows(folder, max_length, packing=False, seed=0)
+    found: dict[str, Any] = {"data": job.place, "max_length": max_length, **rows.counts}
+    found["validation"] = None
+    if job.recipe.validates:
+        found["validation"] = ChatRows(folder, max_length, False, 0, HELD_OUT).counts
+    return found | {"first": first_rows(rows, encoder, count)}
+
+
+def _count_words(counts: dict[str, Any]) -> str:
+    return (
+        "{conversations:,} rows, of which {cut:,} are cut, and {without_targets:,} have no target "
+        "and are left out"
+    ).format(**counts)
+
+
+def _print(found: dict[str, Any]) -> None:
+    for row in found["first"]:
+        print(f"--- {row['place']}: {row['tokens']:,} tokens, {row['targets']:,} targets")
+        parts = (OPEN + s["text"] + CLOSE if s["target"] else s["text"] for s in row["stretches"])
+        print(CONTROLS.sub(lambda sign: json.dumps(sign[0])[1:-1], "".join(parts)))
+    print(f"\n{found['data']}, at max_length {found['max_length']:,}:")
+    print(f"Training has {_count_words(found)}.")
+    if found["validation"]:
+        print(f"Validation has {_count_words(found['validation'])}.")
+    if found.get("left_out"):
+        print(f"{found['left_out']:,} more are left out, as their label or weight marks them bad.")
+    print(f"Targets stand between {OPEN} and {CLOSE}.\n")
+
+
+def rows(
+    count: Annotated[int, typer.Option("--count", "-n", min=0, help="The rows to show.")] = 3,
+    configfile: ConfigFiles = None,
+    config: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a fine-tune's first rows as the model will see them, and count what is left out."""
+    plan = make_plan(*chosen_study(configfile, config))
+    found = [_look(plan, job, max_length, count) for job, max_length in _readings(plan)]
+    if not found:
+        raise InputError(f'{plan.origin}: only "finetune" and "variants" have rows to show')
+    if as_json:
+        print_json({"rows": found})
+        return
+    for each in found:
+        _print(each)
