@@ -85,7 +85,9 @@ def test_killed_in_its_second_epoch_it_keeps_its_best_step_and_ends_with_the_sam
     assert best_validation(whole.result["validation"]).step < resumed.result["resumed_from"]
     for key in ("losses", "validation"):
         assert resumed.result[key] == whole.result[key]
-    (ours,), (theirs,) = (Path(s).glob("weights/*/*/*.safetensors") for s in ("results/store", "other"))
+    (ours,), (theirs,) = (
+        Path(s).glob("weights/*/*/*.safetensors") for s in ("results/store", "other")
+    )
     assert ours.read_bytes() == theirs.read_bytes()
 
 

@@ -74,7 +74,8 @@ def _draw_curves(
         points = [0, *curve["step"]], [run["base_val_loss"], *curve["val_loss"]]
         axis.plot(*points, color=look.colour, linestyle=look.dashes, **weight)
         if run["winner"]:
-            axis.plot(run["best_step"], run["val_loss"], **MARKS["winner"] | {"ms": 6}, zorder=4)
+            mark: dict[str, Any] = MARKS["winner"] | {"ms": 6}
+            axis.plot(run["best_step"], run["val_loss"], zorder=4, **mark)
     lowest = runs["val_loss"].min()
     rise = max(runs["base_val_loss"].max(), runs["val_loss"].median()) - lowest
     if rise > 0 and axis.get_ylim()[1] > lowest + MOST_RISE * rise:
@@ -90,7 +91,7 @@ def _key(runs: pd.DataFrame, has_a_base: bool) -> list[Artist]:
         "diverged": (runs["status"] == "diverged").any(),
         "winner": runs["winner"].any(),
     }
-    marks = {name: {"color": GREY} | mark for name, mark in MARKS.items() if is_shown[name]}
+    marks: dict[str, dict[str, Any]] = {name: {"color": GREY} | mark for name, mark in MARKS.items() if is_shown[name]}
     key: list[Artist] = [Line2D([], [], ls="", label=name, **mark) for name, mark in marks.items()]
     return [*key, Line2D([], [], label="before training", **BASE)] if has_a_base else key
 
