@@ -45,4 +45,5 @@ def compare(
     elif rows.empty:
         print(f"No line differs from {baseline} in just one name.")
     else:
+        print(recorded.reading(), end="\n\n")
         print(*fairness_blocks(runs, faults), *comparison_blocks(runs, rows, pooled), sep="\n\n")

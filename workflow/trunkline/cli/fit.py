@@ -85,12 +85,16 @@ def fit(
         over_compute,
         table_fits,
     )
-    from trunkline.tables.recorded import PATTERNS, Choice, flops_column, recorded_runs
+    from trunkline.tables.column_names import PATTERNS
+    from trunkline.tables.recorded import Choice, flops_column, recorded_runs
 
     rows = columns.chosen_rows(table, where)
     if flops and tokens:
         raise InputError(f"{table}: give --tokens or --flops, not both")
-    if not flops and (isoflop or not rows.find(tokens, "--tokens", PATTERNS["tokens"])):
+    has_tokens = bool(rows.find(tokens, "--tokens", PATTERNS["tokens"]))
+    has_sizes = bool(rows.find(params, "--params", PATTERNS["params"]))
+    is_over_compute = isoflop if has_sizes else not has_tokens
+    if not flops and is_over_compute:
         flops = flops_column(rows)
     recorded = recorded_runs(
         rows, Choice(tokens, loss, params, seed, group or (), tuned or (), flops)
@@ -130,7 +134,8 @@ def fit(
         read = recorded.used | {"group": recorded.groups}
         print_json({"fits": fits, "matches": matched, "columns": read})
     else:
-        _print_fits(fits, recorded.used, recorded.tuned, "FLOPs" if flops else "tokens")
+        print(recorded.reading("FLOPs" if flops else "tokens"))
+        _print_fits(fits, "FLOPs" if flops else "tokens")
         _print_matches(matched, "FLOPs" if flops else "tokens")
 
 
@@ -157,22 +162,11 @@ def _print_matches(matched: list[dict[str, Any]], unit: str) -> None:
             print(f"  at {row['tokens']:.3g} {unit}, {ratio:.2f} times as many{note}")
 
 
-def _print_fits(
-    fits: list[dict[str, Any]], used: dict[str, str], tuned: list[str], unit: str
-) -> None:
+def _print_fits(fits: list[dict[str, Any]], unit: str) -> None:
     from trunkline.studies.horizon.fit_words import fit_sentences, interval
 
-    read = ", ".join(
-        f'{unit if name == "tokens" else name} from "{column}"'
-        for name, column in used.items()
-        if name not in tuned
-    )
-    took = (
-        f" Took the best of {', '.join(used.get(name, name) for name in tuned)}." if tuned else ""
-    )
-    print(f"Read {read}.{took}")
     for row in fits:
-        sentences = list(fit_sentences(row["group"], row))
+        sentences = list(fit_sentences(row["group"], row, symbol="C" if unit == "FLOPs" else "D"))
         at = row.get("prediction")
         if at:
             size = f" and {at['params']:.3g} parameters" if "params" in at else ""

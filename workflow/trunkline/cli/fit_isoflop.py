@@ -51,6 +51,7 @@ def fit_isoflop(
     if as_json:
         print_json({"fits": fits, "columns": recorded.used | {"group": recorded.groups}})
         return
+    print(recorded.reading("FLOPs" if in_flops else "tokens"), end="\n\n")
     for fit in fits:
         print(*isoflop_sentences(fit["group"], fit, fit["minima"]), sep="\n  ")
         if at_flops and fit["budgets"] > 1:

@@ -1,25 +1,80 @@
 """`trunkline import`, `audit` and `plot`."""
 
+import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trunkline.base.errors import InputError, warn
-from trunkline.cli.options import AsJson, print_json, writing_figure
+from trunkline.cli.options import (
+    AsJson,
+    ConfigFiles,
+    Overrides,
+    chosen_study,
+    only_match,
+    print_json,
+    writing_figure,
+)
 from trunkline.spec.base import unknown_key
+from trunkline.store.store import Store
 
-Logs = Annotated[list[Path], typer.Argument(metavar="LOG...", help="Files or folders.")]
+if TYPE_CHECKING:
+    from trunkline.tables.logs.runs import LoggedRun
+
+Logs = Annotated[
+    list[Path], typer.Argument(metavar="LOG...", help="Files, folders, or stored runs' identities.")
+]
+Patterns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--pattern",
+        metavar="REGEX",
+        help="For an unknown format: a line's form, with a named group for step and each metric.",
+    ),
+]
 MOST_LISTED = 40
+IDENTITY = re.compile(r"[0-9a-fA-F]{4,64}")
 
 
-def import_(logs: Logs, as_json: AsJson = False) -> None:
-    """Print any tool's logs as one CSV: run, attempt, step, metric, value."""
+def _read(
+    logs: list[Path],
+    patterns: list[str] | None,
+    configfile: list[Path] | None,
+    config: list[str] | None,
+) -> "list[LoggedRun]":
+    from trunkline.tables.logs.patterned import compiled
     from trunkline.tables.logs.read import read_logs
+
+    names = [str(log) for log in logs if IDENTITY.fullmatch(str(log)) and not log.exists()]
+    paths = [log for log in logs if str(log) not in names]
+    runs = read_logs(paths, compiled(patterns or [], "--pattern"))
+    if not names:
+        return runs
+    from trunkline.studies.stored_logs import stored_runs
+
+    store = Store(chosen_study(configfile, config)[0].store_path)
+    for name in names:
+        identity = only_match(name, store.identities())
+        found = list(stored_runs(store, store.read(identity))) if identity else []
+        if not any(run.metrics for run in found):
+            raise InputError(f"{name}: this is no file, and no run with a log in {store.root}")
+        runs += [run for run in found if run.metrics]
+    return runs
+
+
+def import_(
+    logs: Logs,
+    pattern: Patterns = None,
+    configfile: ConfigFiles = None,
+    config: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print any tool's logs as one CSV: run, attempt, step, metric, value."""
     from trunkline.tables.logs.tidy import csv_parts
 
-    runs = read_logs(logs)
+    runs = _read(logs, pattern, configfile, config)
     if not as_json:
         sys.stdout.writelines(csv_parts(runs))
         return
@@ -35,13 +90,18 @@ def import_(logs: Logs, as_json: AsJson = False) -> None:
     print_json({"series": listed})
 
 
-def audit(logs: Logs, as_json: AsJson = False) -> None:
+def audit(
+    logs: Logs,
+    pattern: Patterns = None,
+    configfile: ConfigFiles = None,
+    config: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
     """Say which runs cannot be trusted, and why. Exits with 1 on an error or a warning."""
     from trunkline.report import audit as checks
     from trunkline.report.prose import aligned, count, number, printable
-    from trunkline.tables.logs.read import read_logs
 
-    runs = read_logs(logs)
+    runs = _read(logs, pattern, configfile, config)
     findings, rows = checks.audit(runs), list(map(checks.overview, runs))
     serious = sum(finding.severity != "note" for finding in findings)
     if as_json:
@@ -71,15 +131,17 @@ def plot(
     tokens: Annotated[bool, typer.Option("--tokens", help="Against tokens, not steps.")] = False,
     log_x: Annotated[bool, typer.Option("--log-x", help="On a logarithmic axis.")] = False,
     smooth: Annotated[int, typer.Option(min=1, help="Average over this many points.")] = 1,
+    pattern: Patterns = None,
+    configfile: ConfigFiles = None,
+    config: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Draw the loss curves of any tool's logs."""
     from trunkline.report.log_figure import draw_logs
-    from trunkline.tables.logs.read import read_logs
     from trunkline.tables.logs.tidy import drawn_curves
 
     with writing_figure("--output", output):
-        runs = read_logs(logs)
+        runs = _read(logs, pattern, configfile, config)
         known = list(dict.fromkeys(name for run in runs for name in run.metrics))
         unknown = [name for name in metric or () if name not in known]
         if unknown:

@@ -47,8 +47,9 @@ def replay(
     played = replays(recorded, prune, first_seed, decay_percent, most, search_seed)
     found = report(recorded, played)
     if as_json:
-        print_json(found)
+        print_json({**found, "columns": recorded.used | {"group": recorded.groups}})
     else:
+        print(recorded.reading())
         _print_report(prune, found, "in score" if recorded.used["loss"] == "score" else "nats")
 
 

@@ -167,6 +167,16 @@ def audit(runs: Sequence[LoggedRun]) -> list[Finding]:
     with np.errstate(all="ignore"):
         found += [*_equal_curves(runs), *_equal_results(runs)]
     found += [*_shorter_than_the_rest(peers), *_missing_partners(peers)]
+    listed = [run for run in runs if run.settings is not None]
+    unchecked = [run for run in listed if not (run.loss_name or run.validation_names)]
+    if unchecked:
+        is_passing = all(finding.severity == "note" for finding in found)
+        words = (
+            f"{len(unchecked):,} of {len(listed):,} listed runs have no loss to check, as this one"
+        )
+        found.append(
+            Finding(unchecked[0].name, "no_loss", "warning" if is_passing else "note", words)
+        )
     return sorted(found, key=_gravity)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from trunkline.report.audit import SEVERITIES
@@ -10,7 +11,7 @@ from trunkline.report.health import Finding, run_findings
 from trunkline.report.prose import Tables, count, escape, if_there
 from trunkline.store.steplog import SERIES
 from trunkline.store.store import Record
-from trunkline.tables.logs.runs import assemble, counted
+from trunkline.tables.logs.runs import Logged, LoggedRun, assemble, counted
 
 MOST_SHOWN = 20
 # The metrics that the audit checks, with their keys in a result.
@@ -23,10 +24,20 @@ def findings_table(findings: Iterable[Finding]) -> pd.DataFrame:
     return pd.DataFrame(ordered, columns=list(Finding._fields))
 
 
-def result_findings(name: str, result: Mapping[str, Any]) -> Iterable[Finding]:
-    """The findings in what a fine-tune or one arm has logged."""
+def result_run(name: str, result: Mapping[str, Any]) -> LoggedRun:
+    """What a fine-tune or one arm has logged."""
     metrics = {metric: counted(result[key]) for metric, key in CHECKED.items() if key in result}
-    return run_findings(assemble(name, metrics))
+    if "validation" in result:
+        steps, losses = result["validation"]["steps"], result["validation"]["losses"]
+        metrics["val_loss"] = Logged(np.array(steps), np.array(steps), np.array(losses, float))
+    return assemble(name, metrics)
+
+
+def result_findings(name: str, result: Mapping[str, Any]) -> Iterable[Finding]:
+    """Overfitting is only a note, since a fine-tune keeps its best step."""
+    for finding in run_findings(result_run(name, result)):
+        is_harmless = finding.check in ("overfitting", "validation_rises", "no_loss")
+        yield finding._replace(severity="note") if is_harmless else finding
 
 
 def pair_findings(label: str, record: Record, arms: Mapping[str, str]) -> Iterator[Finding]:

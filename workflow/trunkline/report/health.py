@@ -16,7 +16,7 @@ ABSURD = 100.0
 FEWEST_POINTS, TAIL_POINTS, BLOCK = 10, 10, 10
 # A spike or a divergence is at least this many nats, this share of the loss, and this many sd.
 RISE_NATS, RISE_SHARE, RISE_SDS = 0.5, 0.25, 6
-OVERFIT_SHARE, TOTALS_SHARE = 0.05, 0.01
+OVERFIT_SHARE, TOTALS_SHARE, LEAST_FALL = 0.05, 0.01, 0.001
 
 
 class Finding(NamedTuple):
@@ -188,6 +188,15 @@ def _overfitting(run: LoggedRun, name: str) -> Found:
         yield "validation_rises", "warning", rises
 
 
+def _validation_falls(run: LoggedRun) -> bool:
+    for name in run.validation_names:
+        values = _sane(run.metrics[name]).values
+        noise = _noise(values) if len(values) >= 5 else 0.0
+        if len(values) > 1 and values[0] - values[-1] > max(LEAST_FALL * abs(values[0]), 3 * noise):
+            return True
+    return False
+
+
 def _lead(run: LoggedRun) -> Points:
     """The metric that best shows a run's course: its training loss, or else the fullest."""
     if run.loss_name:
@@ -207,10 +216,11 @@ def _restarts(lead: Points) -> Found:
 
 
 def _cut_short(run: LoggedRun, lead: Points) -> Found:
-    planned, last = run.planned_steps, run.last_step
+    planned, last = run.planned_steps, max(run.reached, run.last_step)
     # A trainer that counts from 0, or logs every few steps, need not log the last.
     gap = int(np.median(np.diff(lead.steps[-20:]))) if len(lead.steps) > 1 else 1
-    short = bool(planned and last + max(1, gap - 1) < planned) and not run.preview
+    slack = 0 if run.reached else max(1, gap - 1)
+    short = bool(planned and last + slack < planned) and not run.preview
     where = f"it ends at step {last:,}"
     if planned:
         where += f" of {planned:,}"
@@ -242,8 +252,7 @@ def _no_steps(losses: Floats) -> Found:
 
 def _checks(run: LoggedRun) -> Found:
     # A policy's loss is no cross-entropy, and need not fall.
-    is_reward = any("reward" in metric.lower() for metric in run.metrics)
-    name = run.loss_name
+    is_reward, name = run.has_a_reward, run.loss_name
     for loss in filter(None, [name, *run.validation_names]):
         yield from _non_finite(run, loss)
         if not is_reward:
@@ -253,7 +262,18 @@ def _checks(run: LoggedRun) -> Found:
         return
     yield from _gradient(run, is_reward)
     if name and not is_reward:
-        yield from _shape(name, _sane(run.metrics[name]))
+        found = _shape(name, _sane(run.metrics[name]))
+        # Late in a fine-tune, a batch's noise hides the little that is left to learn.
+        yield from (
+            each for each in found if each[0] != "no_learning" or not _validation_falls(run)
+        )
+    if not (name or run.validation_names or is_reward):
+        known = ", ".join(list(run.metrics)[:8])
+        yield (
+            "no_loss",
+            "warning",
+            f"no loss was found, so its course is unchecked. It has: {known}",
+        )
     for held_out in run.validation_names:
         yield from _overfitting(run, held_out)
     lead = _lead(run)

@@ -64,6 +64,9 @@ def shortfall(params: Array, tokens: Array, shared: bool) -> str:
     """Why these runs cannot fix the surface, or nothing."""
     needed = 4 if shared else 5
     points = len(set(zip(params, tokens, strict=True)))
+    if distinct_sizes(params) == 1 < len(set(params)):
+        span = params.max() / params.min() - 1
+        return f"the sizes span only {span:.1%}, which says nothing about scale"
     for count, what in ((distinct_sizes(params), "model sizes"), (len(set(tokens)), "budgets")):
         if count < needed - 2:
             return f"the fit needs {needed - 2} {what}, and there are {count}"

@@ -8,6 +8,7 @@ import pandas as pd
 
 from trunkline.tables.csvfile import MARK
 from trunkline.tables.foreign import plain_name
+from trunkline.tables.logs.patterned import compiled
 from trunkline.tables.logs.read import read_logs
 from trunkline.tables.logs.runs import LoggedRun
 from trunkline.tables.logs.tidy import tokens_at
@@ -30,7 +31,8 @@ def imported_runs(entries: Iterable[dict[str, Any]]) -> list[Listed]:
     """Read each entry's logs. A run has its entry's name, and its own too if there are several."""
     found = []
     for entry in entries:
-        runs = read_logs(map(Path, entry["paths"]))
+        patterns = compiled(entry.get("patterns", []), f"imported.{entry['name']}.pattern")
+        runs = read_logs(map(Path, entry["paths"]), patterns)
         for run in runs:
             run.name = f"{entry['name']}: {run.name}" if len(runs) > 1 else entry["name"]
         found += [(entry, run) for run in runs]

@@ -8,23 +8,13 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from trunkline.base.errors import InputError
-from trunkline.spec.base import SYNONYMS
 from trunkline.spec.functions import OPTION
 from trunkline.spec.settings import SETTING_COLUMNS
+from trunkline.tables.column_names import FLOPS, GIGAFLOPS, PATTERNS, setting_in
 from trunkline.tables.foreign import Foreign, first_row, plain_name
 
-# Patterns for a column's name in lower case, the likeliest first.
-PATTERNS = {
-    "tokens": ("tokens", r"(n|num|total|train|training|trained)_tokens|tokens_(seen|trained)", "d"),
-    "loss": ("loss", "loss_mean", r"(.+_)?(val|valid|validation|eval|test)_loss", r".+_loss|l"),
-    "params": ("params", r"((n|num|total|model)_)?param(eter)?s|model_size", "n"),
-    "seed": ("seed", r".+_seed"),
-}
-TUNED_NAMES = {name: name for name in SETTING_COLUMNS.values()} | {
-    "peak_lr": "lr",
-    "max_lr": "lr",
-    **{word: name for word, name in SYNONYMS.items() if name in SETTING_COLUMNS},
-}
+# A derived size is uneven by the rounding of the compute. Those within this ratio are one.
+ONE_SIZE = 1.02
 GROUP_OF_ALL = "all"
 
 
@@ -53,6 +43,14 @@ class Recorded:
     # The table's own columns that `runs` was made from, by our name.
     used: dict[str, str]
     groups: list[str]
+
+    def reading(self, budget: str = "tokens") -> str:
+        """Which column was taken for what, in words."""
+        named = {name: column for name, column in self.used.items() if name not in self.tuned}
+        parts = [f'{budget if n == "tokens" else n} from "{column}"' for n, column in named.items()]
+        parts += [f'groups from "{column}"' for column in self.groups]
+        tuned = ", ".join(self.used.get(name, name) for name in self.tuned)
+        return f"Read {', '.join(parts)}." + (f" Took the best of {tuned}." if tuned else "")
 
     @property
     def shares_its_measure(self) -> bool:
@@ -115,8 +113,11 @@ def _main_columns(table: Foreign, choice: Choice) -> dict[str, str]:
 
 def _tuned_columns(table: Foreign, choice: Choice) -> dict[str, str]:
     """The table's columns of settings, by our name: the usual ones, options, and those named."""
-    settings = {TUNED_NAMES[plain_name(column)]: column for column in table.like(list(TUNED_NAMES))}
-    tuned = {name: settings[name] for name in SETTING_COLUMNS.values() if name in settings}
+    columns = [(setting_in(column), column) for column in table.cells.columns]
+    tuned: dict[str, str] = {}
+    for name in SETTING_COLUMNS.values():
+        for column in (column for setting, column in columns if setting == name):
+            tuned[f"tuned {column}" if name in tuned else name] = column
     options = [column for column in table.cells.columns if column.startswith(OPTION)]
     named = [table.named(name, "--tuned") for name in choice.tuned]
     for column in options + named:
@@ -126,7 +127,26 @@ def _tuned_columns(table: Foreign, choice: Choice) -> dict[str, str]:
 
 
 def flops_column(table: Foreign) -> str | None:
-    return table.find(None, "--flops", ["flops", r"(total|train|training)_flops|compute"])
+    return table.find(None, "--flops", FLOPS)
+
+
+def _with_the_third(table: Foreign, choice: Choice) -> tuple[Foreign, Choice]:
+    """A table that has compute and one of size and tokens, with the other from C = 6 N D."""
+    tokens = table.find(choice.tokens, "--tokens", PATTERNS["tokens"])
+    params = table.find(choice.params, "--params", PATTERNS["params"])
+    known = tokens or params
+    if not known or (tokens and params) or table.like(["horizon"]):
+        return table, choice
+    flops = flops_column(table)
+    compute = flops or table.find(None, "", [GIGAFLOPS])
+    if not compute:
+        return table, choice
+    third = table.positive(compute) * (1 if flops else 1e9) / 6 / table.positive(known)
+    rising = third.sort_values()
+    third = rising.groupby((rising > ONE_SIZE * rising.shift()).cumsum()).transform("median")
+    name = f"{compute} / (6 x {known})"
+    derived = replace(table, cells=table.cells.assign(**{name: third.map("{:.0f}".format)}))
+    return derived, replace(choice, tokens=tokens or name, params=params or name)
 
 
 def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recorded:
@@ -134,6 +154,8 @@ def recorded_runs(table: Foreign, choice: Choice, by_size: bool = True) -> Recor
         choice = replace(choice, loss="score")
     if choice.flops:
         choice = replace(choice, tokens=table.named(choice.flops, "--flops"))
+    else:
+        table, choice = _with_the_third(table, choice)
     used = _main_columns(table, choice)
     groups = _groups(table, choice, used.get("params") if by_size else None)
     runs = pd.DataFrame({"group": GROUP_OF_ALL, "params": 1.0, "seed": 0}, table.cells.index)

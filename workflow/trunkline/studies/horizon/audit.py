@@ -84,6 +84,12 @@ def winner_findings(runs: pd.DataFrame, best: pd.DataFrame) -> Iterator[Finding]
         yield from _line_findings(line_label(names), tuning_runs(matching(runs, names)), winners)
 
 
+def history_run(name: str, store: Store, identity: str) -> LoggedRun:
+    """A stored run's log from its first step, with the steps of its trunk."""
+    history = read_history(store, identity)
+    return assemble(name, {metric: counted(values) for metric, values in history.items()})
+
+
 def sweep_findings(runs: pd.DataFrame, best: pd.DataFrame, store: Store) -> Iterator[Finding]:
     """The findings in each run's history, among the final losses, and about the winners."""
     won = set(winning_runs(runs, best)["identity"])
@@ -94,9 +100,7 @@ def sweep_findings(runs: pd.DataFrame, best: pd.DataFrame, store: Store) -> Iter
         settings = {key: row[key] for key in ("horizon", *varied, "seed")}
         words = (f"{key}={value}" for key, value in settings.items())
         name = " ".join([*(row[key] for key in compared), *words])
-        history = read_history(store, row["identity"])
-        metrics = {metric: counted(values) for metric, values in history.items()}
-        for finding in run_findings(assemble(name, metrics)):
+        for finding in run_findings(history_run(name, store, row["identity"])):
             lost = row["identity"] not in won and finding.check in OF_BAD_SETTINGS
             yield finding._replace(severity="note") if lost else finding
         if row["status"] == "completed":

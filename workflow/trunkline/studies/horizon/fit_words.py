@@ -21,8 +21,8 @@ def interval(row: Row, name: str, form: str = ".3f") -> str:
     return f" (95%: {low:{form}} to {'no limit' if math.isinf(high) else format(high, form)})"
 
 
-def _curve(fit: Row) -> Iterator[str]:
-    yield f"follows L = {fit['E']:.4f} + {fit['A']:.5g} D^-{fit['alpha']:.3f}."
+def _curve(fit: Row, symbol: str) -> Iterator[str]:
+    yield f"follows L = {fit['E']:.4f} + {fit['A']:.5g} {symbol}^-{fit['alpha']:.3f}."
     ends = interval(fit, "alpha")
     if ends:
         yield f"Alpha is {fit['alpha']:.3f}{ends}."
@@ -43,10 +43,11 @@ def _surface(fit: Row) -> Iterator[str]:
     yield f"The best size grows as compute^{fit['params_exponent']:.2f}."
 
 
-def fit_sentences(subject: str, fit: Row, unit: str = "nats") -> Iterator[str]:
+def fit_sentences(subject: str, fit: Row, unit: str = "nats", symbol: str = "D") -> Iterator[str]:
+    """`symbol` stands for the budget: D for tokens, and C for compute."""
     joint = _has(fit, "beta")
     if _has(fit, "alpha"):
-        first, *rest = _surface(fit) if joint else _curve(fit)
+        first, *rest = _surface(fit) if joint else _curve(fit, symbol)
         yield f"{subject} {first}"
         yield from rest
     else:

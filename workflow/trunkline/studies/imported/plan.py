@@ -21,6 +21,7 @@ class Entry(TypedDict):
     # The digest of its files, so that the results follow a log that grows.
     content: str
     tokens_per_step: int | None
+    patterns: list[str]
 
 
 def plan_imported(context: Context, study: ImportedStudy) -> Section:
@@ -49,4 +50,5 @@ def _entry(context: Context, name: str, imported: Imported) -> Entry:
         paths=[short_path(path.absolute()) for path in paths],
         content=digest([context.digests.of(file.absolute()) for file in files]),
         tokens_per_step=imported.tokens_per_step,
+        patterns=imported.pattern or [],
     )

@@ -19,6 +19,8 @@ class Imported(Spec):
     """Logs, folders of them, or tables of runs. Patterns work."""
     tokens_per_step: Amount | None = None
     """For logs that count no tokens."""
+    pattern: Names | None = None
+    """For an unknown format: regular expressions, with a named group for `step` and each metric."""
 
 
 def _files_alone(value: Any) -> Any:

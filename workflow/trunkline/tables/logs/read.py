@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from trunkline.base.errors import InputError, warn
 from trunkline.base.startup import without_collection
@@ -13,8 +14,10 @@ from trunkline.tables import pasted, records, sheets
 from trunkline.tables.foreign import from_records, from_text, read_foreign
 from trunkline.tables.logs.damage import log_text
 from trunkline.tables.logs.documents import document_runs
-from trunkline.tables.logs.printed import printed_run
+from trunkline.tables.logs.patterned import patterned_run
+from trunkline.tables.logs.printed import PATTERN_HINT, printed_runs
 from trunkline.tables.logs.runs import LoggedRun, NotALogError
+from trunkline.tables.logs.scan import is_printed
 from trunkline.tables.logs.tabular import table_runs
 from trunkline.tables.logs.tensorboard import event_run, is_event_file
 from trunkline.tables.logs.trackio import SQLITE, trackio_runs
@@ -22,43 +25,58 @@ from trunkline.tables.logs.trackio import SQLITE, trackio_runs
 # A file with such a name is known by its folder.
 UNTELLING = re.compile(r"metrics|trainer_(state|log)|train_stats|main|log|train|stdout|output")
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+HEAD_LINES = 30
+Patterns = list[re.Pattern[str]]
 
 
-def _text_runs(path: Path, name: str) -> list[LoggedRun]:
-    """The runs in a printed log, a table or JSON. Each form is let go once it has been read."""
-    origin = str(path)
-    text = pasted.plain(log_text(path))
-    run = printed_run(text, name, origin)
-    if run:
-        return [run]
-    found = records.find_json(text, origin, growing=True)
-    if found is None:
-        try:
-            table = from_text(text, origin, growing=True)
-        except InputError:
-            if re.search(r"(?i)loss|step", text[:10_000]):
-                raise
-            raise NotALogError(f"{origin}: this is no log or table that Trunkline knows") from None
-        del text
-        return table_runs(table, name)
-    del text
+def _has_a_head(text: str) -> bool:
+    """Whether one of a text's first lines names a log's columns, so that it is meant as a table."""
+    for line in text[:10_000].split("\n")[:HEAD_LINES]:
+        cells = [cell.strip(" \"'") for cell in re.split(r"[,;\t|]| {2,}", line)]
+        cells = cells if len(cells) > 1 else line.split()
+        is_named = any(re.fullmatch(r"(?i)[\w/. -]*(loss|step)\w*", cell) for cell in cells)
+        if is_named and not re.search(r"[:=]\s*\S|(^|\s)\d", line):
+            return True
+    return False
+
+
+def _json_runs(found: Any, name: str, origin: str) -> list[LoggedRun]:
     alone = found[0] if isinstance(found, list) and len(found) == 1 else None
     runs = document_runs(alone, name, origin)
+    return runs or table_runs(from_records(records.listed(found, origin), origin), name)
+
+
+def _text_runs(path: Path, name: str, patterns: Patterns) -> list[LoggedRun]:
+    """The runs in a printed log, a table or JSON."""
+    origin, text = str(path), pasted.plain(log_text(path))
+    if patterns:
+        return [patterned_run(text, patterns, name, origin)]
+    runs = printed_runs(text, name, origin) if is_printed(text) else []
     if runs:
         return runs
-    table = from_records(records.listed(found, origin), origin)
-    del alone, found
-    return table_runs(table, name)
+    found = records.find_json(text, origin, growing=True)
+    if found is not None:
+        return _json_runs(found, name, origin)
+    if _has_a_head(text):
+        return table_runs(from_text(text, origin, growing=True), name)
+    runs = printed_runs(text, name, origin)
+    try:
+        return runs or table_runs(from_text(text, origin, growing=True), name)
+    except InputError:
+        raise NotALogError(
+            f"{origin}: this is no log or table that Trunkline knows, and nothing was read. "
+            + PATTERN_HINT
+        ) from None
 
 
-def _file_runs(path: Path, start: bytes, name: str) -> list[LoggedRun]:
+def _file_runs(path: Path, start: bytes, name: str, patterns: Patterns) -> list[LoggedRun]:
     if start.startswith(SQLITE):
         return trackio_runs(path)
     if start.startswith((sheets.PARQUET, sheets.ZIP)):
         return table_runs(read_foreign(path), name)
     if b"\0" in start[:64] and marked_encoding(start) != "utf-16":
         raise NotALogError(f"{path}: this is no text, and no log that Trunkline knows")
-    return _text_runs(path, name)
+    return _text_runs(path, name, patterns)
 
 
 def _name(path: Path, root: Path) -> str:
@@ -93,7 +111,7 @@ def _latest_states(paths: Sequence[Path]) -> Iterator[Path]:
     yield from (path for _, path in states.values())
 
 
-def _folder_runs(root: Path) -> Iterator[tuple[Path, LoggedRun]]:
+def _folder_runs(root: Path, patterns: Patterns) -> Iterator[tuple[Path, LoggedRun]]:
     """Each run under a folder, with its source. A file that cannot be read is left out."""
     events: dict[Path, list[Path]] = {}
     for path in _latest_states(log_files(root)):
@@ -102,31 +120,34 @@ def _folder_runs(root: Path) -> Iterator[tuple[Path, LoggedRun]]:
             if is_event_file(start):
                 events.setdefault(path.parent, []).append(path)
                 continue
-            runs = _file_runs(path, start, _name(path, root))
+            runs = _file_runs(path, start, _name(path, root), patterns)
         except NotALogError:
             continue
         except InputError as error:
             warn(f"left out {error}")
             continue
-        if any(r.loss_name or r.validation_names or "last_step" in r.metrics for r in runs):
+        if any(
+            r.loss_name or r.validation_names or r.has_a_reward or "last_step" in r.metrics
+            for r in runs
+        ):
             yield from ((path, run) for run in runs)
     for folder, paths in sorted(events.items()):
         yield folder, event_run(paths, _folder_name(folder, root))
 
 
-def _named_file_runs(path: Path) -> list[LoggedRun]:
+def _named_file_runs(path: Path, patterns: Patterns) -> list[LoggedRun]:
     start = first_bytes(path)
     if is_event_file(start):
         return [event_run([path], _folder_name(path.parent, path.parent))]
-    return _file_runs(path, start, _name(path, path.parent))
+    return _file_runs(path, start, _name(path, path.parent), patterns)
 
 
-def _runs(path: Path) -> list[tuple[Path, LoggedRun]]:
+def _runs(path: Path, patterns: Patterns) -> list[tuple[Path, LoggedRun]]:
     """Each run that has numbers in a file or a folder, with its source."""
     if path.is_dir():
-        found = list(_folder_runs(path))
+        found = list(_folder_runs(path, patterns))
     else:
-        found = [(path, run) for run in _named_file_runs(path)]
+        found = [(path, run) for run in _named_file_runs(path, patterns)]
     found = [(source, run) for source, run in found if run.metrics]
     if not found:
         raise InputError(f"{path}: it holds no logged numbers")
@@ -134,9 +155,9 @@ def _runs(path: Path) -> list[tuple[Path, LoggedRun]]:
 
 
 @without_collection()
-def read_logs(paths: Iterable[Path]) -> list[LoggedRun]:
+def read_logs(paths: Iterable[Path], patterns: Patterns | None = None) -> list[LoggedRun]:
     """The runs in these files and folders, no two of which have the same name."""
-    found = [item for path in dict.fromkeys(paths) for item in _runs(path)]
+    found = [item for path in dict.fromkeys(paths) for item in _runs(path, patterns or [])]
     namesakes = Counter(run.name for _, run in found)
     given: Counter[str] = Counter()
     runs: dict[str, LoggedRun] = {}

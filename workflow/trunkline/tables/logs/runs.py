@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trunkline.base.errors import InputError
+from trunkline.tables.column_names import TOKENS
 from trunkline.tables.foreign import plain_name
 
 Floats = NDArray[np.float64]
@@ -18,17 +19,26 @@ USUAL = {
     "train_loss": (
         *("(train|training)_loss_step", "(train|training)_loss|loss_(train|training)"),
         "loss(_step)?",
+        "train_(ce_loss|crossentropyloss|lm_loss)|loss_metrics_global_avg_loss",
+        "(lm_loss_training_)?lm_loss",
     ),
     "val_loss": (
         "(val|valid|validation|eval)_loss|loss_(val|valid|validation|eval)",
         "(val|valid|validation)_loss_epoch",
+        "(lm_loss_validation_)?lm_loss_validation|validation_lm_loss",
     ),
-    "lr": ("(train_)?(lr|learning_rate)", "lr_(adamw?|sgd)"),
-    "grad_norm": ("(train_)?(grad|gradient)_norm", "grad_2_0_norm_total"),
-    "tokens": ("(train_)?(tokens|num_tokens|tokens_seen|num_input_tokens_seen|total_tokens)",),
+    "lr": ("(train_)?(lr|learning_rate)", "lr_(adamw?|sgd)|learning_rate_learning_rate"),
+    "grad_norm": (
+        "(train_)?(grad|gradient)_norm",
+        "grad_2_0_norm_total|(optim_total|grad_norm)_grad_norm",
+    ),
+    "tokens": (
+        "(train_)?(tokens|num_tokens|tokens_seen|num_input_tokens_seen|total_tokens)",
+        TOKENS[1],
+    ),
 }
 # With one of these words, a metric is no loss itself.
-ABOUT_A_LOSS = {"scale", "scaler", "weight", "coef", "sd", "std", "gap"}
+ABOUT_A_LOSS = {"scale", "scaler", "weight", "coef", "sd", "std", "gap", "ppl", "perplexity"}
 HELD_OUT = re.compile(r"(^|_)(val|valid|validation|eval|test|dev)(_|$)")
 
 
@@ -86,6 +96,8 @@ class LoggedRun:
     # The steps that it was to take, and whether a file that ends sooner may be a mere checkpoint.
     planned_steps: int | None = None
     checkpoint: bool = False
+    # The last step that its progress bar shows.
+    reached: int = 0
     # A line of its log that says why it ended.
     ending: str = ""
     # False where the file numbers no steps, so that they only count its points.
@@ -112,9 +124,13 @@ class LoggedRun:
     def last_step(self) -> int:
         return max((int(points.steps[-1]) for points in self.metrics.values()), default=0)
 
+    @property
+    def has_a_reward(self) -> bool:
+        return any("reward" in metric.lower() for metric in self.metrics)
+
 
 def is_loss(name: str) -> bool:
-    words = plain_name(name).split("_")
+    words = plain_name(name).replace("entropyloss", "entropy_loss").split("_")
     return "loss" in words and ABOUT_A_LOSS.isdisjoint(words)
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from trunkline.base.errors import InputError, warn
 from trunkline.base.numerals import parse_number
+from trunkline.tables.column_names import FLOPS, PATTERNS, columns_like, setting_in
 from trunkline.tables.foreign import Foreign, first_row, plain_name
 from trunkline.tables.logs.runs import (
     Floats,
@@ -22,7 +23,6 @@ from trunkline.tables.logs.runs import (
     is_loss,
     whole_steps,
 )
-from trunkline.tables.recorded import TUNED_NAMES
 
 MOST_RUNS = 100_000
 # Trackio's own `step` counts calls, so the trainer's comes first.
@@ -111,10 +111,20 @@ def _split(rows: Ints, codes: Ints) -> Iterator[tuple[int, Ints]]:
         yield int(row_codes[part[0]]), part
 
 
+def _telling_columns(table: Foreign) -> list[str]:
+    """Those that tell runs apart: what is compared, a size or a seed, where it varies."""
+    named = [*table.like(SWEEP_SETTINGS), *columns_like(table, PATTERNS["params"])]
+    cells = table.cells
+    return [c for c in dict.fromkeys(named) if cells[c].nunique() > 1 and (cells[c] != "").all()]
+
+
 def _run_labels(table: Foreign, column: str | None, name: str) -> "pd.Series[str]":
     """The name of each row's run. Two runs of one name are told apart by their ids."""
     if column is None:
-        return pd.Series(name, table.cells.index, "str")
+        labels = pd.Series(name, table.cells.index, "str")
+        for setting in _telling_columns(table):
+            labels += f" {setting}=" + table.cells[setting]
+        return labels
     labels = table.cells[column]
     row = first_row(labels == "")
     if row is not None:
@@ -155,11 +165,19 @@ def _exported_names(file_name: str) -> tuple[str, str]:
     return run if run.strip(".") else file_name, tag
 
 
+def _metric_column(table: Foreign) -> str | None:
+    """In a table with a row for each point, the column of the metrics' names."""
+    if not table.find(None, "", ["(metric_)?value"]):
+        return None
+    named = (column for column in columns_like(table, ("(.+_)?name|event|type|split",)))
+    with_losses = (c for c in named if any(map(is_loss, table.cells[c].head(10_000).unique())))
+    return table.find(None, "", ["metric(_name)?|tag|key"]) or next(with_losses, None)
+
+
 def _curves(table: Foreign, name: str, step_columns: list[str]) -> list[LoggedRun]:
     """The runs of a table that has a row for each step, or for each point."""
-    run = table.find(None, "", RUNS)
-    metric = table.find(None, "", ["metric|tag|key"])
-    value = table.find(None, "", ["value"])
+    metric, value = _metric_column(table), table.find(None, "", ["(metric_)?value"])
+    run = table.find(None, "", [name for name in RUNS if not metric or name != plain_name(metric)])
     if metric and value:
         found = _long_metrics(table, metric, value)
     else:
@@ -207,6 +225,13 @@ def _chart(table: Foreign, columns: dict[str, re.Match[str]], axis: str) -> list
         if column:
             points = Logged(column.rows, steps[column.rows], column.values)
             logged.setdefault(run, {})[metric] = points
+    along = None if numbered else _column(table, axis)
+    for metrics in logged.values():
+        if along is None:
+            break
+        # An axis such as tokens is a metric of each run, at the rows where that run has a point.
+        own = np.isin(along.rows, np.concatenate([each.places for each in metrics.values()]))
+        metrics.setdefault(axis, Logged(along.rows[own], steps[along.rows[own]], along.values[own]))
     return [
         assemble(run, metrics, sortable=True, numbered=numbered) for run, metrics in logged.items()
     ]
@@ -225,13 +250,50 @@ def _add_token_totals(table: Foreign, runs: list[LoggedRun]) -> None:
             run.totals.append(Total(columns[0], added, source, end - start))
 
 
+def _setting_columns(table: Foreign) -> list[str]:
+    budgets = columns_like(table, (*PATTERNS["params"], *PATTERNS["tokens"], *FLOPS))
+    named = [*filter(setting_in, table.cells.columns), *table.like(SWEEP_SETTINGS), *budgets]
+    return list(dict.fromkeys(named))
+
+
+def _is_a_list(table: Foreign, steps: list[str]) -> bool:
+    """Whether a table has a row for each run, and not for each step."""
+    cells, label = table.cells, table.find(None, "", RUNS)
+    if _metric_column(table):
+        return False
+    names_each_row = label is not None and cells[label].is_unique
+    if steps:
+        telling = _telling_columns(table)
+        sets_each_row = telling and not cells.duplicated(_setting_columns(table)).any()
+        has_no_curve = sets_each_row and (len(cells) < 3 or cells[steps[0]].nunique() < 3)
+        return bool(has_no_curve) or (
+            names_each_row and len(cells) > 1 and bool(_setting_columns(table))
+        )
+    if names_each_row or table.like([*SWEEP_SETTINGS, *OF_A_LIST]):
+        return True
+    if label is not None:
+        return False
+    # Along a curve the size stays, and only the rate goes both up and down.
+    others = [
+        c for c in _setting_columns(table) if setting_in(c) != "lr" and cells[c].nunique() > 1
+    ]
+    sizes = columns_like(table, PATTERNS["params"])
+    return any(c in sizes or not _rises(table, c) for c in others)
+
+
+def _rises(table: Foreign, column: str) -> bool:
+    values = table.labels(column)
+    is_a_count = not setting_in(column)
+    return bool(values.is_monotonic_increasing and (values.is_unique or not is_a_count))
+
+
 def _listed(table: Foreign, name: str) -> list[LoggedRun]:
     """The runs of a table that has a row for each.
 
     Its columns keep their names, as a final `loss` can be of any kind.
     """
     label = table.find(None, "", ROW_NAMES)
-    last = table.find(None, "", ["last_step", "steps"])
+    last = table.find(None, "", ["last_step", "steps", "(global_)?step"])
     index = table.cells.index
     places = pd.Series([f"{name}, {table.unit} {row}" for row in index], index)
     labels = places if label is None else table.cells[label].mask(table.cells[label] == "", places)
@@ -240,7 +302,7 @@ def _listed(table: Foreign, name: str) -> list[LoggedRun]:
         steps = whole_steps(table.numbers(last).fillna(0).to_numpy(np.float64), table.origin)
     else:
         steps = np.zeros(len(labels), np.int64)
-    settings = table.cells[table.like([*TUNED_NAMES, *SWEEP_SETTINGS, "tokens"])]
+    settings = table.cells[_setting_columns(table)]
     runs = [
         LoggedRun(run, {}, settings=dict(cells))  # type: ignore[arg-type]
         for run, cells in zip(labels, settings.to_dict("records"), strict=True)
@@ -250,6 +312,9 @@ def _listed(table: Foreign, name: str) -> list[LoggedRun]:
         for at, row in enumerate(rows.tolist()):
             step, value = steps[row : row + 1], values[at : at + 1]
             runs[row].metrics[key] = Points(first_attempt, step, value)
+    tokens = next(iter(columns_like(table, PATTERNS["tokens"])), None)
+    for run in (run for run in runs if tokens in run.metrics):
+        run.metrics.setdefault("tokens", run.metrics[str(tokens)])
     _add_token_totals(table, runs)
     return runs
 
@@ -270,8 +335,6 @@ def table_runs(table: Foreign, name: str) -> list[LoggedRun]:
             f"{table.origin}: this is no log that Trunkline knows, and as a table it has no column "
             'such as "step" or "loss"'
         )
-    label = table.find(None, "", RUNS)
-    names_each_row = label is not None and table.cells[label].is_unique
-    if not steps and (table.like([*SWEEP_SETTINGS, *OF_A_LIST]) or names_each_row):
+    if _is_a_list(table, steps):
         return _listed(table, name)
     return _curves(table, name, steps or table.like(["steps"]))

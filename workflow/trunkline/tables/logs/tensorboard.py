@@ -1,5 +1,6 @@
 """TensorBoard's event files. Its own reader is many times slower, and silent about damage."""
 
+import re
 import struct
 from array import array
 from collections import defaultdict
@@ -19,6 +20,8 @@ VERSION = b"brain.Event:"
 HEAD, TAIL = struct.Struct("<QI"), struct.Struct("<I")
 # TensorFlow's numbers for the types of tensor that can be a scalar: half, float, double, integers.
 NUMERIC = {19, 1, 2, 3, 9}
+# Megatron writes its scalars again under such tags, with another count in place of the step.
+OTHER_AXIS = re.compile(r"( vs |,x=)(samples|tokens|gigaflos.*)$")
 
 
 def is_event_file(start: bytes) -> bool:
@@ -88,4 +91,5 @@ def event_run(paths: Sequence[Path], name: str) -> LoggedRun:
                     steps.append(event.step)
                     values.append(number)
     logged = {tag: Logged(*map(np.array, columns)) for tag, columns in found.items()}
+    logged = {tag: points for tag, points in logged.items() if not OTHER_AXIS.search(tag)}
     return assemble(name, logged)

@@ -1,6 +1,7 @@
 """Scaling fits for anyone's table: over tokens, or over sizes too where a group has several."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import pandas as pd
 
 from trunkline.base.errors import InputError
 from trunkline.stats.held import Hold
+from trunkline.stats.hidden import explains_losses
 from trunkline.stats.joint import Objective
 from trunkline.studies.horizon.analysis.comparison import tokens_to_match
 from trunkline.studies.horizon.analysis.isoflop import IsoFlop
@@ -19,6 +21,7 @@ from trunkline.studies.horizon.analysis.winners import tuning_runs, winning_conf
 from trunkline.studies.horizon.columns import matching
 from trunkline.tables.recorded import Recorded
 
+RESULT = re.compile(r"(?i)loss|ppl|perplexity|bpb|acc|err|score|status")
 POINT = ["params", "tokens"]
 # The keys that every row of `trunkline fit` has, with or without a fit.
 KEYS = ("E", "A", "alpha", "alpha_low", "alpha_high", "holdout_error")
@@ -59,6 +62,18 @@ def _mixed_by(recorded: Recorded, runs: pd.DataFrame) -> str | None:
     return None
 
 
+def _hidden_column(recorded: Recorded, won: pd.DataFrame) -> str | None:
+    """A column that is not used, whose values come back, and that explains the winners' losses."""
+    cells = recorded.table.cells.loc[won.index].drop(columns=list(recorded.used.values()))
+    # A result, such as a rounded loss, follows the loss and is no cause of it.
+    causes = (
+        c
+        for c in cells.columns
+        if not RESULT.search(c) and 1 < cells[c].nunique() <= len(cells) / 2
+    )
+    return next((column for column in causes if explains_losses(won, cells[column])), None)
+
+
 def _group_fit(
     recorded: Recorded,
     group: str,
@@ -74,6 +89,13 @@ def _group_fit(
     if failed:
         notes.append(f"{failed} of {len(runs)} rows have no loss")
     sizes = won["params"].nunique()
+    hidden = None if mixed and sizes <= 1 else _hidden_column(recorded, won)
+    if hidden:
+        raise InputError(
+            f'{recorded.table.origin}: the loss depends on "{hidden}", which the fit would leave '
+            "out. Name it with --group to fit each value, --tuned to take the best, --seed to "
+            "average, or --params if it is the size."
+        )
     if sizes <= 1:
         if mixed:
             raise InputError(
