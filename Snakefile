@@ -14,7 +14,7 @@ rule all:
 
 rule published:
     input:
-        outputs.outputs(PUBLISHED.name),
+        outputs.of_part(PUBLISHED.name),
 
 
 include: "workflow/rules/train.smk"

@@ -1,13 +1,13 @@
+import re
 import shlex
 import sys
 
 from trunkline.base.errors import InputError, exit_on_error
-from trunkline.base.folders import RESULTS
 from trunkline.base.startup import large_imports
-from trunkline.launch import conda, internals, outputs, plugin, resources as slurm
+from trunkline.launch import conda, internals, plugin, resources as slurm
 from trunkline.launch.cluster import ClusterLaunch, JobSide
 from trunkline.launch.head import LAUNCHES, HeadLaunch
-from trunkline.launch.manifests import current_path
+from trunkline.launch.outputs import SUMMARY
 from trunkline.launch.site import first_site
 from trunkline.studies.kinds import FIGURES, KINDS
 from trunkline.studies.planner import make_plan, read_study
@@ -27,6 +27,8 @@ shell.prefix("{PREFIX}")
 
 def start_launch():
     plan = make_plan(*read_study(*internals.take_config(workflow)))
+    if not internals.is_dry_run(workflow):
+        plan.context.known.save()
     site = first_site(internals.profile_folders())
     started = ClusterLaunch(plan, site) if site else HeadLaunch(plan)
     if site:
@@ -44,12 +46,15 @@ if isinstance(launch, (ClusterLaunch, JobSide)):
 if isinstance(launch, JobSide):
     plugin.adapt_job()
 
+outputs = launch.outputs
+RESULTS = outputs.root
+
 
 wildcard_constraints:
     identity="[0-9a-f]{64}",
     launch="[0-9a-f-]+",
     stage="prepare|pilot|train|score",
-    folder="|".join(sorted({str(kind.folder) for kind in KINDS.values()})),
+    folder="|".join(sorted({re.escape(str(outputs.folder(kind))) for kind in KINDS.values()})),
     figure="|".join(FIGURES),
     number=r"\d+",
 
@@ -120,10 +125,10 @@ def reported(kind, step):
 
     def marked(path):
         if path.parent.name == "tables":
-            return report(str(path), category=category("Tables", kind.folder))
+            return report(str(path), category=category("Tables", outputs.folder(kind)))
         return str(path)
 
-    return [marked(path) for path in outputs.step_outputs(kind, step)]
+    return [marked(path) for path in outputs.of_step(kind, step)]
 
 
 def study_figures(wildcards):

@@ -22,47 +22,49 @@ rule figure:
     params:
         caption=lambda wildcards: FIGURES[wildcards.figure].caption,
     shell:
-        "trunkline draw {wildcards.figure} {wildcards.folder} &> {log:q}"
+        "trunkline draw {wildcards.figure} {wildcards.folder:q} &> {log:q}"
 
 
 rule summary:
     input:
         lambda wildcards: outputs.all_tables(launch.plan.summarized),
-        manifest=current_path(outputs.SUMMARY),
+        manifest=outputs.manifest(SUMMARY),
     output:
-        "results/summary.md",
-        report("results/tables/reproduction.csv", category="Tables"),
-        report(str(outputs.PROVENANCE), category="Tables"),
+        f"{RESULTS}/summary.md",
+        report(f"{RESULTS}/tables/reproduction.csv", category="Tables"),
+        report(str(outputs.provenance), category="Tables"),
     log:
-        "results/logs/summary.log",
+        f"{RESULTS}/logs/summary.log",
     conda:
         ENVIRONMENT
     params:
         folder=lambda wildcards, output: str(Path(output[0]).parent),
     shell:
-        "trunkline summarize {input.manifest:q} {params.folder} &> {log:q}"
+        "trunkline summarize {input.manifest:q} {params.folder:q} &> {log:q}"
 
 
 use rule summary as published_summary with:
     input:
         outputs.all_tables([PUBLISHED]),
-        manifest=current_path(PUBLISHED.name),
+        manifest=outputs.manifest(PUBLISHED.name),
     output:
-        "results/published/summary.md",
-        "results/published/tables/reproduction.csv",
+        f"{RESULTS}/published/summary.md",
+        f"{RESULTS}/published/tables/reproduction.csv",
     log:
-        "results/published/logs/summary.log",
+        f"{RESULTS}/published/logs/summary.log",
 
 
 rule page:
     input:
-        summary="results/summary.md",
+        summary=f"{RESULTS}/summary.md",
         figures=study_figures,
     output:
-        report("results/summary.html", caption="../report/summary.rst", category="Summary"),
+        report(f"{RESULTS}/summary.html", caption="../report/summary.rst", category="Summary"),
     log:
-        "results/logs/page.log",
+        f"{RESULTS}/logs/page.log",
     conda:
         ENVIRONMENT
+    params:
+        folder=lambda wildcards, output: str(Path(output[0]).parent),
     shell:
-        "trunkline page results {input.figures:q} &> {log:q}"
+        "trunkline page {params.folder:q} {input.figures:q} &> {log:q}"

@@ -8,9 +8,9 @@ rule adopt_manifest:
         last_stage,
         proposed=proposed_manifest,
     output:
-        current_path("{part}"),
+        outputs.manifest("{part}"),
     log:
-        "results/logs/manifest-{part}.log",
+        RESULTS / "logs/manifest-{part}.log",
     conda:
         ENVIRONMENT
     shell:
@@ -24,11 +24,11 @@ for kind in KINDS.values():
             kind.tables.rule
         input:
             receipts(kind),
-            manifest=current_path(kind.name),
+            manifest=outputs.manifest(kind.name),
         output:
             reported(kind, kind.tables),
         log:
-            kind.folder / f"logs/tables-{kind.name}.log",
+            outputs.folder(kind) / f"logs/tables-{kind.name}.log",
         # So that a log that cannot be read stops a study before anything is trained.
         priority: 0 if kind.reads_runs else 2
         localrule: True
@@ -37,7 +37,7 @@ for kind in KINDS.values():
         params:
             folder=lambda wildcards, output: str(Path(output[0]).parents[1]),
         shell:
-            "trunkline tabulate {input.manifest:q} {params.folder} &> {log:q}"
+            "trunkline tabulate {input.manifest:q} {params.folder:q} &> {log:q}"
 
     if kind.analysis:
 
@@ -49,7 +49,7 @@ for kind in KINDS.values():
             output:
                 reported(kind, kind.analysis),
             log:
-                kind.folder / f"logs/fit-{kind.name}.log",
+                outputs.folder(kind) / f"logs/fit-{kind.name}.log",
             localrule: True
             conda:
                 ENVIRONMENT
@@ -57,4 +57,4 @@ for kind in KINDS.values():
                 folder=lambda wildcards, output: str(Path(output[0]).parents[1]),
                 kind=kind.name,
             shell:
-                "trunkline analyse {params.folder} {params.kind} &> {log:q}"
+                "trunkline analyse {params.folder:q} {params.kind} &> {log:q}"

@@ -24,7 +24,7 @@ class Results(Mapping[str, pd.DataFrame]):
         self.folder = given / "results" if (given / "results").is_dir() else given
         if not len(self):
             raise InputError(f"{self.folder}: it has no tables. Run the study first.")
-        notice = self.folder / NOTICE.name
+        notice = self.folder / NOTICE
         if notice.exists():
             warn(f"some of these results are outdated: see {notice}")
 

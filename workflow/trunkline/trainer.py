@@ -59,9 +59,11 @@ class Request:
         )
         return windows(self._held_out, *sizes)
 
-    def log(self, step: int, loss: float) -> None:
+    def log(self, step: int, loss: float, **shown: float) -> None:
+        """Log a step's loss. Further values, such as `val_loss`, go only to the dashboards."""
+        values = {name: float(value) for name, value in {"loss": loss, **shown}.items()}
         with Path(self._given["log"]).open("a") as file:
-            print(json.dumps({"step": step, "loss": float(loss)}), file=file)
+            print(json.dumps({"step": step, **values}), file=file)
 
     @contextmanager
     def saving(self, step: int) -> Iterator[Path]:

@@ -20,6 +20,10 @@ class InputError(TrunklineError):
     worth_a_retry = False
 
 
+class AbsentError(InputError):
+    """A file, folder, program or library that the study names is not on this machine."""
+
+
 class InfrastructureError(TrunklineError):
     """The machine failed, not the recipe. Nothing is cached, and another attempt may succeed."""
 

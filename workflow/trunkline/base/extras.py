@@ -4,7 +4,7 @@ import importlib
 import sys
 from types import ModuleType
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import AbsentError
 
 # What to install for each extra. The packages are named, since Trunkline itself may have come from
 # a wheel or a URL that is long gone.
@@ -18,8 +18,8 @@ if sys.version_info < (3, 14):
     EXTRAS["data"] += " backports.zstd"
 
 
-def lacking(module: str, extra: str, place: object) -> InputError:
-    return InputError(f"{place}: this needs {module}. Run: pip install {EXTRAS[extra]}")
+def lacking(module: str, extra: str, place: object) -> AbsentError:
+    return AbsentError(f"{place}: this needs {module}. Run: pip install {EXTRAS[extra]}")
 
 
 def optional(module: str, extra: str, place: object) -> ModuleType:

@@ -2,6 +2,16 @@
 
 from pathlib import Path
 
+# A study's results, unless it names another folder. All studies' jobs log here.
 RESULTS = Path("results")
-# What the workflow keeps for itself. All of it can be made again.
-WORK = RESULTS / ".work"
+# In a folder of results, what the workflow keeps for itself. All of it can be made again.
+OWN = ".work"
+# The part of that which all studies of a project share.
+WORK = RESULTS / OWN
+# What a folder of results can hold.
+RESERVED = {OWN, "store", "logs", "tables", "figures", "finetune", "published", "partial", "edited"}
+
+
+def study_folder(path: Path) -> Path | None:
+    """The folder of the study that a file of results belongs to, if it belongs to any."""
+    return next((folder for folder in path.parents if (folder / OWN).is_dir()), None)

@@ -3,11 +3,12 @@
 import hashlib
 from pathlib import Path
 
-from trunkline.base.folders import RESULTS, WORK
+from trunkline.base.folders import OWN, study_folder
 
 
-def _note(path: Path) -> Path:
-    return WORK / "written" / f"{path.relative_to(RESULTS)}.sha256"
+def _note(path: Path) -> Path | None:
+    folder = study_folder(path)
+    return folder and folder / OWN / "written" / f"{path.relative_to(folder)}.sha256"
 
 
 def _digest(path: Path) -> str:
@@ -15,11 +16,12 @@ def _digest(path: Path) -> str:
 
 
 def note_written(path: Path) -> None:
-    if path.is_relative_to(RESULTS):
-        _note(path).parent.mkdir(parents=True, exist_ok=True)
-        _note(path).write_text(_digest(path))
+    note = _note(path)
+    if note:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(_digest(path))
 
 
 def was_edited(path: Path) -> bool:
     note = _note(path)
-    return path.is_file() and note.is_file() and note.read_text() != _digest(path)
+    return bool(path.is_file() and note and note.is_file() and note.read_text() != _digest(path))

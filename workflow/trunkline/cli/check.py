@@ -52,6 +52,7 @@ def check(
     from trunkline.worker.chain_check import chain_checks
 
     plan = make_plan(*chosen_study(configfile, config))
+    plan.require_inputs()
     runs = _one_run_for_each_code(plan)
     if not runs:
         raise InputError(f'{plan.origin}: there is no "horizon" section to check')

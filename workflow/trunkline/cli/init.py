@@ -13,18 +13,6 @@ from trunkline.base import assets
 from trunkline.base.errors import InputError
 from trunkline.cli.options import AsJson, print_json
 
-SNAKEFILE = """\
-# The rules are those of the installed Trunkline, so upgrading it upgrades them.
-from trunkline.base.assets import SNAKEFILE
-
-
-include: SNAKEFILE
-
-
-rule study:
-    input:
-        rules.all.input,
-"""
 IGNORED = "results/\n.snakemake/\n__pycache__/\n"
 SCHEMA = "config/study.schema.json"
 
@@ -45,7 +33,7 @@ def _files() -> dict[str, bytes]:
     texts = {
         # The manual's other pages stay with the source, so links to them become plain words.
         "config/README.md": re.sub(r"\[([^\]]+)\]\(\.\./[^)]+\)", r"\1", reference),
-        "Snakefile": SNAKEFILE,
+        "Snakefile": assets.PROJECT_SNAKEFILE,
         ".gitignore": IGNORED,
         SCHEMA: json.dumps(study_schema()),
     }

@@ -7,6 +7,7 @@ import typer
 
 from trunkline.base.errors import exit_on_error
 from trunkline.cli import (
+    bundle,
     check,
     compare,
     doctor,
@@ -39,6 +40,7 @@ for command in (
     *(upkeep.verify, upkeep.gc, upkeep.forget, fit.fit, replay.replay, pairs.pairs, export.export),
 ):
     app.command()(command)
+app.command()(bundle.bundle)
 app.command()(compare.compare)
 app.command()(evaluate.evaluate)
 app.command()(rows.rows)

@@ -8,10 +8,11 @@ def partial(
     configfile: ConfigFiles = None, config: Overrides = None, as_json: AsJson = False
 ) -> None:
     """Make tables and figures from the runs that have finished so far, marked as partial."""
-    from trunkline.studies.partial import PARTIAL, counts, write_partial
+    from trunkline.studies.partial import counts, partial_folder, write_partial
 
-    shares = write_partial(make_plan(*chosen_study(configfile, config)))
+    plan = make_plan(*chosen_study(configfile, config))
+    shares = write_partial(plan)
     if as_json:
-        print_json({"folder": str(PARTIAL), "finished": shares})
+        print_json({"folder": str(partial_folder(plan)), "finished": shares})
     else:
-        print(f"{PARTIAL}: {counts(shares)}")
+        print(f"{partial_folder(plan)}: {counts(shares)}")

@@ -86,6 +86,7 @@ def rows(
 ) -> None:
     """Show a fine-tune's first rows as the model will see them, and count what is left out."""
     plan = make_plan(*chosen_study(configfile, config))
+    plan.require_inputs()
     found = [_look(plan, job, max_length, count) for job, max_length in _readings(plan)]
     if not found:
         raise InputError(f'{plan.origin}: only "finetune" and "variants" have rows to show')

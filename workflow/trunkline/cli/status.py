@@ -1,18 +1,24 @@
 """`trunkline status`."""
 
+import time
 from collections import Counter
-from typing import Any, TypedDict
+from collections.abc import Iterator
+from typing import Annotated, Any, TypedDict
 
 import typer
 
+from trunkline.base.errors import InputError
 from trunkline.base.progress import time_left
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
+from trunkline.plan.cost import estimate
 from trunkline.plan.section import Section
 from trunkline.spec.jobs import Job, PretrainJob
 from trunkline.store.attempts import attempts
 from trunkline.store.store import Store
 from trunkline.store.waits import current_wait
-from trunkline.studies.planner import make_plan
+from trunkline.studies.kinds import KINDS
+from trunkline.studies.planner import Plan, make_plan
+from trunkline.studies.study import Study
 
 # A job in one of these states gets a line of its own.
 SHOWN = ("running", "failed")
@@ -43,7 +49,12 @@ class SectionStatus(TypedDict):
     # Of those that are done, the runs that have an evaluation yet to be scored.
     to_score: int
     device_hours: float
+    # An estimate, if as many jobs go on running as do now. None while none does.
+    seconds_left: float | None
     jobs: list[JobStatus]
+
+
+Report = dict[str, SectionStatus]
 
 
 def _job_status(store: Store, job: Job, done: bool) -> JobStatus:
@@ -67,6 +78,19 @@ def _job_status(store: Store, job: Job, done: bool) -> JobStatus:
     )
 
 
+def _seconds_left(store: Store, section: Section, runs: list[JobStatus]) -> float | None:
+    """The work that is left, shared among the jobs that run now. Those say what they have left."""
+    running = {job["identity"]: job["progress"] for job in runs if job["state"] == "running"}
+    if not running:
+        return None
+    own = {key: at["seconds_left"] for key, at in running.items() if at and at["unit"] == "step"}
+    seconds = 0.0
+    for run, times in section.to_pay:
+        left = own.get(run.identity) if run.job.kind != "pair" else None
+        seconds += times * estimate(store, run, section).seconds if left is None else left
+    return seconds / len(running)
+
+
 def _section_status(store: Store, section: Section) -> SectionStatus:
     """The status of a section's runs. Its other jobs are listed only while they matter."""
     runs = [_job_status(store, run.job, run.cached) for run in section.runs]
@@ -85,6 +109,7 @@ def _section_status(store: Store, section: Section) -> SectionStatus:
         waiting=counts["waiting"],
         to_score=len(section.to_score),
         device_hours=sum(job["device_hours"] for job in runs + before),
+        seconds_left=_seconds_left(store, section, runs),
         jobs=[job for job in before if job["state"] in SHOWN or job["cause"]] + runs,
     )
 
@@ -102,33 +127,87 @@ def _line(job: JobStatus) -> str:
     return f"{line}: {at['unit']} {at['done']:,}/{at['total']:,}, {time_left(at['seconds_left'])}"
 
 
-def _print_section(name: str, section: SectionStatus, unit: str) -> None:
-    print(
+def _section_lines(name: str, section: SectionStatus, unit: str) -> Iterator[str]:
+    yield (
         f"{name}: {section['done']:,} done, {section['running']:,} running, "
         f"{section['failed']:,} failed, {section['waiting']:,} waiting; "
         f"{section['device_hours']:.3g} {unit}-hours in all attempts"
     )
+    if section["seconds_left"] is not None:
+        yield f"  about {time_left(section['seconds_left'])}, with as many jobs as run now"
     if section["to_score"]:
-        print(f"  {section['to_score']:,} of those that are done have yet to be scored")
-    for job in section["jobs"]:
-        if job["state"] in SHOWN:
-            print(_line(job))
+        yield f"  {section['to_score']:,} of those that are done have yet to be scored"
+    yield from (_line(job) for job in section["jobs"] if job["state"] in SHOWN)
     causes = Counter(job["cause"] for job in section["jobs"] if job["state"] == "waiting")
     for cause, count in causes.items():
         if cause:
-            print(f"  waiting {count:,} {'job' if count == 1 else 'jobs'}: {cause}")
+            yield f"  waiting {count:,} {'job' if count == 1 else 'jobs'}: {cause}"
+
+
+def _leaders(plan: Plan, name: str) -> list[str]:
+    find = KINDS[name].leaders
+    finished = plan.finished(name) if find else []
+    return list(find(plan.store, finished)) if find and finished else []
+
+
+def _report(plan: Plan) -> Report:
+    return {name: _section_status(plan.store, part) for name, part in plan.sections.items()}
+
+
+def _text(plan: Plan, report: Report, with_leaders: bool = False) -> str:
+    lines: list[str] = []
+    for name, section in report.items():
+        lines += _section_lines(name, section, "GPU" if plan.study.device == "cuda" else "CPU")
+        if with_leaders:
+            lines += [f"  leading {leader}" for leader in _leaders(plan, name)]
+    return "\n".join(lines)
+
+
+def _has(report: Report, state: str) -> bool:
+    return any(job["state"] == state for section in report.values() for job in section["jobs"])
+
+
+def _watch(study: Study, origin: str, seconds: float) -> Report:
+    """Show the status again and again, until the study is finished or has stopped at a failure."""
+    from rich.console import Console
+
+    has_run = False
+    while True:
+        plan = make_plan(study, origin)
+        report = _report(plan)
+        text = _text(plan, report, with_leaders=True)
+        # Where the output is no terminal, this does nothing.
+        Console().clear()
+        print(f"{origin} at {time.strftime('%H:%M:%S')}\n{text}\n", flush=True)
+        # A failure from before the watch may be about to be tried again.
+        has_stopped = has_run and _has(report, "failed") and not _has(report, "running")
+        if has_stopped or all(section.is_finished for section in plan.sections.values()):
+            return report
+        has_run |= _has(report, "running")
+        time.sleep(seconds)
 
 
 def status(
-    configfile: ConfigFiles = None, config: Overrides = None, as_json: AsJson = False
+    configfile: ConfigFiles = None,
+    config: Overrides = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Go on until the study ends, and show the leaders.")
+    ] = False,
+    every: Annotated[float, typer.Option(min=0.1, help="With --watch, seconds between looks.")] = 5,
+    as_json: AsJson = False,
 ) -> None:
     """Show what is done, running, failed and waiting. Exits with 1 if anything has failed."""
-    plan = make_plan(*chosen_study(configfile, config))
-    report = {name: _section_status(plan.store, part) for name, part in plan.sections.items()}
-    if as_json:
-        print_json(report)
+    study, origin = chosen_study(configfile, config)
+    if watch and as_json:
+        raise InputError("give --watch or --json, not both")
+    if watch:
+        report = _watch(study, origin, every)
     else:
-        for name, section in report.items():
-            _print_section(name, section, "GPU" if plan.study.device == "cuda" else "CPU")
-    if any(job["state"] == "failed" for section in report.values() for job in section["jobs"]):
+        plan = make_plan(study, origin)
+        report = _report(plan)
+        if as_json:
+            print_json(report)
+        else:
+            print(_text(plan, report))
+    if _has(report, "failed"):
         raise typer.Exit(1)

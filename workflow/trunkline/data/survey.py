@@ -17,6 +17,7 @@ from trunkline.data.conversations import conversations_of
 from trunkline.data.problem_rows import problems_of
 from trunkline.data.turns import Conversation
 from trunkline.inputs.hub import hub_failure
+from trunkline.inputs.known import key_of
 from trunkline.plan.context import Context
 from trunkline.plan.data import RowsTokenizer, rows_job
 from trunkline.spec.jobs import DataJob
@@ -87,6 +88,9 @@ def _remembered(context: Context, job: DataJob, must_look: bool) -> Survey | Non
 
 def _is_corrected(context: Context, job: DataJob) -> bool:
     """A dataset is fetched for this only if the first release has prepared it in this store."""
+    is_absent = not job.files and (job.recipe.corpus_is_files or job.folder)
+    if is_absent:
+        return False
     if job.recipe.corpus_is_files:
         has_rows = any(file.format in ("jsonl", "parquet") for file in job.files)
         must_look = has_rows or isinstance(job.recipe.tokenizer, Pretrained)
@@ -95,6 +99,12 @@ def _is_corrected(context: Context, job: DataJob) -> bool:
         must_look = bool(job.folder or (prepared and "reading" not in prepared["shards"][0]))
     survey = _remembered(context, job, must_look)
     return bool(survey and survey.is_corrected)
+
+
+def _was_corrected(context: Context, job: DataJob) -> bool:
+    key = key_of("corrected", job.identity)
+    look = functools.partial(_is_corrected, context, job)
+    return context.once(key, lambda: context.known.lasting(key, look))
 
 
 def surveyed_job(
@@ -107,10 +117,7 @@ def surveyed_job(
     """The job that prepares some rows, under the identity that their reading gives them."""
     job = rows_job(context, keys, source, tokenizer, kind)
     parts = [job, job.validation] if job.validation else [job]
-    verdicts = (
-        context.once(("corrected", part.identity), functools.partial(_is_corrected, context, part))
-        for part in parts
-    )
+    verdicts = (_was_corrected(context, part) for part in parts)
     # All of them, so that a bad row anywhere is refused now.
     return rows_job(context, keys, source, tokenizer, kind, READING) if sum(verdicts) else job
 

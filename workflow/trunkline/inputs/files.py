@@ -8,7 +8,7 @@ import sysconfig
 import time
 from pathlib import Path
 
-from trunkline.base.errors import InputError, TrunklineError
+from trunkline.base.errors import AbsentError, InputError, TrunklineError
 from trunkline.base.textfile import COMPRESSED
 from trunkline.spec.files import Format, SourceFile
 from trunkline.spec.sources import DataSource
@@ -75,7 +75,7 @@ def _matches(name: str, place: str) -> list[Path]:
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files = [match for match in matches if not match.is_dir()]
     if not files:
-        raise InputError(f'{place}: "{name}" matches no file (looked from {Path.cwd()})')
+        raise AbsentError(f'{place}: "{name}" matches no file (looked from {Path.cwd()})')
     return files
 
 
@@ -85,7 +85,9 @@ def expand(names: list[str], place: str, empty: bool = False) -> list[Path]:
     for name in names:
         for path in _matches(name, place):
             if not path.is_file():
-                raise InputError(f'{place}: "{path}" does not exist (looked for {path.absolute()})')
+                raise AbsentError(
+                    f'{place}: "{path}" does not exist (looked for {path.absolute()})'
+                )
             if not os.access(path, os.R_OK):
                 raise InputError(f'{place}: cannot read "{path}": Permission denied')
             if not (empty or path.stat().st_size):
@@ -121,7 +123,7 @@ def source_files(source: DataSource, place: str, digests: Digests) -> list[Sourc
         return [described(path, _format(path, place), digests) for path in paths]
     paths = stdlib_files()
     if not paths:
-        raise InputError(f'{place}: this Python came without its library\'s source. Use "files".')
+        raise AbsentError(f'{place}: this Python came without its library\'s source. Use "files".')
     assert source.builtin
     return [described(path, BUILT_IN_FORMATS[source.builtin], digests) for path in paths]
 

@@ -124,7 +124,8 @@ class Pins:
         if key not in pins and key not in self.unreachable:
             commit = _look_up(name, revision, place, dataset, probe)
             if commit:
-                pins[key] = commit
+                # Another study may have pinned something during the look-up.
+                pins = {key: commit} | self._read()
                 write_json(self.path, pins)
             else:
                 self.unreachable.add(key)

@@ -8,10 +8,12 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import AbsentError, InputError
+from trunkline.inputs.known import Known, key_of
 from trunkline.spec.arms import Interpreter, Process
+from trunkline.spec.base import digest
 from trunkline.spec.recipes import Environment
 from trunkline.store import installed
 from trunkline.store.installed import NOT_INSTALLED
@@ -24,6 +26,7 @@ TRAINING_LIBRARIES = (
     *("verl", "vllm", "sglang", "ray"),
 )
 TIMEOUT_SECONDS = 60
+T = TypeVar("T")
 
 
 class Installed(NamedTuple):
@@ -49,7 +52,7 @@ def find_python(name: str, place: str) -> Path:
     """An interpreter's path. A link is not followed, since its place names its environment."""
     found = shutil.which(Path(name).expanduser() if name.startswith("~") else name)
     if not found:
-        raise InputError(f'{place}: python "{name}" is no program (looked from {Path.cwd()})')
+        raise AbsentError(f'{place}: python "{name}" is no program (looked from {Path.cwd()})')
     return Path(found).absolute()
 
 
@@ -108,36 +111,54 @@ def require(found: Mapping[str, str], python: Path | None, place: str) -> None:
     missing = [name for name, version in found.items() if version == NOT_INSTALLED]
     if missing:
         program = python or sys.executable
-        raise InputError(
+        raise AbsentError(
             f"{place}: this needs {missing[0]}. Run: {program} -m pip install {' '.join(missing)}"
         )
 
 
-def command_environment(process: Interpreter, place: str) -> CommandEnvironment:
+def _known_libraries(
+    known: Known,
+    process: Interpreter,
+    counted: Iterable[str],
+    find: Callable[[], tuple[dict[str, str], T]],
+) -> tuple[Environment, T | None]:
+    key = key_of("python", process.python, digest([process.variables, sorted(counted)]))
+    what = f"the libraries of {process.python or 'its Python'}"
+    libraries, location = known.of_machine(key, find, what)
+    return Environment(variables=process.variables, libraries=libraries), location
+
+
+def command_environment(known: Known, process: Interpreter, place: str) -> CommandEnvironment:
     """An outside command's environment and interpreter.
 
     The libraries that it names count, and those of the usual ones that it has.
     """
-    variables = process.variables
     named = set(process.libraries or ())
-    python = find_python(process.python, place) if process.python else None
-    found, editable, path = _installed_in(python, variables, {*TRAINING_LIBRARIES, *named}, place)
-    require({name: found[name] for name in sorted(named)}, python, place)
-    kept = {name: version for name, version in found.items() if version != NOT_INSTALLED}
-    environment = Environment(variables=variables, libraries=kept)
-    return CommandEnvironment(environment, python, [*map(Path, editable)], [*map(Path, path)])
+    counted = {*TRAINING_LIBRARIES, *named}
+
+    def find() -> tuple[dict[str, str], tuple[Path | None, list[Path], list[Path]]]:
+        python = find_python(process.python, place) if process.python else None
+        found, editable, path = _installed_in(python, process.variables, counted, place)
+        require({name: found[name] for name in sorted(named)}, python, place)
+        kept = {name: version for name, version in found.items() if version != NOT_INSTALLED}
+        return kept, (python, [*map(Path, editable)], [*map(Path, path)])
+
+    environment, location = _known_libraries(known, process, counted, find)
+    return CommandEnvironment(environment, *(location or (None, [], [])))
 
 
 def arm_environment(
-    process: Process, libraries: list[str], place: str, needed: Iterable[str] = NEEDED
+    known: Known, process: Process, libraries: list[str], place: str
 ) -> tuple[Environment | None, Path | None]:
     """An arm's environment and interpreter, if it names either or any libraries."""
-    variables = process.variables
-    if not (process.python or variables or process.libraries):
+    if not (process.python or process.variables or process.libraries):
         return None, None
-    python = find_python(process.python, place) if process.python else None
     counted = {"python", *libraries, *(process.libraries or ())}
-    found = _installed_in(python, variables, {*counted, *needed}, place).versions
-    require(found, python, place)
-    kept = {name: version for name, version in found.items() if name in counted}
-    return Environment(variables=variables, libraries=kept), python
+
+    def find() -> tuple[dict[str, str], Path | None]:
+        python = find_python(process.python, place) if process.python else None
+        found = _installed_in(python, process.variables, {*counted, *NEEDED}, place).versions
+        require(found, python, place)
+        return {name: version for name, version in found.items() if name in counted}, python
+
+    return _known_libraries(known, process, counted, find)

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import AbsentError, InputError
 from trunkline.inputs.files import Digests, described
 from trunkline.inputs.hub import CONFIG, Pins, hub_file
+from trunkline.inputs.known import Known, key_of
 from trunkline.spec.base import digest
 from trunkline.spec.files import Folder
 from trunkline.spec.load import short_path
@@ -24,8 +25,8 @@ TEMPLATES = ("tokenizer_config.json", "chat_template.jinja")
 
 
 class Models:
-    def __init__(self, pins: Pins, digests: Digests) -> None:
-        self._pins, self._digests = pins, digests
+    def __init__(self, pins: Pins, digests: Digests, known: Known) -> None:
+        self._pins, self._digests, self._known = pins, digests, known
         self._found: dict[HubName | FolderName, tuple[Pretrained, Pretrained]] = {}
         self._configs: dict[Pretrained | RunSource, dict[str, Any]] = {}
         self._templates: dict[Pretrained, str] = {}
@@ -41,15 +42,21 @@ class Models:
     def _resolve(self, name: HubName | FolderName, place: str) -> tuple[Pretrained, Pretrained]:
         text = name.hub if isinstance(name, HubName) else name.folder
         folder = Path(text).expanduser().absolute()
+        key = key_of("model", text)
         if isinstance(name, HubName):
             # Transformers itself takes a folder of that name in preference to the Hub.
-            if not folder.is_dir():
+            if not (folder.is_dir() or self._known.was_a_folder(key)):
                 source = self._pins.pin(name.hub, name.revision, place)
                 return source, source
             if name.revision:
                 raise InputError(f'{place}: "{text}" is a folder here, which has no "revision"')
+        sums, _ = self._known.of_files(key, lambda: (self._sums(folder, text, place), None))
+        return FolderSource(sha256=sums[0]), FolderSource(sha256=sums[1])
+
+    def _sums(self, folder: Path, text: str, place: str) -> list[str]:
+        """The digests of a folder's model and of its tokenizer."""
         if not folder.is_dir():
-            raise InputError(f'{place}: "{text}" is no folder (looked for {folder})')
+            raise AbsentError(f'{place}: "{text}" is no folder (looked for {folder})')
         for pattern, what in (
             ("config.json", "config.json"),
             ("model*.safetensors", "weights in the safetensors format"),
@@ -58,9 +65,8 @@ class Models:
             if not any(folder.glob(pattern)):
                 raise InputError(f'{place}: "{text}" has no {what}. Use save_pretrained.')
         refuse_adapter(folder, place)
-        model = self._source(folder, WEIGHTS)
-        self._configs[model] = _read_config(folder / "config.json")
-        return model, self._source(folder, TOKENIZER)
+        _read_config(folder / CONFIG)
+        return [self._source(folder, patterns).sha256 for patterns in (WEIGHTS, TOKENIZER)]
 
     def _source(self, folder: Path, patterns: tuple[str, ...]) -> FolderSource:
         source, place = folder_source(folder, patterns, self._digests)
@@ -72,25 +78,39 @@ class Models:
 
     def config(self, model: object) -> dict[str, Any]:
         """A model's config, which is empty for random weights and if the Hub cannot be reached."""
-        if isinstance(model, HubSource) and model not in self._configs:
-            path = hub_file(model, CONFIG)
-            self._configs[model] = _read_config(path) if path else {}
+        if isinstance(model, Pretrained) and model not in self._configs:
+            key = key_of("config", model.identity)
+            self._configs[model] = self._known.lasting(key, lambda: self._json(model, CONFIG))
         return self._configs[model] if isinstance(model, Pretrained | RunSource) else {}
 
     def _file(self, source: Pretrained, name: str) -> Path | None:
         if isinstance(source, HubSource):
             return hub_file(source, name)
-        path = self.folders[source.identity].path / name
-        return path if path.is_file() else None
+        folder = self.folders.get(source.identity)
+        return folder.path / name if folder and (folder.path / name).is_file() else None
+
+    def _json(self, source: Pretrained, name: str) -> dict[str, Any]:
+        path = self._file(source, name)
+        return _read_config(path) if path else {}
 
     def stop_tokens(self, model: object) -> list[int]:
         """The ids that end a turn in a model's generation config, if it has more than its EOS."""
-        path = self._file(model, GENERATION_CONFIG) if isinstance(model, Pretrained) else None
-        if path is None:
+        if not isinstance(model, Pretrained):
             return []
-        ids = _ids(_read_config(path).get("eos_token_id"))
+        key = key_of("generation", model.identity)
+        if isinstance(model, HubSource):
+            config = self._known.lasting(key, lambda: self._json(model, GENERATION_CONFIG))
+        else:
+            # A folder's digest leaves this file out, so its note can only stand in.
+            config = self._known.of_files(key, lambda: self._generation(model))[0]
+        ids = _ids(config.get("eos_token_id"))
         is_only_eos = len(ids) == 1 and ids == _ids(self.config(model).get("eos_token_id"))
         return [] if is_only_eos else ids
+
+    def _generation(self, model: FolderSource) -> tuple[dict[str, Any], None]:
+        if model.identity not in self.folders:
+            raise AbsentError(f"the model's {GENERATION_CONFIG} is not here")
+        return self._json(model, GENERATION_CONFIG), None
 
     def template(self, tokenizer: Pretrained, stored: Path) -> str:
         """The files that may hold a chat template, as text. `stored` is the tokenizer's entry."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from trunkline.launch import resources
 from trunkline.launch.head import ALONE, LAUNCHES, HeadLaunch
+from trunkline.launch.outputs import Outputs
 from trunkline.launch.site import Site
 from trunkline.launch.submission import try_placement
 from trunkline.launch.tasks import Task, Tasks
@@ -24,6 +25,9 @@ def _task_file(launch: str, identity: str) -> Path:
 
 class JobSide:
     """The view from inside a cluster job, which parses the rules again but never the study."""
+
+    # Its rules use none of these.
+    outputs = Outputs()
 
     def _read(self, launch: str, identity: str) -> Any:
         return json.loads(_task_file(launch, identity).read_text())

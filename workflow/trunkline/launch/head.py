@@ -20,15 +20,9 @@ from pathlib import Path
 from trunkline.base.cards import visible_cards
 from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.base.folders import WORK
-from trunkline.launch import outdated, outputs
-from trunkline.launch.manifests import (
-    Manifests,
-    current_path,
-    edited_files,
-    manifests,
-    outdated_parts,
-)
-from trunkline.launch.outputs import SUMMARY
+from trunkline.launch.manifests import Manifests, edited_files, manifests, outdated_parts
+from trunkline.launch.outdated import Outdated
+from trunkline.launch.outputs import SUMMARY, Outputs
 from trunkline.plan.section import Run, chains, scoring_bundles
 from trunkline.spec.jobs import CheckJob, FinetuneJob, Job, PretrainJob, ScoringJob, write_job
 from trunkline.store.entries import write_json
@@ -73,6 +67,8 @@ class HeadLaunch:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.outputs = Outputs(plan.study.results_path)
+        self._marked = Outdated(self.outputs.root)
         self.folder = LAUNCHES / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         self.jobs: dict[str, Job] = dict(plan.to_prepare)
         # What each process does in turn, by the identity of its first job.
@@ -96,7 +92,7 @@ class HeadLaunch:
         for part in self.outdated:
             # Snakemake compares time stamps, and this one may lie in the future. It ignores zero.
             with contextlib.suppress(FileNotFoundError):
-                os.utime(current_path(part), (1, 1))
+                os.utime(self.outputs.manifest(part), (1, 1))
 
     def _propose(self, parts: Manifests) -> None:
         for part, manifest in parts.items():
@@ -125,9 +121,9 @@ class HeadLaunch:
         """Every file of the study's results."""
         study, files = self.plan.study, []
         for kind in study.kinds:
-            files += outputs.kind_outputs(kind, kind.figures_for(study.section(kind)))
+            files += self.outputs.of_kind(kind, kind.figures_for(study.section(kind)))
         if self.plan.summarized:
-            files += outputs.outputs(SUMMARY)
+            files += self.outputs.of_part(SUMMARY)
         return files
 
     def _prepared(self, identities: Iterable[str]) -> list[Path]:
@@ -228,8 +224,8 @@ class HeadLaunch:
     def to_remake(self) -> list[Path]:
         """The results that are outdated, now or since an earlier launch."""
         return [
-            path for part in self.outdated for path in outputs.outputs(part)
-        ] + outdated.listed()
+            path for part in self.outdated for path in self.outputs.of_part(part)
+        ] + self._marked.listed()
 
     def begin(self) -> None:
         """Write the job files and mark outdated results, once Snakemake holds its lock."""
@@ -238,22 +234,22 @@ class HeadLaunch:
             self._write_jobs()
             absent = set(KINDS) - set(self.plan.parts)
             parts |= absent | (self.outdated - ALONE)
-        outdated.keep_edits(path for part in parts for path in edited_files(part))
+        self._marked.keep_edits(path for part in parts for path in edited_files(self.outputs, part))
         # What another study left must not pass for this one's, even if this launch then fails.
-        outdated.mark(path for part in parts for path in outputs.outputs(part))
+        self._marked.mark(path for part in parts for path in self.outputs.of_part(part))
         for part in parts:
-            current_path(part).unlink(missing_ok=True)
+            self.outputs.manifest(part).unlink(missing_ok=True)
 
     def end(self) -> Iterator[str]:
         """Settle the outdated results, and say if any are left."""
-        outdated.settle()
+        self._marked.settle()
         of_the_study = [
-            path for part in {*KINDS, SUMMARY} - ALONE for path in outputs.outputs(part)
+            path for part in {*KINDS, SUMMARY} - ALONE for path in self.outputs.of_part(part)
         ]
-        outdated.remove_superseded(self.targets(), of_the_study)
-        left = outdated.listed()
+        self._marked.remove_superseded(self.targets(), of_the_study)
+        left = self._marked.listed()
         if left:
-            yield f"{len(left)} files of earlier results are outdated: see {outdated.NOTICE}"
+            yield f"{len(left)} files of earlier results are outdated: see {self._marked.notice}"
 
     def _write_jobs(self) -> None:
         if self.plan.unpinned:
@@ -261,12 +257,16 @@ class HeadLaunch:
                 f"{self.plan.origin}: cannot run until {', '.join(sorted(self.plan.unpinned))} is "
                 'pinned. Run `trunkline plan` where the Hub can be reached, or give a "revision".'
             )
+        shortage = self.plan.shortage(self.asked)
+        if shortage:
+            raise InputError(shortage)
         for name, section in self.plan.parts.items():
             if section.refusal and name in self.asked:
                 raise InputError(section.refusal)
             if section.budget and name in self.asked:
                 section.budget.check(section)
         self.plan.store.create()
+        self.plan.context.known.save()
         self._propose(manifests(self.plan))  # A new store has an id only now.
         for identity in self.jobs.keys() - self._written:
             write_job(self.folder / f"{identity}.json", self.jobs[identity])

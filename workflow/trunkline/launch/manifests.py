@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from trunkline.base import assets
-from trunkline.base.folders import WORK
 from trunkline.base.written import was_edited
-from trunkline.launch.outputs import SUMMARY, outputs
+from trunkline.launch.outputs import LOOK, SUMMARY, Outputs
 from trunkline.plan.kind import Kind, Stored
 from trunkline.plan.section import Section
 from trunkline.spec.base import digest
@@ -21,8 +20,6 @@ from trunkline.store.entries import file_digest
 from trunkline.store.store import Header, Named, Store
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
-
-CURRENT = WORK / "current"
 
 
 class StoreStamp(TypedDict):
@@ -53,7 +50,11 @@ class SummaryManifest(TypedDict):
     published: bool
 
 
-Manifests = dict[str, KindManifest | SummaryManifest]
+class LookManifest(TypedDict):
+    options: dict[str, Any]
+
+
+Manifests = dict[str, KindManifest | SummaryManifest | LookManifest]
 
 
 @functools.cache
@@ -93,6 +94,7 @@ def manifests(plan: Plan) -> Manifests:
         demonstration=plan.study.demonstration,
         published=plan.study.published,
     )
+    parts[LOOK] = LookManifest(options=plan.study.figures.model_dump(mode="json"))
     return parts
 
 
@@ -115,28 +117,24 @@ def read_summary(path: Path) -> SummaryManifest:
     return json.loads(path.read_text())
 
 
-def current_path(part: str) -> Path:
-    """Where the manifest lies that a part's present files were made from."""
-    return CURRENT / f"{part}.json"
-
-
 def outdated_parts(plan: Plan, parts: Manifests) -> set[str]:
     """The parts whose files have to be made again."""
+    outputs = Outputs(plan.study.results_path)
     busy = {name for name, part in plan.parts.items() if not part.is_finished or plan.checks(name)}
     outdated = {name for name in plan.parts if busy.intersection(plan.read_by(name))}
-    outdated |= {part for part, manifest in parts.items() if _current(part) != manifest}
-    outdated |= {part for part in parts if edited_files(part)}
+    outdated |= {part for part in parts if _read(outputs.manifest(part)) != parts[part]}
+    outdated |= {part for part in parts if part != LOOK and edited_files(outputs, part)}
     if any(part in KINDS and not KINDS[part].stands_alone for part in outdated):
         outdated.add(SUMMARY)
     return outdated
 
 
-def edited_files(part: str) -> list[Path]:
-    return [path for path in outputs(part) if was_edited(path)]
+def edited_files(outputs: Outputs, part: str) -> list[Path]:
+    return [path for path in outputs.of_part(part) if was_edited(path)]
 
 
-def _current(part: str) -> Any:
+def _read(path: Path) -> Any:
     try:
-        return json.loads(current_path(part).read_text())
+        return json.loads(path.read_text())
     except (OSError, ValueError):
         return None

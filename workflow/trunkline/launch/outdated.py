@@ -11,27 +11,17 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from trunkline.base.errors import warn
-from trunkline.base.folders import RESULTS, WORK
+from trunkline.base.folders import OWN
 from trunkline.launch.outputs import SUMMARY_PAGE
 from trunkline.store.entries import file_digest
 
-COPIES = WORK / "outdated"
-EDITED = RESULTS / "edited"
-NOTICE = RESULTS / "OUTDATED.md"
+NOTICE = "OUTDATED.md"
 WORDS = (
     "OUTDATED: the study, its runs or its tables have changed since this was made, and the "
     "workflow has not yet replaced it."
 )
 # The time of a file that this launch has not replaced. Snakemake ignores zero.
 LONG_AGO = 1
-
-
-def _copy_of(path: Path) -> Path:
-    return COPIES / path.relative_to(RESULTS)
-
-
-def listed() -> list[Path]:
-    return sorted(RESULTS / c.relative_to(COPIES) for c in COPIES.rglob("*") if c.is_file())
 
 
 def _add_banner(path: Path) -> None:
@@ -47,53 +37,63 @@ def _add_banner(path: Path) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-def _write_notice() -> None:
-    paths = listed()
-    if not paths:
-        NOTICE.unlink(missing_ok=True)
-        return
-    lines = [f"- {path.relative_to(RESULTS)}" for path in paths]
-    NOTICE.write_text("\n".join([f"{WORDS} That holds for these files:", "", *lines, ""]))
+class Outdated:
+    """The outdated files under one study's folder of results."""
 
+    def __init__(self, root: Path) -> None:
+        self.root, self.notice = root, root / NOTICE
+        self._copies = root / OWN / "outdated"
 
-def keep_edits(paths: Iterable[Path]) -> None:
-    """Copy files that were edited to where nothing replaces them, and say so."""
-    for path in paths:
-        EDITED.mkdir(exist_ok=True)
-        copy = EDITED / f"{path.stem}-{file_digest(path)[:8]}{path.suffix}"
-        shutil.copyfile(path, copy)
-        warn(f"{path} was edited, and is made again from the store. Your version is in {copy}.")
+    def _copy_of(self, path: Path) -> Path:
+        return self._copies / path.relative_to(self.root)
 
+    def listed(self) -> list[Path]:
+        copies = (copy for copy in self._copies.rglob("*") if copy.is_file())
+        return sorted(self.root / copy.relative_to(self._copies) for copy in copies)
 
-def mark(paths: Iterable[Path]) -> None:
-    """Mark these files as outdated, beside any that already are."""
-    for path in {*paths, *listed()}:
-        if path.is_file():
-            _add_banner(path)
-            _copy_of(path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, _copy_of(path))
-            os.utime(path, (LONG_AGO, LONG_AGO))
-    _write_notice()
+    def _write_notice(self) -> None:
+        paths = self.listed()
+        if not paths:
+            self.notice.unlink(missing_ok=True)
+            return
+        lines = [f"- {path.relative_to(self.root)}" for path in paths]
+        self.notice.write_text("\n".join([f"{WORDS} That holds for these files:", "", *lines, ""]))
 
+    def keep_edits(self, paths: Iterable[Path]) -> None:
+        """Copy files that were edited to where nothing replaces them, and say so."""
+        for path in sorted(set(paths)):
+            copy = self.root / "edited" / f"{path.stem}-{file_digest(path)[:8]}{path.suffix}"
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+            warn(f"{path} was edited, and is made again from the store. Your version is in {copy}.")
 
-def settle() -> None:
-    """Unmark what has been replaced, and bring back what a failed job has deleted."""
-    for path in listed():
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(_copy_of(path), path)
-            os.utime(path, (LONG_AGO, LONG_AGO))
-        elif path.stat().st_mtime != LONG_AGO:
-            _copy_of(path).unlink()
-    _write_notice()
+    def mark(self, paths: Iterable[Path]) -> None:
+        """Mark these files as outdated, beside any that already are."""
+        for path in {*paths, *self.listed()}:
+            if path.is_file():
+                _add_banner(path)
+                self._copy_of(path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, self._copy_of(path))
+                os.utime(path, (LONG_AGO, LONG_AGO))
+        self._write_notice()
 
+    def settle(self) -> None:
+        """Unmark what has been replaced, and bring back what a failed job has deleted."""
+        for path in self.listed():
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self._copy_of(path), path)
+                os.utime(path, (LONG_AGO, LONG_AGO))
+            elif path.stat().st_mtime != LONG_AGO:
+                self._copy_of(path).unlink()
+        self._write_notice()
 
-def remove_superseded(wanted: Collection[Path], among: Collection[Path]) -> None:
-    """Remove those marked files that the study no longer has, once all that it has is current."""
-    marked = [path for path in listed() if path in among]
-    if any(path in marked or not path.exists() for path in wanted):
-        return
-    for path in marked:
-        path.unlink()
-        _copy_of(path).unlink()
-    _write_notice()
+    def remove_superseded(self, wanted: Collection[Path], among: Collection[Path]) -> None:
+        """Remove marked files that the study no longer has, once all that it has is current."""
+        marked = [path for path in self.listed() if path in among]
+        if any(path in marked or not path.exists() for path in wanted):
+            return
+        for path in marked:
+            path.unlink()
+            self._copy_of(path).unlink()
+        self._write_notice()

@@ -64,6 +64,7 @@ def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -
     return {
         "store": context.store.root,
         "threads": threads,
+        "tensorboard": context.study.tensorboard_path,
         "trackio": context.study.trackio,
         "pythons": {name: arm.python for name, arm in arms.items() if arm.python},
         "folders": {m.identity: folders[m.identity] for m in models if m.identity in folders},

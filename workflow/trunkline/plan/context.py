@@ -1,16 +1,19 @@
 """What the planners of all sections share: the study's options, the store, and users' inputs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from trunkline.base import steering
 from trunkline.base.folders import WORK
 from trunkline.inputs.code import CodeFiles
 from trunkline.inputs.files import Digests
 from trunkline.inputs.hub import Pins
+from trunkline.inputs.known import Known, key_of
 from trunkline.inputs.models import Models
 from trunkline.plan.section import Section
 from trunkline.spec.options import StudyOptions
+from trunkline.store.provenance import versions
 from trunkline.store.store import Store
 
 LOCK_FILE = Path("trunkline.lock")
@@ -29,8 +32,9 @@ class Context:
         self.store = Store(study.store_path)
         self.pins = Pins(LOCK_FILE)
         self.digests = Digests(WORK / "digests.json")
+        self.known = Known(self.store)
         self.code_files = CodeFiles(self.digests)
-        self.models = Models(self.pins, self.digests)
+        self.models = Models(self.pins, self.digests, self.known)
         # The latest plan of each section, for those that are planned after it.
         self.parts: dict[str, Section] = {}
         self._made: dict[Hashable, Any] = {}
@@ -38,6 +42,19 @@ class Context:
     def place(self, keys: str) -> str:
         """How a message names these keys of the study."""
         return f"{self.origin}: {keys}"
+
+    def versions(self, libraries: Iterable[str]) -> dict[str, str]:
+        """The versions of these libraries that go into identities."""
+        return {
+            name: self.known.value(key_of("version", name), version, f"the version of {name}")
+            for name, version in versions(sorted(set(libraries))).items()
+        }
+
+    def inherited(self, pattern: str) -> dict[str, str]:
+        """The shell's variables with such names that go into identities."""
+        found = steering.inherited(pattern)
+        what = "the variables that steer kernels and allocators"
+        return self.known.value(key_of("variables", pattern), found, what)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Call `make` the first time that `key` is asked for, and keep what it returns.

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import AbsentError, InputError
 from trunkline.inputs.files import folder_files, source_files
+from trunkline.inputs.known import key_of
 from trunkline.inputs.token_files import token_corpus
 from trunkline.plan.context import Context
 from trunkline.spec.base import digest
-from trunkline.spec.files import SourceFile
+from trunkline.spec.files import SourceFile, TokenFile
 from trunkline.spec.jobs import DataJob, Demand
 from trunkline.spec.recipes import (
     TEMPLATE_DATE,
@@ -19,6 +20,7 @@ from trunkline.spec.recipes import (
     Pretrained,
     RowChoice,
     Rows,
+    TokenFiles,
     TrainedTokenizer,
 )
 from trunkline.spec.sources import DataSource, RowSource, TextSource, Tokenizer, ValidatedSource
@@ -40,6 +42,14 @@ class DatasetOrigin:
     files: list[SourceFile] = field(default_factory=list)
 
 
+class LocalFiles(NamedTuple):
+    """A source's files. There are none if they are absent, and the store's note has stood in."""
+
+    files: list[SourceFile]
+    sha256: str
+    has_rows: bool
+
+
 class StreamKeys(NamedTuple):
     """Where a stream's source and tokenizer stand in the study, and what its job calls it."""
 
@@ -58,9 +68,9 @@ def _rows_corpus(
             hub=origin.hub, revision=origin.revision, subset=source.subset, split=source.split
         )
         return rows, {"files": origin.files, "folder": origin.folder}
-    files = local_files(context, source, place)
+    files, sha256, _ = local_files(context, source, place)
     refuse_tables(files, place)
-    corpus = Corpus(sha256=content_of(files), text_field=None, validation_fraction=0.0)
+    corpus = Corpus(sha256=sha256, text_field=None, validation_fraction=0.0)
     return corpus, {"files": files}
 
 
@@ -70,6 +80,14 @@ def _validation_source(source: RowSource) -> RowSource | None:
     if source.validation_split:
         return source.model_copy(update={"split": source.validation_split})
     return RowSource(files=source.validation_files) if source.validation_files else None
+
+
+def _prints_the_date(context: Context, tokenizer: Pretrained) -> bool:
+    """Whether a tokenizer's chat template does."""
+    stored = context.store.tokenizer_path(tokenizer.identity)
+    key = key_of("dated", tokenizer.identity)
+    template = context.models.template
+    return context.known.lasting(key, lambda: "strftime_now" in template(tokenizer, stored))
 
 
 def rows_job(
@@ -92,8 +110,7 @@ def rows_job(
         chosen = _tokenizer_recipe(context, f"{keys}.tokenizer", tokenizer, corpus, choice)
     assert chosen
     recipe = DataRecipe(kind=kind, corpus=corpus, tokenizer=chosen, choice=choice)
-    stored = context.store.tokenizer_path(chosen.identity)
-    if isinstance(chosen, Pretrained) and "strftime_now" in context.models.template(chosen, stored):
+    if isinstance(chosen, Pretrained) and _prints_the_date(context, chosen):
         recipe = recipe.model_copy(update={"template_date": TEMPLATE_DATE.isoformat()})
     shared = {
         "vocab_size": tokenizer.vocab_size if isinstance(tokenizer, Tokenizer) else None,
@@ -118,10 +135,9 @@ def text_corpus(
     if source.hub:
         origin = dataset_origin(context, source.hub, source.revision, place)
         return _streamed_dataset(source, origin), {"files": origin.files, "folder": origin.folder}
-    files = local_files(context, source, place)
-    has_rows = any(file.format in ("jsonl", "parquet") for file in files)
+    files, sha256, has_rows = local_files(context, source, place)
     corpus = Corpus(
-        sha256=content_of(files),
+        sha256=sha256,
         text_field=source.text_field if has_rows else None,
         validation_fraction=source.validation_fraction,
     )
@@ -144,12 +160,13 @@ def stream_job(
     vocab_size = source.vocab_size or tokenizer.vocab_size
     fields = {"vocab_size": vocab_size, "demand": demand, "teacher": teacher}
     if source.tokens:
-        tokens, splits = token_corpus(source, vocab_size, place, context.digests)
-        demand.check(place, sum(file.count for file in splits["train"]))
+        tokens, splits = _token_corpus(context, source, vocab_size, place)
+        if splits["train"]:
+            demand.check(place, sum(file.count for file in splits["train"]))
         recipe = DataRecipe(kind="stream", corpus=tokens, tokenizer=None)
         return _job(context, keys.label, place, recipe, token_files=splits, **fields)
     corpus, location = text_corpus(context, source, place)
-    if isinstance(corpus, Corpus):
+    if isinstance(corpus, Corpus) and location["files"]:
         _check_size(location["files"], demand, place)
     if teacher:
         chosen = teacher.recipe.tokenizer
@@ -164,9 +181,35 @@ def _job(context: Context, name: str, place: str, recipe: DataRecipe, **fields: 
     return DataJob(store=context.store.root, label=label, place=place, recipe=recipe, **fields)
 
 
-def local_files(context: Context, source: DataSource, place: str) -> list[SourceFile]:
-    key = ("files", source.builtin, *(source.files or ()))
-    return context.once(key, lambda: source_files(source, place, context.digests))
+def _token_corpus(
+    context: Context, source: TextSource, vocab_size: int, place: str
+) -> tuple[TokenFiles, dict[str, list[TokenFile]]]:
+    def find() -> tuple[dict[str, Any], dict[str, list[TokenFile]]]:
+        corpus, splits = token_corpus(source, vocab_size, place, context.digests)
+        return corpus.model_dump(mode="json"), splits
+
+    names = [source.tokens, source.validation_tokens]
+    key = key_of("tokens", *names, source.validation_fraction, source.dtype, vocab_size)
+    corpus, splits = context.known.of_files(key, find)
+    return TokenFiles(**corpus), splits or {"train": [], "validation": []}
+
+
+def local_files(context: Context, source: DataSource, place: str) -> LocalFiles:
+    def find() -> tuple[list[Any], list[SourceFile]]:
+        files = source_files(source, place, context.digests)
+        has_rows = any(file.format in ("jsonl", "parquet") for file in files)
+        return [content_of(files), has_rows], files
+
+    def known() -> LocalFiles:
+        if source.builtin:
+            what = f'"{source.builtin}", which is made from the source of Python\'s own library'
+            fact, files = context.known.of_machine(key, find, what)
+        else:
+            fact, files = context.known.of_files(key, find)
+        return LocalFiles(files or [], *fact)
+
+    key = key_of("files", source.builtin or source.files)
+    return context.once(key, known)
 
 
 def refuse_tables(files: list[SourceFile], place: str) -> None:
@@ -190,14 +233,21 @@ def _check_size(files: list[SourceFile], demand: Demand, place: str) -> None:
 def dataset_origin(context: Context, name: str, revision: str | None, place: str) -> DatasetOrigin:
     folder = Path(name).expanduser().absolute()
     # `datasets` itself takes a folder of that name in preference to the Hub.
-    if not folder.is_dir():
+    key = key_of("dataset", name)
+    if not (folder.is_dir() or context.known.was_a_folder(key)):
         pinned = context.pins.pin(name, revision, place, dataset=True)
         return DatasetOrigin(pinned.hub, pinned.revision)
     if revision:
         raise InputError(f'{place}: "{name}" is a folder here, which has no "revision"')
-    files = folder_files(folder, context.digests)
-    content = [[file.path.relative_to(folder).as_posix(), file.sha256] for file in files]
-    return DatasetOrigin(None, digest(content), folder, files)
+
+    def find() -> tuple[str, list[SourceFile]]:
+        if not folder.is_dir():
+            raise AbsentError(f'{place}: "{name}" is no folder (looked for {folder})')
+        files = folder_files(folder, context.digests)
+        return digest([[f.path.relative_to(folder).as_posix(), f.sha256] for f in files]), files
+
+    content, files = context.known.of_files(key, find)
+    return DatasetOrigin(None, content, folder, files or [])
 
 
 def _streamed_dataset(source: TextSource, origin: DatasetOrigin) -> Dataset:

@@ -5,12 +5,14 @@ from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.inputs.files import expand
+from trunkline.inputs.known import key_of
 from trunkline.inputs.token_files import evaluation_tokens
 from trunkline.plan.context import Context
-from trunkline.plan.data import content_of, dataset_origin, local_files, refuse_tables, text_corpus
+from trunkline.plan.data import dataset_origin, local_files, refuse_tables, text_corpus
 from trunkline.plan.functions import UserFunction, read_function, taken_arguments
 from trunkline.spec.base import unknown_name
 from trunkline.spec.evaluations import Evaluation
+from trunkline.spec.files import TokenFile
 from trunkline.spec.jobs import BYTES_PER_TOKEN, DataJob, Scored
 from trunkline.spec.recipes import (
     Corpus,
@@ -20,6 +22,7 @@ from trunkline.spec.recipes import (
     ItemsKind,
     RowChoice,
     Rows,
+    TokenFiles,
 )
 
 ITEMS: dict[str, ItemsKind] = {
@@ -74,11 +77,11 @@ def _listed(context: Context, spec: Evaluation, place: str) -> tuple[DataRecipe,
             hub=origin.hub, revision=origin.revision, subset=spec.subset, split=spec.split
         )
     else:
-        files = local_files(context, spec, place)
+        files, sha256, _ = local_files(context, spec, place)
         refuse_tables(files, place)
         # Their names are in no identity, so neither may be their order.
         location = {"files": sorted(files, key=lambda file: (file.format, file.sha256))}
-        corpus = Corpus(sha256=content_of(files), text_field=None, validation_fraction=0.0)
+        corpus = Corpus(sha256=sha256, text_field=None, validation_fraction=0.0)
     kind = ITEMS[spec.scored_by]
     return DataRecipe(kind=kind, corpus=corpus, tokenizer=None, choice=row_choice(spec)), location
 
@@ -109,7 +112,7 @@ def _bytes(spec: Evaluation, items: DataJob) -> int:
 def _function(context: Context, spec: Evaluation, place: str) -> tuple[UserFunction, Function]:
     assert spec.function
     sources = expand(spec.sources or [], f"{place}.sources", empty=True)
-    found = read_function(context.code_files, spec.function, sources, f"{place}.function")
+    found = read_function(context, spec.function, sources, f"{place}.function")
     first = ["the model", "the tokenizer"]
     if spec.kind != "function":
         first.append("the rows")
@@ -120,10 +123,22 @@ def _function(context: Context, spec: Evaluation, place: str) -> tuple[UserFunct
     return found, Function(name=spec.function, sha256=found.sha256, arguments=arguments)
 
 
+def _token_files(
+    context: Context, spec: Evaluation, place: str
+) -> tuple[TokenFiles, list[TokenFile]]:
+    def find() -> tuple[dict[str, Any], list[TokenFile]]:
+        corpus, files = evaluation_tokens(spec, place, context.digests)
+        return corpus.model_dump(mode="json"), files
+
+    key = key_of("scored tokens", spec.tokens, spec.dtype, spec.vocab_size)
+    corpus, files = context.known.of_files(key, find)
+    return TokenFiles(**corpus), files or []
+
+
 def _planned(context: Context, name: str, spec: Evaluation) -> PlannedEvaluation:
     place = context.place(f"evaluations.{name}")
     if spec.tokens:
-        corpus, files = evaluation_tokens(spec, place, context.digests)
+        corpus, files = _token_files(context, spec, place)
         recipe = EvaluationRecipe(run="", metric="tokens", data=corpus, most_tokens=spec.limit)
         count = sum(file.count for file in files)
         size = BYTES_PER_TOKEN * min(count, spec.limit or count)

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.code import Code, CodeFile, CodeFiles
+from trunkline.inputs.code import Code, CodeFile
+from trunkline.inputs.known import key_of
 from trunkline.inputs.snapshots import planned_files, write_snapshot
+from trunkline.plan.context import Context
 from trunkline.spec.files import Snapshot
 from trunkline.spec.load import short_path
 
@@ -55,13 +57,11 @@ def _module_name(source: CodeFile) -> str:
     return source.path.parent.stem if is_package else source.path.stem
 
 
-def read_function(
-    reader: CodeFiles, name: str, sources: Iterable[Path], place: str
-) -> UserFunction:
+def read_function(context: Context, name: str, sources: Iterable[Path], place: str) -> UserFunction:
     """The function `module:function`, with all that it imports and the files of `sources`."""
     module, _, function = name.partition(":")
     parts = module.split(".")
-    code = Code(reader)
+    code = Code(context.code_files)
     for path in sources:
         code.add_file(path, Path.cwd())
     source = code.add_module(parts)
@@ -70,7 +70,8 @@ def read_function(
             f'{place}: "{name}": there is no {"/".join(parts)}.py in {Path.cwd()}. '
             "For a library's function, write one of your own that calls it."
         )
-    sha256 = code.identity(code.libraries.items())
+    key, what = key_of("imports", code.identity()), f'the libraries that "{name}" imports'
+    sha256 = code.identity(sorted(context.known.value(key, code.libraries, what).items()))
     return UserFunction(code, sha256, _signature(source, function, place))
 
 

@@ -100,6 +100,8 @@ class Kind:
     advice: Callable[[Store, Section], Iterable[str]] | None = None
     # The runs of a finished section whose weights `keep: {weights: winners}` keeps.
     winners: Callable[[Store, Section], set[str]] | None = None
+    # Given the runs that have finished so far, a line for each that leads.
+    leaders: Callable[[Store, list[Named]], Iterable[str]] | None = None
 
     @property
     def stands_alone(self) -> bool:

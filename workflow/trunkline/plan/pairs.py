@@ -17,7 +17,6 @@ from trunkline.spec.recipes import (
     Pair,
     Settings,
 )
-from trunkline.store.provenance import versions
 
 MOST_PAIRS = 20_000
 # The arms "a" and "b".
@@ -60,21 +59,22 @@ def layered(context: Context, model: type[SpecT], layers: Mapping[str, Any]) -> 
 
 
 def conditions_of(context: Context, study: PairedStudy, arms: Arms) -> Conditions:
-    libraries = versions(sorted({name for arm in arms.values() for name in arm.libraries}))
+    libraries = context.versions(name for arm in arms.values() for name in arm.libraries)
     hardware = context.study.hardware_label
-    variables = _inherited_variables(context.study.device, arms)
+    variables = _inherited_variables(context, arms)
     return Conditions(
         hardware=hardware, threads=study.threads, libraries=libraries, variables=variables
     )
 
 
-def _inherited_variables(device: str, arms: Arms) -> dict[str, str]:
+def _inherited_variables(context: Context, arms: Arms) -> dict[str, str]:
     """The shell's steering variables that reach an arm, since it does not set them itself."""
+    device = context.study.device
     environments = (arm.recipe.environment for arm in arms.values())
     replaced = set.intersection(*(set(e.variables if e else ()) for e in environments))
     if device == "cpu":
         replaced |= set(steering.PINNED_ALLOCATOR)
-    found = steering.inherited(steering.for_a_pair(device))
+    found = context.inherited(steering.for_a_pair(device))
     return {name: value for name, value in found.items() if name not in replaced}
 
 

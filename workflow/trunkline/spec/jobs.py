@@ -91,6 +91,17 @@ class BaseJob(Spec):
     label: str
     # How a message names the part of the study that this job comes from.
     place: str
+    # Where its run is shown while it trains: a folder of event files, and a project.
+    tensorboard: Path | None = None
+    trackio: str | None = None
+
+    @property
+    def is_shown_live(self) -> bool:
+        return bool(self.tensorboard or self.trackio)
+
+    def unseen(self) -> Self:
+        """This job as one that no dashboard shows."""
+        return self.model_copy(update={"tensorboard": None, "trackio": None})
 
     @property
     def device(self) -> Device:
@@ -228,7 +239,7 @@ class PretrainJob(BaseJob):
     kept_forks: list[int] = []
 
     def as_pilot(self) -> Self:
-        return self.model_copy(update={"pilot": True, "label": f"pilot with {self.label}"})
+        return self.unseen().model_copy(update={"pilot": True, "label": f"pilot with {self.label}"})
 
     @property
     def identity(self) -> str:
@@ -294,7 +305,6 @@ class ArmsJob(BaseJob):
     # By the model's identity: where it lies if it is a user's, and its sizes where they are known.
     folders: dict[str, Folder] = {}
     sizes: dict[str, dict[str, int]] = {}
-    trackio: str | None = None
 
     @property
     def arms(self) -> dict[str, ArmRecipe]:

@@ -55,6 +55,17 @@ yaml.SafeDumper.add_representer(
 )
 
 
+class _Dumper(yaml.SafeDumper):
+    """Writes a scalar without quotes if it was read without."""
+
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+
+def dump_yaml(content: Any) -> str:
+    """The text that `parse_yaml` reads as this content."""
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
 def _children(node: yaml.Node) -> list[yaml.Node]:
     if isinstance(node, yaml.MappingNode):
         return [part for pair in node.value for part in pair]

@@ -1,11 +1,13 @@
 """What a study says beside its sections: where runs are made and kept, and what they may cost."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from trunkline.base.folders import RESERVED, RESULTS
 from trunkline.spec.base import (
     Amount,
     Device,
@@ -15,6 +17,8 @@ from trunkline.spec.base import (
     Text,
 )
 from trunkline.spec.evaluations import Evaluation
+from trunkline.spec.figures import FigureOptions
+from trunkline.spec.load import short_path
 from trunkline.spec.sources import TextSource
 
 
@@ -51,9 +55,26 @@ class Budget(Spec):
         return f"{amount:,.0f} tokens" if self.tokens else f"{amount:,.4g} GPU-hours"
 
 
+def _results_folder(text: str) -> str:
+    """A folder's name in the one form that Snakemake's targets have."""
+    path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
+    folder = Path(short_path(path))
+    if Path.cwd().is_relative_to(path):
+        raise ValueError(f'"{text}" holds the project. Name a folder such as "results/my-study".')
+    if {"{", "}"} & set(str(folder)):
+        raise ValueError("it cannot have braces, which Snakemake takes for wildcards")
+    if folder.is_relative_to(RESULTS) and RESERVED.intersection(folder.parts):
+        raise ValueError(f'"{text}" is a folder that Trunkline itself uses. Choose another name.')
+    if any(place.is_file() for place in (path, *path.parents)):
+        raise ValueError(f'"{text}" cannot be a folder, since a file is in its way')
+    return str(folder)
+
+
 class StudyOptions(Spec):
     store: Text = "results/store"
     """• Where runs are kept."""
+    results: Annotated[Text, AfterValidator(_results_folder)] = str(RESULTS)
+    """• The folder for this study's tables, figures and summary. Give each study its own."""
     device: Device = "cpu"
     """What to train on. Without a GPU, `cuda` is an error and never falls back to the CPU."""
     hardware: Text | None = None
@@ -67,7 +88,11 @@ class StudyOptions(Spec):
     demonstration: bool = False
     """• The summary says that the study was sized for show."""
     trackio: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
-    """• A Trackio project to log fine-tunes to. It needs the `trackio` extra."""
+    """• A Trackio project that shows every run while it trains. It needs the `trackio` extra."""
+    tensorboard: Text | None = None
+    """• A folder in which TensorBoard sees every run while it trains. It needs the `logs` extra."""
+    figures: FigureOptions = FigureOptions()
+    """• The width, the font size and the labels of the figures."""
 
     @property
     def named_evaluations(self) -> Mapping[str, Evaluation]:
@@ -86,3 +111,11 @@ class StudyOptions(Spec):
     @property
     def store_path(self) -> Path:
         return Path(self.store).expanduser().absolute()
+
+    @property
+    def tensorboard_path(self) -> Path | None:
+        return Path(self.tensorboard).expanduser().absolute() if self.tensorboard else None
+
+    @property
+    def results_path(self) -> Path:
+        return Path(self.results)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from filelock import Timeout
 
@@ -49,7 +49,7 @@ Named = tuple[Record, dict[str, Any]]
 
 
 class Header(TypedDict):
-    """The content of `store.json`."""
+    """The content of `store.json`, beside its notes."""
 
     format: int
     id: str
@@ -57,17 +57,21 @@ class Header(TypedDict):
     generation: int
 
 
+# By project, and then by an input's name: what identifies that input. See `inputs.known`.
+Notes = dict[str, dict[str, Any]]
+
+
 class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._marker = root / "store.json"
 
-    def header(self) -> Header | None:
-        """The store's header, or None if nothing has been stored yet."""
+    def _marked(self) -> dict[str, Any] | None:
+        """The content of `store.json`, if there is one."""
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"{self.root}: the store must be a folder, and this is a file")
         try:
-            header: Header = json.loads(self._marker.read_text())
+            header: dict[str, Any] = json.loads(self._marker.read_text())
             newer = header["format"] > FORMAT
         except FileNotFoundError:
             return None
@@ -82,6 +86,25 @@ class Store:
             )
         return header
 
+    def header(self) -> Header | None:
+        """The store's header, or None if nothing has been stored yet."""
+        marked = self._marked()
+        if marked is None:
+            return None
+        marked.pop("inputs", None)
+        return cast(Header, marked)
+
+    def notes(self) -> Notes:
+        """What the store remembers of its studies' inputs."""
+        return (self._marked() or {}).get("inputs", {})
+
+    def add_notes(self, project: str, notes: dict[str, Any]) -> None:
+        with self.lock("store"):
+            marked = self._marked()
+            assert marked is not None
+            marked.setdefault("inputs", {}).setdefault(project, {}).update(notes)
+            write_json(self._marker, marked)
+
     def create(self) -> None:
         if self.header() is None:
             with self.lock("store"):
@@ -89,7 +112,8 @@ class Store:
                     self._write_header(uuid.uuid4().hex, 0)
 
     def _write_header(self, name: str, generation: int) -> None:
-        write_json(self._marker, Header(format=FORMAT, id=name, generation=generation))
+        header = Header(format=FORMAT, id=name, generation=generation)
+        write_json(self._marker, {**(self._marked() or {}), **header})
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:

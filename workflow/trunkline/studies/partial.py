@@ -1,19 +1,24 @@
 """Tables, figures and a summary from the runs that have finished so far, marked as partial."""
 
 import shutil
+from pathlib import Path
 
 from trunkline.base.errors import InputError
 from trunkline.base.folders import RESULTS
 from trunkline.plan.kind import Kind, Stored
 from trunkline.plan.section import Run, Section
 from trunkline.spec.recipes import Longest
-from trunkline.store.store import Named
 from trunkline.studies import results
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
 from trunkline.studies.summary import write_partial_summary
 
 PARTIAL = RESULTS / "partial"
+
+
+def partial_folder(plan: Plan) -> Path:
+    """`PARTIAL` in the study's own folder of results."""
+    return plan.study.results_path / PARTIAL.name
 
 
 def _finished(section: Section) -> list[Run]:
@@ -32,25 +37,19 @@ def _has_begun(section: Section) -> bool:
     return any(not isinstance(run.job.recipe, Longest) for run in _finished(section))
 
 
-def _named(plan: Plan, name: str) -> list[Named]:
-    section = plan.parts[name]
-    finished = {run.identity for run in _finished(section)}
-    return [(plan.store.read(key), names) for key, names in section.rows if key in finished]
-
-
 def _write_section(plan: Plan, kind: Kind) -> None:
-    read = plan.read_by(kind.name)
+    read, folder = plan.read_by(kind.name), partial_folder(plan)
     inputs = {name: plan.parts[name].inputs for name in read}
-    followed = {name: _named(plan, name) for name in read if name != kind.name}
+    followed = {name: plan.finished(name) for name in read if name != kind.name}
     decisions = plan.parts[kind.name].decisions
     made = kind.tables.make(
-        Stored(plan.store, _named(plan, kind.name), decisions, inputs, followed)
+        Stored(plan.store, plan.finished(kind.name), decisions, inputs, followed)
     )
     share = "; ".join(_share(plan.parts[name]) for name in read if name in plan.sections)
-    results.write(PARTIAL, {name: made[name].assign(partial=share) for name in kind.tables.tables})
-    results.analyse(kind, PARTIAL)
+    results.write(folder, {name: made[name].assign(partial=share) for name in kind.tables.tables})
+    results.analyse(kind, folder)
     for figure in kind.figures_for(plan.study.section(kind)):
-        results.draw(figure, PARTIAL)
+        results.draw(figure, folder)
 
 
 def counts(shares: dict[str, str]) -> str:
@@ -60,7 +59,7 @@ def counts(shares: dict[str, str]) -> str:
 
 def write_partial(plan: Plan) -> dict[str, str]:
     """Write the partial results anew, and return for each section how many runs are in."""
-    shutil.rmtree(PARTIAL, ignore_errors=True)
+    shutil.rmtree(partial_folder(plan), ignore_errors=True)
     trained = {name for name, section in plan.sections.items() if _has_begun(section)}
     begun = [name for name in plan.parts if trained.intersection(plan.read_by(name))]
     if not begun:
@@ -68,5 +67,5 @@ def write_partial(plan: Plan) -> dict[str, str]:
     for name in begun:
         _write_section(plan, KINDS[name])
     shares = {name: _share(section) for name, section in plan.sections.items()}
-    write_partial_summary(PARTIAL, begun, counts(shares), plan.study.demonstration)
+    write_partial_summary(partial_folder(plan), begun, counts(shares), plan.study.demonstration)
     return shares

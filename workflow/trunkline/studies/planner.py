@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base import assets
+from trunkline.base.errors import InputError
 from trunkline.base.extras import lacking
 from trunkline.plan.context import Context
 from trunkline.plan.cost import evaluations_cost
@@ -14,9 +15,11 @@ from trunkline.plan.kind import Kind
 from trunkline.plan.section import Run, Section
 from trunkline.spec.jobs import CheckJob, DataJob
 from trunkline.store.prepared import prepared_meta
-from trunkline.store.store import Store
+from trunkline.store.store import Named, Store
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.study import Study, load_study
+
+LOCAL_STUDY = Path("config/config.yaml")
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,42 @@ class Plan:
         """The parts whose runs a part's tables show: its own, and those that it follows."""
         return [name for name in (part, *KINDS[part].follows) if name in self.parts]
 
+    def finished(self, part: str) -> list[Named]:
+        """The rows of a part whose runs are trained and scored."""
+        section = self.parts[part]
+        done = {run.identity for run in section.runs if not run.jobs}
+        return [(self.store.read(key), names) for key, names in section.rows if key in done]
+
     def checks(self, part: str) -> list[str]:
         """The checks of a part that have yet to be made, and can be."""
         identities = (job.identity for job in self.parts[part].checks)
         return [identity for identity in identities if identity in self.to_prepare]
 
+    def shortage(self, parts: Collection[str] = KINDS) -> str | None:
+        """Why these parts cannot be finished here, if they have work left and inputs are absent."""
+        causes = dict.fromkeys(self.context.known.lacking.values())
+        left = [name for name, part in self.parts.items() if name in parts and not part.is_finished]
+        if not (causes and left):
+            return None
+        labels = [run.job.label for name in left for run in self.parts[name].runs if run.jobs]
+        such_as = f", such as {labels[0]}" if labels else ""
+        return (
+            f"{self.origin}: {len(labels):,} run(s) have yet to be trained or scored{such_as}. "
+            "That cannot be done here, since this is missing:\n"
+            + "".join(f"  {cause}\n" for cause in causes)
+            + "Bring that here, or run the study where it is. `trunkline partial` draws the "
+            "runs that are finished."
+        )
+
+    def require_inputs(self) -> None:
+        """Raise if the store's notes have had to stand in for any input."""
+        for cause in self.context.known.lacking.values():
+            raise InputError(cause)
+
     def warnings(self) -> Iterator[str]:
         """What the user should hear before anything starts."""
+        if self.context.known.lacking:
+            yield self.shortage() or _from_notes(self)
         for name, section in self.parts.items():
             yield from section.warnings
             if section.retraining:
@@ -75,6 +107,12 @@ class Plan:
         """This plan with the runs that its undecided sections ask for, now that more are in."""
         kinds = [KINDS[name] for name in self.undecided]
         return replace(self, parts=self.parts | _plan_parts(self.context, self.study, kinds))
+
+
+def _from_notes(plan: Plan) -> str:
+    first, *others = dict.fromkeys(plan.context.known.lacking.values())
+    more = f", and {len(others)} more such" if others else ""
+    return f"{first}{more}. The store remembers what its runs were made with, so those are used."
 
 
 def _weights_are_gone(plan: Plan, section: Section) -> str:
@@ -94,22 +132,30 @@ def _weights_are_gone(plan: Plan, section: Section) -> str:
     return words
 
 
+def study_files(configfiles: Sequence[Path]) -> Sequence[Path]:
+    """These files, or else the working directory's default study, or else ours."""
+    return configfiles or [LOCAL_STUDY if LOCAL_STUDY.exists() else assets.DEFAULT_STUDY]
+
+
 def read_study(configfiles: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
-    """The study of these files, or else the working directory's default one, or else ours."""
-    local = Path("config/config.yaml")
-    default = local if local.exists() else assets.DEFAULT_STUDY
-    return load_study(configfiles or [default], overrides)
+    return load_study(study_files(configfiles), overrides)
+
+
+def _check_dashboards(context: Context) -> None:
+    for key, extra in (("trackio", "trackio"), ("tensorboard", "logs")):
+        if getattr(context.study, key) and not importlib.util.find_spec(key):
+            raise lacking(key, extra, context.place(key))
 
 
 def make_plan(study: Study, origin: str, replan: bool = False) -> Plan:
     context = Context(study, origin, replan)
     # This refuses a store in a format that this version cannot read.
     context.store.header()
-    if study.trackio and not importlib.util.find_spec("trackio"):
-        raise lacking("trackio", "trackio", context.place("trackio"))
     kinds = [kind for kind in KINDS.values() if study.section(kind) or kind.stands_alone]
     parts = _plan_parts(context, study, kinds)
-    to_prepare = _to_prepare(context.store, parts.values())
+    if not all(section.is_finished for section in parts.values()):
+        _check_dashboards(context)
+    to_prepare = _to_prepare(context.store, parts.values(), bool(context.known.lacking))
     return Plan(study, origin, context.store, parts, to_prepare, context.pins.unreachable, context)
 
 
@@ -120,8 +166,12 @@ def _plan_parts(context: Context, study: Study, kinds: Iterable[Kind]) -> dict[s
     return parts
 
 
-def _to_prepare(store: Store, sections: Collection[Section]) -> dict[str, DataJob | CheckJob]:
+def _to_prepare(
+    store: Store, sections: Collection[Section], lacks_inputs: bool
+) -> dict[str, DataJob | CheckJob]:
     """Check the data that the store has, and return the jobs for what is still needed."""
+    if lacks_inputs:
+        return {}
     jobs: dict[str, DataJob | CheckJob] = {}
     checks: dict[str, CheckJob] = {}
     for section in sections:

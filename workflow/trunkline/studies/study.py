@@ -54,18 +54,23 @@ def _with_nulls(value: Any) -> Any:
     return None if value in ("null", "Null", "NULL", "~", "") else value
 
 
-def load_study(paths: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
-    """The study that these files and overrides make, and how to name it in a message."""
+def study_content(paths: Sequence[Path], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """These files and overrides laid over each other, and not yet checked."""
     content: dict[str, Any] = {}
     for path in paths:
         layer = read_yaml(path)
         if not isinstance(layer, dict):
             raise InputError(f'{short_path(path)}: expected a study, with keys such as "horizon"')
         content = overlay(content, layer)
+    return overlay(content, _with_nulls(overrides))
+
+
+def load_study(paths: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
+    """The study that these files and overrides make, and how to name it in a message."""
     origin = ", ".join(map(short_path, paths))
     if overrides:
         origin += " with --config"
-    study = validate(Study, overlay(content, _with_nulls(overrides)), origin)
+    study = validate(Study, study_content(paths, overrides), origin)
     if not study.kinds:
         *others, last = (f'"{kind.name}"' for kind in KINDS.values() if kind.trains)
         raise InputError(f"{origin}: nothing to do. Add {', '.join(others)} or {last}.")

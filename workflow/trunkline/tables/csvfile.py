@@ -54,7 +54,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     }
     # A fine-tune's grid can give any key a column.
     for name in table.select_dtypes(exclude=["number", "bool"]).columns.difference(list(guarded)):
-        guarded[name] = pd.Series(map(_guarded, table[name]), table.index, object)
+        guarded[name] = pd.Series([*map(_guarded, table[name])], table.index, object)
     path.parent.mkdir(parents=True, exist_ok=True)
     table.assign(**guarded).to_csv(path, index=False, lineterminator="\n")
     note_written(path)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TypedDict
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from trunkline.base.progress import Progress
 from trunkline.data.arithmetic import Sums
 from trunkline.data.problems import WordProblems
+from trunkline.live import points
 from trunkline.train.device import autocast, expect_many_shapes
 from trunkline.train.engine import Engine
 from trunkline.train.loop import Batch, finite
@@ -21,6 +23,8 @@ ADVANTAGE_EPS = 1e-6
 # Between the ranks' seeds, of which a CPU's generator reads only 32 bits.
 RANK_STRIDE = 1_000_003
 Task = Sums | WordProblems
+
+SHOWN = ("step", "reward", "response_length", "loss", "grad_norm")
 
 
 class GrpoResult(TypedDict):
@@ -107,8 +111,11 @@ class Grpo:
         with self.weights.on_device(), self.moments.on_device():
             self.trainer.update(list(micro_batches(scored, self.recipe.actor_micro_batch)))
 
-    def run(self, enter: Callable[[str], None]) -> GrpoResult:
-        """Train, and call `enter` with the name of each later phase as it begins."""
+    def run(self, enter: Callable[[str], None], folder: Path | None = None) -> GrpoResult:
+        """Train, and call `enter` with the name of each later phase as it begins.
+
+        With a `folder`, each step's figures are handed over there.
+        """
         recipe, trainer, engine = self.recipe, self.trainer, self.engine
         self.sync()
         if recipe.release:
@@ -131,6 +138,9 @@ class Grpo:
             self.sync()
             enter("idle")
             progress.report(trainer.step, f"reward {means[-1][0]:.3f}")
+            if folder:
+                figures = [trainer.step, *means[-1], *trainer.history[-1].tolist()]
+                points.append(folder, [dict(zip(SHOWN, figures, strict=True))])
         losses, norms = trainer.history.T.tolist()
         return {
             "status": "diverged" if trainer.diverged_at() else "completed",

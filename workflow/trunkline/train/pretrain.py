@@ -5,10 +5,13 @@ import functools
 import platform
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trunkline.base.errors import InputError
@@ -30,6 +33,7 @@ from trunkline.train.device import (
     synchronize,
 )
 from trunkline.train.feed import Feed, as_batch, on_device
+from trunkline.train.live_curve import LiveCurve
 from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer
 from trunkline.train.loss import chunked_nll, plain_nll, z_term
@@ -44,6 +48,8 @@ from trunkline.train.sweep_run import Outcome, Seconds, SweepRun
 from trunkline.train.tensors import read_state, save_tensors
 
 STATE_FILE = "state.safetensors"
+# Validation on the way reads at most this many tokens, and those of this many steps.
+SAMPLE_TOKENS, SAMPLE_STEPS = 2**18, 4
 
 
 def _new_model(job: PretrainJob) -> Any:
@@ -60,6 +66,26 @@ def _new_model(job: PretrainJob) -> Any:
             f'and the recipe says {recipe.parameters:,}. Give it "parameters: {built}".'
         )
     return model
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Restore the random generators, and a model's modes and buffers, which a user's may change."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
+        for name, saved in buffers.items():
+            owner, _, attribute = name.rpartition(".")
+            now = model.get_buffer(name)
+            if now.shape == saved.shape:
+                now.copy_(saved)
+            else:
+                setattr(model.get_submodule(owner), attribute, saved)
 
 
 class _SummedLoss(nn.Module):
@@ -160,29 +186,44 @@ class Pretraining(SweepRun):
     def checkpoint(self) -> None:
         self.checkpoints.after_step(self.trainer.step, self._write_state, self.trainer.diverged_at)
 
-    def train(self) -> None:
+    def train(self, curve: LiveCurve | None = None) -> None:
         for _ in self.trainer.run(self.batches, self.recipe.rates.factor):
             self.checkpoint()
+            if curve:
+                curve.after_step()
 
-    def validation(self) -> Iterator[tuple[Tensor | None, int]]:
-        """For each micro-batch of the split: its summed loss if it is this rank's, and its size."""
+    def _held_out_rows(self, targets: int) -> Iterator[NDArray[np.int64]]:
+        """Make the model ready to be validated, and cut the split's start into micro-batches."""
         if self.workers is not self.model:
             weights = self.workers.state_dict()
             self.model.load_state_dict({name: each.mean(0) for name, each in weights.items()})
-        recipe = self.recipe
         self.model.eval()
-        cut = windows(
-            self.data.held_out,
-            recipe.model.context,
-            recipe.micro_batch,
-            self.data.validation_targets,
-        )
-        for number, rows in enumerate(cut):
-            loss = None
-            if number % self.ranks.count == self.ranks.rank:
-                with torch.no_grad(), autocast(self.device, self.recipe.precision):
-                    loss = self.summed_loss(self.model, as_batch(on_device(rows, self.device)))
-            yield loss, rows[:, 1:].size
+        recipe = self.recipe
+        return windows(self.data.held_out, recipe.model.context, recipe.micro_batch, targets)
+
+    def _held_out_loss(self, rows: NDArray[np.int64]) -> Tensor:
+        with torch.no_grad(), autocast(self.device, self.recipe.precision):
+            return self.summed_loss(self.model, as_batch(on_device(rows, self.device)))
+
+    def validation(self) -> Iterator[tuple[Tensor | None, int]]:
+        """For each micro-batch of the split: its summed loss if it is this rank's, and its size."""
+        for number, rows in enumerate(self._held_out_rows(self.data.validation_targets)):
+            is_ours = number % self.ranks.count == self.ranks.rank
+            yield self._held_out_loss(rows) if is_ours else None, rows[:, 1:].size
+
+    def sample_loss(self) -> float:
+        """The loss on the start of the validation split. Training can go on as if it never ran.
+
+        Every rank takes all of it, so that none waits for another that has failed.
+        """
+        targets = min(self.data.validation_targets, SAMPLE_TOKENS, self.sample_limit)
+        with left_as_it_was(self.model, self.device):
+            return float(sum(map(self._held_out_loss, self._held_out_rows(targets)))) / targets
+
+    @property
+    def sample_limit(self) -> int:
+        """The tokens of a few steps on one rank, so that validating costs a small run little."""
+        return SAMPLE_STEPS * self.recipe.batch_tokens // self.ranks.count
 
     def evaluate(self) -> tuple[float, int]:
         """Mean cross-entropy in nats over the validation split, and its number of targets."""
@@ -239,15 +280,22 @@ class Pretraining(SweepRun):
         self.save_rate(steps_per_second, evaluation_seconds, host_peak_mb(), source)
 
 
-def pretrain(run: Pretraining) -> None:
-    """Train the recipe and store it. The caller holds the run's lock."""
+def pretrain(run: Pretraining, folder: Path | None = None) -> None:
+    """Train the recipe and store it. The caller holds the run's lock.
+
+    With the attempt's `folder`, its curve is handed over there while it trains.
+    """
     run.resume()
+    curve = LiveCurve(run.recipe, run.trainer, run.sample_loss, folder) if folder else None
     began = time.monotonic()
-    run.train()
+    run.train(curve)
     synchronize(run.device)
     trained = time.monotonic()
     outcome = run.outcome()
     seconds = Seconds(train_seconds=trained - began, evaluation_seconds=time.monotonic() - trained)
+    if curve:
+        seconds["train_seconds"] -= curve.seconds
+        curve.close(outcome["loss"])
     if not run.ranks.first:
         return
     completed = outcome["status"] == "completed"

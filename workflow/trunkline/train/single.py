@@ -115,6 +115,10 @@ class SingleRun:
     def train(self, folder: Path) -> None:
         if self.validated and not self.best.losses:
             self._validate(0)
+        # An attempt that was killed may not have shown all that it saved.
+        if self.job.is_shown_live and self.ranks.first:
+            for earlier in self.steps:
+                steplog.append(folder, earlier)
         for step in self.run.steps(self.trainer):
             if step.step in self.validated and not step.diverged:
                 step = replace(step, val_loss=self._validate(step.step))

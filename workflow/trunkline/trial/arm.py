@@ -62,7 +62,9 @@ def run_rank(trial: Trial, folder: Path, rank: int, local_rank: int) -> None:
                 from trunkline.trial.grpo_arm import GrpoArm
                 from trunkline.trial.memory import open_memory
 
-                result = GrpoArm(job, recipe, device, ranks).measure(open_memory(device, job.place))
+                arm = GrpoArm(job, recipe, device, ranks)
+                shown = folder if job.is_shown_live and ranks.first else None
+                result = arm.measure(open_memory(device, job.place), shown)
             else:
                 from trunkline.trial.finetune_arm import run_finetune
 

@@ -19,8 +19,10 @@ import psutil
 from trunkline.base.errors import InfrastructureError
 from trunkline.base.processes import child_process, end_with_parent, thread_limits
 from trunkline.base.steering import PINNED_ALLOCATOR
+from trunkline.base.tail import Tail
 from trunkline.data.documents import check_unchanged
 from trunkline.data.fetch import pinned_cache
+from trunkline.live import points
 from trunkline.spec.jobs import PairJob
 from trunkline.spec.placeholders import fill, values_of
 from trunkline.spec.recipes import CommandRecipe
@@ -31,7 +33,6 @@ from trunkline.trial.failures import Diagnosis, Ending, plain
 from trunkline.trial.folder import RESULT, read_trial
 from trunkline.trial.outside_memory import GpuMemory, TreeMemory
 from trunkline.trial.phases import Phases
-from trunkline.trial.tail import Tail
 from trunkline.watch.judge import Judge
 from trunkline.watch.watcher import Watcher
 
@@ -83,7 +84,13 @@ class CommandTrial:
         if phase != self.phases.current and not self.diagnosis.declared:
             self.memory.sample(pids)
             self.phases.enter(phase)
+            self._show_peak()
             self.diagnosis.moved_on()
+
+    def _show_peak(self) -> None:
+        """Hand over the peak of the phase that has just ended. A command tells us no steps."""
+        visits = self.phases.visits
+        points.append(self.folder, [{"step": len(visits), "peak_mib": visits[-1].peak_mib}])
 
     def _read(self, pids: list[int], last: bool = False) -> bool:
         """Whether there was news. The log is fetched first, so its phases are already marked."""
@@ -134,6 +141,7 @@ class CommandTrial:
             try:
                 ending = self._follow(self._start(watcher), watcher)
                 self.phases.close()
+                self._show_peak()
             finally:
                 end_descendants()
         if not ending.status:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,7 +70,8 @@ class GrpoArm:
         with contextlib.redirect_stdout(io.StringIO()):
             Grpo(self.policy(steps=1, **small), self.task, rehearsal=True).run(lambda _: None)
 
-    def measure(self, memory: Memory) -> dict[str, Any]:
+    def measure(self, memory: Memory, folder: Path | None = None) -> dict[str, Any]:
+        """Run the trial. With a `folder`, its steps are handed over there."""
         if self.task.too_long:
             say(f"left out {self.task.too_long:,} problems that are over prompt_length")
         self.rehearse()
@@ -90,7 +92,7 @@ class GrpoArm:
                 memory.reset_peak()
                 memory.cap(cap)
                 run = Grpo(policy, self.task)
-                result: dict[str, Any] = dict(run.run(phases.enter))
+                result: dict[str, Any] = dict(run.run(phases.enter, folder))
             finally:
                 memory.lift()
         except PoolTooSmallError:

@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,14 @@ from trunkline.base.spawn import Spawn
 from trunkline.base.steering import PINNED_ALLOCATOR
 from trunkline.data.fetch import fetch
 from trunkline.inputs.interpreters import check_environment
+from trunkline.live import points
+from trunkline.live.following import following
 from trunkline.spec.jobs import ArmsJob, FetchJob, FinetuneJob, PairJob
 from trunkline.spec.recipes import ArmRecipe
 from trunkline.store import steplog
 from trunkline.store.provenance import check_versions, versions
 from trunkline.trial.folder import RESULT, Trial, write_trial
 from trunkline.trial.host import Host
-from trunkline.trial.live import following
 
 
 def check_libraries(job: ArmsJob, planned: dict[str, str]) -> None:
@@ -47,6 +49,7 @@ class Launcher:
     ) -> None:
         self.job, self.folder, self.nodes, self._stack = job, folder, nodes, stack
         self._hosts: dict[str, Host] = {}
+        self._trials: Counter[str] = Counter()
 
     def _spawn(self, arm: str, recipe: ArmRecipe, folder: Path) -> Spawn:
         job, python = self.job, self.job.pythons.get(arm)
@@ -88,16 +91,29 @@ class Launcher:
             finally:
                 watcher.terminate()
 
+    def _following(self, trial: Trial, folder: Path) -> AbstractContextManager[None]:
+        """Show a trial while it runs. Those of a search are numbered."""
+        job, label = self.job, self.job.label
+        self._trials[trial.arm] += 1
+        if job.kind == "pair":
+            label += f" arm {trial.arm}"
+        if job.kind == "pair" and job.recipe.kind != "pair":
+            label += f" trial {self._trials[trial.arm]}"
+        # The stages of a pruned fine-tune make one curve.
+        identity = job.identity if job.kind == "pair" else job.recipe.whole.identity
+        source = folder / (steplog.FILE if trial.recipe.kind == "finetune" else points.FILE)
+        return following(job, label, identity, trial.recipe.plain(), source)
+
     def run(self, arm: str, recipe: ArmRecipe | None = None) -> dict[str, Any]:
         """Run one trial for its result. Running out of memory is one; other failures are raised."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         trial = Trial(job=self.job, arm=arm, recipe=recipe or self.job.arms[arm])
         write_trial(folder, trial)
         try:
-            if trial.recipe.kind == "command":
-                self._watch(arm, folder)
-            else:
-                with following(self.job, arm, folder):
+            with self._following(trial, folder):
+                if trial.recipe.kind == "command":
+                    self._watch(arm, folder)
+                else:
                     self._start(self._spawn(arm, trial.recipe, folder), folder)
         except RanOutError as error:
             steps, _ = steplog.read(folder)

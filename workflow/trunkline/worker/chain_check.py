@@ -39,7 +39,7 @@ def _shortened(job: PretrainJob, steps: int, store: Path) -> PretrainJob:
         "label": f"{steps} steps",
     }
     changes["shorter"] = None
-    return job.model_copy(update=changes | {"recipe": recipe.model_copy(update=short)})
+    return job.unseen().model_copy(update=changes | {"recipe": recipe.model_copy(update=short)})
 
 
 def _run(job: Job, folder: Path) -> Any:

@@ -26,7 +26,11 @@ def train_here(job: PretrainJob, folder: Path, rank: int = 0, local_rank: int = 
         joined(rank, recipe.world_size, device, folder / "rendezvous") as ranks,
     ):
         try:
-            (pilot if job.pilot else pretrain)(Pretraining(job, device, ranks))
+            run = Pretraining(job, device, ranks)
+            if job.pilot:
+                pilot(run)
+            else:
+                pretrain(run, folder if job.is_shown_live else None)
         except torch.OutOfMemoryError:
             raise InputError(
                 f"{job.place}: a micro_batch of {recipe.micro_batch} does not fit this GPU's "

@@ -8,6 +8,8 @@ from trunkline.base.processes import module_command
 from trunkline.base.progress import say
 from trunkline.base.spawn import Spawn
 from trunkline.base.startup import large_module
+from trunkline.live import points
+from trunkline.live.following import following
 from trunkline.spec.jobs import (
     CheckJob,
     DataJob,
@@ -88,7 +90,13 @@ def _carry_out(job: Job, job_file: Path, folder: Path, nodes: int) -> None:
         from trunkline.worker.trainer_command import run_command
 
         run_command(job, folder)
-    elif job.ranks > 1:
+    else:
+        with following(job, job.label, job.identity, job.recipe.plain(), folder / points.FILE):
+            _pretrain(job, job_file, folder, nodes)
+
+
+def _pretrain(job: PretrainJob, job_file: Path, folder: Path, nodes: int) -> None:
+    if job.ranks > 1:
         module = "trunkline.worker.watched_rank" if job.snapshot else "trunkline.worker.rank"
         command = module_command(module, job_file.absolute(), folder)
         Spawn(command, job.ranks, job.threads, {}, job.place, nodes).run(folder)

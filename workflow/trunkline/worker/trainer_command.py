@@ -32,9 +32,12 @@ from trunkline.base.errors import (
 )
 from trunkline.base.processes import POLL_SECONDS, thread_limits
 from trunkline.base.progress import Progress, say
+from trunkline.base.tail import Tail
 from trunkline.data.fetch import fetch, pinned_cache
 from trunkline.data.stream import Stream
 from trunkline.inputs.interpreters import check_environment
+from trunkline.live import points
+from trunkline.live.following import following
 from trunkline.spec.jobs import FetchJob, PretrainJob
 from trunkline.spec.recipes import UserSizes
 from trunkline.store.entries import (
@@ -48,7 +51,6 @@ from trunkline.store.store import HISTORY_FILE
 from trunkline.train.ranks import Ranks
 from trunkline.train.sweep_run import Outcome, Seconds, SweepRun
 from trunkline.trainer import VARIABLE
-from trunkline.trial.tail import Tail
 from trunkline.watch.judge import Judge
 from trunkline.watch.missing import missing_module
 from trunkline.watch.watcher import Watcher
@@ -72,7 +74,7 @@ class CommandRun(SweepRun):
         self.trainer, self.snapshot = job.recipe.trainer, job.snapshot
         self.folder, self.place = folder, f"{job.place}.trainer"
         self.steps = self.recipe.rates.steps
-        self.log = TrainerLog(folder / "log.jsonl", self.steps, self.place)
+        self.log = TrainerLog(folder / points.FILE, self.steps, self.place)
         self.errors = Tail(folder / "stderr.txt")
         self.last_errors: deque[str] = deque(maxlen=20)
         self.saved_steps: list[int] = []
@@ -287,6 +289,8 @@ class CommandRun(SweepRun):
             write_weights=copy_weights if any(weights.iterdir()) else None,
             write_history=functools.partial(self._write_history, self.steps),
         )
+        if outcome["loss"] is not None:
+            points.append(self.folder, [{"step": self.steps, "val_loss": outcome["loss"]}])
         speed = self.steps_per_second(seconds)
         if speed:
             self.save_rate(speed, 0, children_peak_mb(), "measured by a run")
@@ -302,6 +306,8 @@ def run_command(job: PretrainJob, attempt: Path) -> None:
     folder = attempt.absolute() / "trainer"
     folder.mkdir()
     try:
-        CommandRun(job, folder).run()
+        run = CommandRun(job, folder)
+        with following(job, job.label, job.identity, job.recipe.plain(), run.log.path):
+            run.run()
     finally:
         shutil.rmtree(folder, ignore_errors=True)

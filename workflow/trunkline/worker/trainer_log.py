@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trunkline.base.errors import warn
-from trunkline.trial.tail import Tail
+from trunkline.base.tail import Tail
 
 LONGEST_LINE = 2**24
 

@@ -15,7 +15,7 @@ def plan_evaluations(context: Context, study: EvaluationsStudy) -> Section:
     evaluations = planned_evaluations(context)
     for evaluation in evaluations.values():
         job = evaluation.items
-        is_quick = job and evaluation.spec.files and job.bytes <= QUICK_BYTES
+        is_quick = job and job.files and evaluation.spec.files and job.bytes <= QUICK_BYTES
         if job and is_quick and not prepared_meta(context.store, job.identity):
             fields = job.recipe.choice
             checked_items(

@@ -43,13 +43,13 @@ def plan_arm(
         libraries.append("peft")
     if setup.attention == "flash_attention_2":
         libraries.append("flash-attn")
-    environment, python = arm_environment(setup, libraries, context.place(keys))
+    environment, python = arm_environment(context.known, setup, libraries, context.place(keys))
     if not data.recipe.validates:
         fields["validations"] = None
     # A CPU is deterministic anyway, so there the switch must not split the cache.
     fields |= {"data": data.recipe, "deterministic": setup.deterministic and device == "cuda"}
     fields |= {"seed": 0, "device": device, "world_size": setup.ranks, "environment": environment}
-    recipe = FinetuneRecipe(**fields, variables=steering.inherited(steering.for_a_loss(device)))
+    recipe = FinetuneRecipe(**fields, variables=context.inherited(steering.for_a_loss(device)))
     refuse_first(conflicts(recipe, context.models.config(recipe.model)), context.place(keys))
     steps = recipe.steps_over(most_rows(context, data, recipe.max_length) if recipe.epochs else 0)
     return PlannedArm(recipe, data, python, [] if environment else libraries, steps=steps)

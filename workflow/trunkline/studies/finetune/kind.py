@@ -37,6 +37,7 @@ FINETUNE = Kind(
     ),
     words=later(f"{__package__}.words:finetune_section"),
     advice=later("trunkline.plan.scoring:overlap_advice"),
+    leaders=later(f"{__package__}.leaders:leaders"),
     winners=later(f"{__package__}.tables:winning_identities"),
     cost_note="Fine-tunes count every row at max_length, so their tokens are an upper bound.",
 )

@@ -113,5 +113,6 @@ HORIZON = Kind(
     words=later(f"{__package__}.words:horizon_section"),
     also_reads=("imported",),
     advice=later("trunkline.plan.scoring:overlap_advice"),
+    leaders=later(f"{__package__}.leaders:leaders"),
     winners=later(f"{__package__}.tables:winning_identities"),
 )

@@ -7,6 +7,8 @@ from importlib import metadata
 
 from trunkline.base.errors import InputError
 from trunkline.base.extras import lacking
+from trunkline.inputs.known import key_of
+from trunkline.plan.context import Context
 from trunkline.spec.optimizers import OPTIMIZERS
 from trunkline.spec.parts import SweepOptimizer
 from trunkline.spec.recipes import Function
@@ -25,6 +27,17 @@ def _version(library: str) -> str | None:
     except metadata.PackageNotFoundError:
         return None
     return version_of(library)
+
+
+def _known_version(context: Context, library: str, optimizer: str, place: str) -> str:
+    def installed() -> tuple[str, None]:
+        version = _version(library)
+        if not version:
+            raise lacking(f"the library of {optimizer}", "optimizers", place)
+        return version, None
+
+    key, what = key_of("version", library), f"the version of {library}"
+    return context.known.of_machine(key, installed, what)[0]
 
 
 def _check_torch(place: str) -> None:
@@ -53,7 +66,11 @@ def _check_fit(name: str, settings: Values, has_trainer: bool, place: str) -> No
 
 
 def optimizer_recipe(
-    settings: Values, functions: Mapping[str, Function], has_trainer: bool, place: str
+    context: Context,
+    settings: Values,
+    functions: Mapping[str, Function],
+    has_trainer: bool,
+    place: str,
 ) -> SweepOptimizer:
     """The settings that an optimizer has no use for stay out of the identity."""
     name, ignored = settings["optimizer_function"], ignored_by(settings)
@@ -64,7 +81,5 @@ def optimizer_recipe(
         used = {"lr", "clip", *functions["optimizer"].arguments}
         return SweepOptimizer(**{key: value for key, value in values.items() if key in used})
     library = OPTIMIZERS[name].library
-    version = _version(library) if library else None
-    if library and not version:
-        raise lacking(f"the library of {name}", "optimizers", place)
+    version = _known_version(context, library, name, place) if library else None
     return SweepOptimizer(name=name, version=version, **values)

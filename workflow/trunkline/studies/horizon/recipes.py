@@ -222,7 +222,7 @@ def trunk_recipe(
     trainer = code.trainer(settings)
     if trainer and functions:
         raise InputError(f'{line.place}: a "trainer" brings its own {min(functions)}: name none')
-    optimizer = optimizer_recipe(settings, functions, bool(trainer), line.place)
+    optimizer = optimizer_recipe(code.context, settings, functions, bool(trainer), line.place)
     if trainer and settings["z_loss"]:
         raise InputError(f'{line.place}: a "trainer" brings its own loss: remove "z_loss"')
     if optimizer.name != "adamw" and method != "sync":
@@ -257,6 +257,6 @@ def trunk_recipe(
         evaluation_tokens=study.evaluation_tokens,
         functions=functions,
         trainer=trainer,
-        variables=steering.inherited(steering.for_a_loss(device)),
+        variables=code.context.inherited(steering.for_a_loss(device)),
         **fields,
     )

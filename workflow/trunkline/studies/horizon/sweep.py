@@ -189,6 +189,8 @@ class Sweep:
             hardware=options.hardware_label,
             checkpoint_seconds=options.checkpoint_seconds,
             keep=options.keep,
+            tensorboard=options.tensorboard_path,
+            trackio=options.trackio,
             ends_chain=False,
             allowance=allowance,
         )

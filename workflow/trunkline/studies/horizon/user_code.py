@@ -14,6 +14,7 @@ from trunkline.inputs.code import Code
 from trunkline.inputs.command_files import add_named_files
 from trunkline.inputs.files import expand
 from trunkline.inputs.interpreters import CommandEnvironment, command_environment
+from trunkline.inputs.known import key_of
 from trunkline.plan.context import Context
 from trunkline.plan.counting import counted_parameters
 from trunkline.plan.functions import (
@@ -137,7 +138,7 @@ class UserCode:
             if name in built_in:
                 continue
             if name not in self._functions:
-                self._functions[name] = read_function(self._reader, name, self._sources, place)
+                self._functions[name] = read_function(self.context, name, self._sources, place)
             function = self._functions[name]
             arguments = _arguments(part, function.signature, settings, f'{place}: "{name}"')
             found[part] = Function(name=name, sha256=function.sha256, arguments=arguments)
@@ -148,8 +149,10 @@ class UserCode:
         function = self.functions(settings, place)["model"]
         snapshot = self.snapshot((function.name,))
         assert snapshot
-        key = ("parameters", digest(function.plain()))
-        return self.context.once(key, lambda: counted_parameters(function, snapshot, place))
+        key = key_of("parameters", digest(function.plain()))
+        return self.context.known.lasting(
+            key, lambda: counted_parameters(function, snapshot, place)
+        )
 
     def is_schedule_free(self, functions: Mapping[str, Function]) -> bool:
         """Whether a user's optimizer seems to be one that gives an average of its weights."""
@@ -176,7 +179,7 @@ class UserCode:
         setup, place = self.study.trainer, f"{self.place}.trainer"
         if setup is None:
             return None
-        runs_on = command_environment(setup, place)
+        runs_on = command_environment(self.context.known, setup, place)
         code = self._with_sources(Code(self._reader, runs_on.path, runs_on.editable))
         places = Places(Path.cwd(), self.study.ignored or (), runs_on.editable, setup.variables)
         _add_command_files(code, setup.command, places, place)

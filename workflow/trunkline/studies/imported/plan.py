@@ -36,19 +36,23 @@ def _matches(text: str, place: str) -> list[Path]:
     return [path for path in matches if path.is_dir()] or expand([text], place)
 
 
-def _entry(context: Context, name: str, imported: Imported) -> Entry:
-    place = context.place(f"imported.{name}.files")
-    paths = [path for text in imported.files for path in _matches(text, place)]
+def files_of(paths: list[Path]) -> list[Path]:
+    """The files that reading these files and folders opens."""
     files: list[Path] = []
     for path in paths:
         files += log_files(path) if path.is_dir() else [path]
     # SQLite keeps a database's latest rows in a second file.
     write_ahead_logs = [Path(f"{file}-wal") for file in files]
-    files += [log for log in write_ahead_logs if log.is_file()]
+    return files + [log for log in write_ahead_logs if log.is_file()]
+
+
+def _entry(context: Context, name: str, imported: Imported) -> Entry:
+    place = context.place(f"imported.{name}.files")
+    paths = [path for text in imported.files for path in _matches(text, place)]
     return Entry(
         name=name,
         paths=[short_path(path.absolute()) for path in paths],
-        content=digest([context.digests.of(file.absolute()) for file in files]),
+        content=digest([context.digests.of(file.absolute()) for file in files_of(paths)]),
         tokens_per_step=imported.tokens_per_step,
         patterns=imported.pattern or [],
     )

@@ -52,7 +52,7 @@ def _grpo_arm(
         libraries.append("transformers")
     if setup.lora:
         libraries.append("peft")
-    environment, python = arm_environment(setup, libraries, context.place(keys))
+    environment, python = arm_environment(context.known, setup, libraries, context.place(keys))
     fields |= {"seed": 0, "device": context.study.device, "world_size": setup.ranks}
     recipe = GrpoRecipe(**fields, release=release, environment=environment)
     refuse_first(grpo_conflicts(recipe, context.models.config(recipe.model)), context.place(keys))
@@ -107,7 +107,7 @@ def _command_arm(context: Context, setup: CommandSetup, keys: str, release: bool
         raise InputError(f'{place}.command: {cause} Add it to "settings", or double its braces.')
     if "cap_mib" in used and not setup.cap_mib:
         raise InputError(f'{place}.command: it has {{cap_mib}}, so give "cap_mib"')
-    runs_on = command_environment(setup, place)
+    runs_on = command_environment(context.known, setup, place)
     code = _code(context, setup, runs_on, place)
     hub_models = context.pins.pin_models(_filled(setup, setup.hub_models), f"{place}.hub_models")
     fields: dict[str, Any] = setup.values(CommandRecipe) | {

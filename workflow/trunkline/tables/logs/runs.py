@@ -19,13 +19,10 @@ USUAL = {
     "train_loss": (
         *("(train|training)_loss_step", "(train|training)_loss|loss_(train|training)"),
         "loss(_step)?",
-        "train_(ce_loss|crossentropyloss|lm_loss)|loss_metrics_global_avg_loss",
-        "(lm_loss_training_)?lm_loss",
     ),
     "val_loss": (
         "(val|valid|validation|eval)_loss|loss_(val|valid|validation|eval)",
         "(val|valid|validation)_loss_epoch",
-        "(lm_loss_validation_)?lm_loss_validation|validation_lm_loss",
     ),
     "lr": ("(train_)?(lr|learning_rate)", "lr_(adamw?|sgd)|learning_rate_learning_rate"),
     "grad_norm": (
@@ -37,6 +34,8 @@ USUAL = {
         TOKENS[1],
     ),
 }
+# A training loss that keeps its name, and is preferred to others such as a z-loss.
+MAIN_LOSS = re.compile(r"(.+_)?(ce_loss|crossentropyloss|lm_loss|global_avg_loss)")
 # With one of these words, a metric is no loss itself.
 ABOUT_A_LOSS = {"scale", "scaler", "weight", "coef", "sd", "std", "gap", "ppl", "perplexity"}
 HELD_OUT = re.compile(r"(^|_)(val|valid|validation|eval|test|dev)(_|$)")
@@ -114,7 +113,8 @@ class LoggedRun:
         if "train_loss" in self.metrics:
             return "train_loss"
         names = [n for n in self.metrics if is_loss(n) and n not in self.validation_names]
-        return max(names, key=lambda name: len(self.metrics[name].steps), default=None)
+        main = [name for name in names if MAIN_LOSS.fullmatch(plain_name(name))]
+        return max(main or names, key=lambda name: len(self.metrics[name].steps), default=None)
 
     @property
     def validation_names(self) -> list[str]:

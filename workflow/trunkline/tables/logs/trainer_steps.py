@@ -16,7 +16,7 @@ MOST_BARS = 3
 
 
 def _rounding(epochs: Floats) -> float:
-    """How far a printed epoch can be off. Older versions print two decimals, and newer four digits."""
+    """How far an epoch can be off. Older versions print two decimals, and newer four digits."""
     return 0.005 if np.allclose(epochs, epochs.round(2), rtol=0) else 0.0005 * epochs[-1]
 
 

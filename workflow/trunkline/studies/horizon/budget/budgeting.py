@@ -48,6 +48,16 @@ def _is_allocation(entry: Any) -> bool:
     return entry["ledger"].isalnum() and isinstance(entry["choices"], dict)
 
 
+def _owner(origin: str) -> str:
+    """An allocation belongs to a study's file, whatever that is changed to."""
+    return origin.removesuffix(" with --config")
+
+
+def allocation_of(origin: str) -> Allocation:
+    """What is saved for a study that has been planned."""
+    return _read_allocations()[_owner(origin)]
+
+
 class Budgeting(abc.ABC):
     """A budget's account, and the choice that it has saved for a sweep."""
 
@@ -56,14 +66,14 @@ class Budgeting(abc.ABC):
         self.place = context.place("horizon.budget")
         self.share = 1.0 if budget.tokens else PLANNED_HOURS
         saved = _read_allocations()
-        # An allocation belongs to a study's file, whatever that is changed to.
-        study = context.origin.removesuffix(" with --config")
+        study = _owner(context.origin)
         allocation = saved.setdefault(study, Allocation(ledger=uuid.uuid4().hex, choices={}))
         self.allowance = Allowance(ledger=allocation["ledger"], budget=budget)
         choices = allocation["choices"]
         if context.replan or fingerprint not in choices:
             choices[fingerprint] = self._choose()
-            write_json(FILE, saved)
+            # Another study may have saved its own while this one chose.
+            write_json(FILE, _read_allocations() | {study: allocation})
         self.saved = choices[fingerprint]
 
     @abc.abstractmethod

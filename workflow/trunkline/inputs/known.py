@@ -1,0 +1,96 @@
+"""What identifies a study's inputs, as the store remembers it.
+
+An identity holds the digest of a corpus and the versions of libraries. A launch notes those in the
+store, so that a finished study can still be planned, and so redrawn, where its inputs are absent.
+Nothing is ever trained on the strength of a note.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trunkline.base.errors import AbsentError, TrunklineError
+from trunkline.spec.base import digest
+from trunkline.store.store import Store
+
+# In a bundle's store, this stands for the project that it was made from.
+BUNDLE = "bundle"
+T = TypeVar("T")
+Location = TypeVar("Location")
+
+
+def key_of(*parts: object) -> str:
+    return json.dumps(parts)
+
+
+class Known:
+    """Every method takes a fact as plain JSON, under a key that says which input it is of."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._notes = store, store.notes()
+        self._project = digest(str(Path.cwd()))[:16]
+        # The facts that this plan rests on.
+        self.used: dict[str, Any] = {}
+        # By key, why a note had to stand in for what this machine has.
+        self.lacking: dict[str, str] = {}
+
+    def _noted(self, key: str) -> Any:
+        """This project's note. For one that has moved, the note on which all others agree."""
+        for project in (self._project, BUNDLE):
+            if key in self._notes.get(project, ()):
+                return self._notes[project][key]
+        others = [notes[key] for notes in self._notes.values() if key in notes]
+        return others[0] if others and others.count(others[0]) == len(others) else None
+
+    def was_a_folder(self, key: str) -> bool:
+        """Whether a name that could also be one on the Hub stood for a folder in the bundle."""
+        return key in self._notes.get(BUNDLE, ())
+
+    def of_files(
+        self, key: str, find: Callable[[], tuple[T, Location]]
+    ) -> tuple[T, Location | None]:
+        """What identifies some files, and where they lie. A note counts only if they are absent."""
+        location: Location | None = None
+        try:
+            fact, location = find()
+        except AbsentError as error:
+            fact = self._noted(key)
+            if fact is None:
+                raise
+            self.lacking.setdefault(key, str(error))
+        self.used[key] = fact
+        return fact, location
+
+    def of_machine(
+        self, key: str, find: Callable[[], tuple[T, Location]], what: str
+    ) -> tuple[T, Location | None]:
+        """As `of_files`, for what every machine has its own of. In a bundle, the note counts."""
+        fact, location = self.of_files(key, find)
+        carried = self._notes.get(BUNDLE, {}).get(key, fact)
+        if carried == fact:
+            return fact, location
+        self.used[key] = carried
+        self.lacking.setdefault(key, f"this machine differs from the bundle's in {what}")
+        return carried, None
+
+    def value(self, key: str, value: T, what: str) -> T:
+        """As `of_machine`, for a fact that is always there."""
+        return self.of_machine(key, lambda: (value, None), what)[0]
+
+    def lasting(self, key: str, find: Callable[[], T]) -> T:
+        """A fact whose key names its input by content. An empty one may only be out of reach."""
+        fact = self.used.get(key) or self._noted(key) or find()
+        if fact:
+            self.used[key] = fact
+        return fact
+
+    def save(self) -> None:
+        """Note the facts in the store, if there is one that we may write to."""
+        noted = self._notes.setdefault(self._project, {})
+        new = {key: fact for key, fact in self.used.items() if noted.get(key) != fact}
+        if new and self._store.header():
+            with suppress(TrunklineError, OSError):
+                self._store.add_notes(self._project, new)
+                noted |= new

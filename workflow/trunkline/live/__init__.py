@@ -1,0 +1,1 @@
+"""Showing a run in TensorBoard and Trackio while it trains."""
