@@ -50,11 +50,12 @@ class Context:
             for name, version in versions(sorted(set(libraries))).items()
         }
 
-    def inherited(self, pattern: str) -> dict[str, str]:
-        """The shell's variables with such names that go into identities."""
-        found = steering.inherited(pattern)
+    def inherited(self, pattern_for: Callable[[str], str]) -> dict[str, str]:
+        """The shell's variables that go into identities, as one of `steering`'s patterns says."""
+        device = self.study.device
+        key = key_of("variables", pattern_for.__name__, device)
         what = "the variables that steer kernels and allocators"
-        return self.known.value(key_of("variables", pattern), found, what)
+        return self.known.value(key, steering.inherited(pattern_for(device)), what)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Call `make` the first time that `key` is asked for, and keep what it returns.

@@ -74,7 +74,7 @@ def _inherited_variables(context: Context, arms: Arms) -> dict[str, str]:
     replaced = set.intersection(*(set(e.variables if e else ()) for e in environments))
     if device == "cpu":
         replaced |= set(steering.PINNED_ALLOCATOR)
-    found = context.inherited(steering.for_a_pair(device))
+    found = context.inherited(steering.for_a_pair)
     return {name: value for name, value in found.items() if name not in replaced}
 
 

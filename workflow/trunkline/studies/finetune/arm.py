@@ -49,7 +49,7 @@ def plan_arm(
     # A CPU is deterministic anyway, so there the switch must not split the cache.
     fields |= {"data": data.recipe, "deterministic": setup.deterministic and device == "cuda"}
     fields |= {"seed": 0, "device": device, "world_size": setup.ranks, "environment": environment}
-    recipe = FinetuneRecipe(**fields, variables=context.inherited(steering.for_a_loss(device)))
+    recipe = FinetuneRecipe(**fields, variables=context.inherited(steering.for_a_loss))
     refuse_first(conflicts(recipe, context.models.config(recipe.model)), context.place(keys))
     steps = recipe.steps_over(most_rows(context, data, recipe.max_length) if recipe.epochs else 0)
     return PlannedArm(recipe, data, python, [] if environment else libraries, steps=steps)

@@ -257,6 +257,6 @@ def trunk_recipe(
         evaluation_tokens=study.evaluation_tokens,
         functions=functions,
         trainer=trainer,
-        variables=code.context.inherited(steering.for_a_loss(device)),
+        variables=code.context.inherited(steering.for_a_loss),
         **fields,
     )
