@@ -1,6 +1,6 @@
 """What the planners of all sections share: the study's options, the store, and users' inputs."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,6 @@ from trunkline.inputs.known import Known, key_of
 from trunkline.inputs.models import Models
 from trunkline.plan.section import Section
 from trunkline.spec.options import StudyOptions
-from trunkline.store.provenance import versions
 from trunkline.store.store import Store
 
 LOCK_FILE = Path("trunkline.lock")
@@ -42,13 +41,6 @@ class Context:
     def place(self, keys: str) -> str:
         """How a message names these keys of the study."""
         return f"{self.origin}: {keys}"
-
-    def versions(self, libraries: Iterable[str]) -> dict[str, str]:
-        """The versions of these libraries that go into identities."""
-        return {
-            name: self.known.value(key_of("version", name), version, f"the version of {name}")
-            for name, version in versions(sorted(set(libraries))).items()
-        }
 
     def inherited(self, pattern_for: Callable[[str], str]) -> dict[str, str]:
         """The shell's variables that go into identities, as one of `steering`'s patterns says."""

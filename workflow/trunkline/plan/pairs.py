@@ -5,6 +5,7 @@ from typing import Any, Protocol, TypedDict
 
 from trunkline.base import steering
 from trunkline.base.errors import InputError
+from trunkline.inputs.known import key_of
 from trunkline.plan.arms import PlannedArm, job_fields
 from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Section
@@ -17,6 +18,7 @@ from trunkline.spec.recipes import (
     Pair,
     Settings,
 )
+from trunkline.store.provenance import versions
 
 MOST_PAIRS = 20_000
 # The arms "a" and "b".
@@ -59,7 +61,11 @@ def layered(context: Context, model: type[SpecT], layers: Mapping[str, Any]) -> 
 
 
 def conditions_of(context: Context, study: PairedStudy, arms: Arms) -> Conditions:
-    libraries = context.versions(name for arm in arms.values() for name in arm.libraries)
+    installed = versions(sorted({name for arm in arms.values() for name in arm.libraries}))
+    libraries = {
+        name: context.known.value(key_of("version", name), version, f"the version of {name}")
+        for name, version in installed.items()
+    }
     hardware = context.study.hardware_label
     variables = _inherited_variables(context, arms)
     return Conditions(
