@@ -49,6 +49,8 @@ def _json_runs(found: Any, name: str, origin: str) -> list[LoggedRun]:
 def _text_runs(path: Path, name: str, patterns: Patterns) -> list[LoggedRun]:
     """The runs in a printed log, a table or JSON."""
     origin, text = str(path), pasted.plain(log_text(path))
+    if not text or text.isspace():
+        raise NotALogError(f"{origin}: it is empty, so nothing was read")
     if patterns:
         return [patterned_run(text, patterns, name, origin)]
     runs = printed_runs(text, name, origin) if is_printed(text) else []
