@@ -21,7 +21,40 @@ def if_there(tables: Tables, name: str) -> pd.DataFrame | None:
 def escape(text: Any) -> str:
     """Keep a name from being read as Markdown, HTML or mathematics."""
     # An underscore inside a word is no emphasis.
-    return re.sub(r"([\\`*\[\]<>|$&~#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", str(text))
+    return re.sub(r"([\\`*\[\]<>|$&~#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", _one_line(text))
+
+
+def code(text: Any) -> str:
+    """Text as a span of code, which no backtick in it can end. It is not for a table's cell."""
+    text = _one_line(text)
+    runs = re.findall("`+", text)
+    if not runs:
+        return f"`{text}`"
+    fence = max(runs) + "`"
+    return f"{fence} {text} {fence}"
+
+
+def _one_line(text: Any) -> str:
+    return " ".join(str(text).splitlines())
+
+
+def listed(items: Iterable[str], most: int = 6) -> str:
+    """Items as "a, b and c". Those beyond `most` are only counted."""
+    words = list(items)
+    if len(words) > most + 1:
+        words = [*words[:most], f"{len(words) - most} more"]
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
+
+
+def by_number(amount: int, one: str, several: str) -> str:
+    """The words that agree with so many things, such as "is" or "are"."""
+    return one if amount == 1 else several
 
 
 def number(value: float | None, form: str) -> str:

@@ -24,6 +24,10 @@ PARTIAL_WARNING = (
     "**These results are partial** ({counts}). Winners, fits and counts can change as more runs "
     "finish, and those that finish first are no fair sample. Do not publish them."
 )
+FINISH_FIRST = (
+    "Let the study finish before you change it. `trunkline status` shows which runs are left, and "
+    "`snakemake` trains them."
+)
 
 
 def _short_commit(commit: str) -> str:
@@ -34,6 +38,7 @@ def _provenance_section(provenance: pd.DataFrame) -> Iterator[str]:
     if provenance.empty:
         return
     yield "## Provenance"
+    yield "The runs were trained on these devices, with this commit and these libraries."
     yield table(
         ["section", "runs", "device", "commit", "libraries"],
         (
@@ -50,11 +55,21 @@ def _provenance_section(provenance: pd.DataFrame) -> Iterator[str]:
 
 
 def summary(
-    title: str, preface: str, sections: Iterable[str], tables: Tables, closing: Iterable[str] = ()
+    title: str,
+    preface: str,
+    sections: Iterable[str],
+    tables: Tables,
+    closing: Iterable[str] = (),
+    demonstration: bool = False,
+    next_steps: Sequence[str] | None = None,
 ) -> str:
-    """The findings of these sections in Markdown, followed by the blocks of `closing`."""
+    """The findings of these sections in Markdown, followed by the blocks of `closing`.
+
+    `next_steps`, if given, replace those that follow from the tables.
+    """
     kinds = [KINDS[name] for name in sections]
-    return markdown([*summary_blocks(title, preface, kinds, tables), *closing])
+    doubts = [DEMONSTRATION] if demonstration else []
+    return markdown([*summary_blocks(title, preface, kinds, tables, doubts, next_steps), *closing])
 
 
 def _write(folder: Path, text: str) -> None:
@@ -78,8 +93,7 @@ def write_study_summary(
     # A run that has a published recipe is always set beside it.
     if published or claims["comparable"].isin([BY_VALUE, BY_OUTCOME]).any():
         closing = [*reproduction_section(claims), *closing]
-    preface = DEMONSTRATION if demonstration else ""
-    _write(folder, summary("Results", preface, sections, tables, closing))
+    _write(folder, summary("Results", "", sections, tables, closing, demonstration))
 
 
 def write_partial_summary(
@@ -87,9 +101,9 @@ def write_partial_summary(
 ) -> None:
     """Write the summary of unfinished sections. `counts` says how many of their runs are in."""
     preface = PARTIAL_WARNING.format(counts=counts)
-    if demonstration:
-        preface += f"\n\n{DEMONSTRATION}"
-    _write(folder, summary("Partial results", preface, sections, TableFolder(folder)))
+    tables = TableFolder(folder)
+    text = summary("Partial results", preface, sections, tables, (), demonstration, [FINISH_FIRST])
+    _write(folder, text)
 
 
 def write_published_summary(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""An oom study's findings in sentences. Configurations come first, since they are the evidence."""
+"""An oom study's part of the summary. Configurations come first, since they are the evidence."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from trunkline.studies.oom.statistics import (
     configuration_labels,
     pair_statistics,
 )
-from trunkline.trial import headroom
+from trunkline.studies.oom.words_answer import opening, optional
 
 Layout = Callable[[Sequence[str], Iterable[Sequence[Any]]], str]
 OUTCOME_WORDS = dict(
@@ -65,9 +65,10 @@ def pair_blocks(
         [*rows, [f"all {count(len(pairs), 'pair')}", *counts.sum(), ""]],
     )
     yield (
-        f"McNemar's exact test over the pairs gives p = {found['mcnemar_p']:.3g}. It takes seeds "
-        f"for independent evidence, and they disagree in {found['seeds_disagree'] or 'none'} of "
-        "the configurations, so quote the sign test."
+        f"McNemar's exact test over the pairs gives p = {found['mcnemar_p']:.3g}. It counts each "
+        "seed as independent evidence, but seeds tend to end alike: here they disagree in "
+        f"{found['seeds_disagree'] or 'none'} of the configurations. So quote the sign test, which "
+        "counts each configuration once."
     )
     rows = [
         _interval_row(prefix + label, form, effects[key])
@@ -77,13 +78,17 @@ def pair_blocks(
     ]
     yield table(["difference", "configurations", "mean", "95% bootstrap", "95% t"], rows)
     explanation = (
-        "Both intervals are over configurations, and peak and time count only where both arms "
-        "finished. An order effect is a difference with release first, less that with resident "
-        "first."
+        "Both intervals are over configurations, and peak and time count only where both trials "
+        "finished."
     )
+    if any(label.startswith("order effect") for label, *_ in rows):
+        explanation += (
+            " An order effect shows whether it matters which trial of a pair ran first: it is the "
+            "difference with release first, minus that with resident first."
+        )
     if any(1 < configurations < FEW for _, configurations, *_ in rows):
         explanation += (
-            " With so few configurations the bootstrap is too narrow, and t is the safer."
+            " With so few configurations the bootstrap is too narrow, so trust the t interval."
         )
     yield explanation
     for key in ("tier", "order"):
@@ -93,34 +98,20 @@ def pair_blocks(
             yield table([key, "configurations", *OUTCOME_WORDS.values()], rows)
     phases = found["by_phase"]
     if phases:
+        yield (
+            "The next table counts the trials that failed in each phase, and those that finished "
+            "and had their peak in it."
+        )
         titles = ["phase", "release fails", "resident fails", "release peaks", "resident peaks"]
         yield table(titles, ([name(p["phase"]), *(p[key] for key in PHASE_COUNTS)] for p in phases))
-
-
-def size_words(mib: float) -> str:
-    return f"{mib / 1024:.1f} GiB ({mib:,.0f} MiB)" if mib >= 1024 else f"{mib:,.0f} MiB"
-
-
-def _boundary_words(row: dict[Any, Any]) -> str:
-    if pd.isna(row["fits_from_mib"]):
-        words = f"does not fit in {size_words(row['fails_at_mib'])}, the most that was tried"
-    else:
-        words = f"fits from {size_words(row['fits_from_mib'])}"
-        if not pd.isna(row["fails_at_mib"]):
-            words += f" (it fails at {row['fails_at_mib']:,.0f}, in {escape(row['failed_phase'])})"
-    if not row["confirmed"]:
-        words += ", **but repeated trials disagreed**"
-    if row["growing"]:
-        words += ", **and its peak grows with each step**"
-    return f"{row['arm']} {words}"
 
 
 def _search_blocks(name: str, cases: pd.DataFrame) -> Iterator[str]:
     rows = cases.to_dict("records")
     yield (
-        f"**{escape(name)}: {escape(headroom.advice(rows))}.** Safe is "
-        f"{rows[0]['headroom_percent']:g}% of the cap to spare, and no growing peak. "
-        f"{int(cases['tried'].sum())} of {count(len(rows), 'case')} had to be tried."
+        f"The search for **{escape(name)}** tried {int(cases['tried'].sum())} of "
+        f"{count(len(rows), 'combination')} of settings. It skips those that need at least as much "
+        "memory as one that failed. Headroom is what the peak leaves of the cap."
     )
 
     def outcome(row: dict[Any, Any]) -> str:
@@ -152,25 +143,15 @@ def _search_blocks(name: str, cases: pd.DataFrame) -> Iterator[str]:
 
 
 def oom_section(tables: Tables) -> Iterator[str]:
-    yield "## Releasing rollout memory"
+    yield "## Memory trials"
+    yield from opening(tables)
     pairs = tables("oom_pairs")
     if len(pairs):
+        yield (
+            "Each configuration ran as a *pair* of trials for each seed, one with release and one "
+            "with resident. Release *rescues* a configuration if it finishes with more seeds than "
+            "resident does, and *harms* it if with fewer. The first table counts pairs."
+        )
         yield from pair_blocks(pairs)
-    for name, arms in optional(tables, "oom_boundary", "source_config_id"):
-        yield f"**{escape(name)}**: {'; '.join(map(_boundary_words, arms.to_dict('records')))}."
     for name, cases in optional(tables, "oom_search", "source_config_id"):
         yield from _search_blocks(name, cases)
-    caveats = ["- A short trial that fits does not show that a long job will."]
-    for name, arms in optional(tables, "oom_arms", "source_config_id"):
-        growing = sorted(set(arms.loc[arms["growing"].eq(True), "arm"]))
-        if growing:
-            caveats.append(
-                f"- {escape(name)}: the peak of {' and '.join(growing)} grows with each step."
-            )
-    yield "\n".join(caveats)
-
-
-def optional(tables: Tables, name: str, key: str) -> list[tuple[Any, pd.DataFrame]]:
-    """The groups of a table that the published results lack."""
-    table = prose.if_there(tables, name)
-    return [] if table is None else list(table.groupby(key, sort=False))

@@ -17,7 +17,7 @@ CREDIT = (
 
 
 def published_summary(tables: Tables) -> Iterator[str]:
-    return summary_blocks("Published results", CREDIT, PUBLISHED_KINDS, tables)
+    return summary_blocks("Published results", CREDIT, PUBLISHED_KINDS, tables, next_steps=())
 
 
 def reproduction_section(claims: pd.DataFrame) -> Iterator[str]:
@@ -26,7 +26,7 @@ def reproduction_section(claims: pd.DataFrame) -> Iterator[str]:
     if len(by_value):
         agree = int((by_value["verdict"] == "agrees").sum())
         yield (
-            f"Of the {len(by_value):,} runs that have a published recipe, {agree:,} agree with the "
+            f"Of the {len(by_value):,} runs that have published settings, {agree:,} agree with the "
             "published loss to within the noise between seeds."
         )
     pairs = claims[claims["comparable"] == BY_OUTCOME]
@@ -34,12 +34,18 @@ def reproduction_section(claims: pd.DataFrame) -> Iterator[str]:
         yield (
             f"Of the {len(pairs)} pairs that have published settings, "
             f"{int((pairs['verdict'] == 'agrees').sum())} end as the published pair did. The "
-            "engine here is not vLLM."
+            "published pairs generated with vLLM, and the built-in trial does not."
         )
     elif not len(by_value):
-        yield "No run has a published recipe, so only the direction of a claim can be compared."
+        yield (
+            "No run here has the settings of a published run, so only the direction of each "
+            "published claim can be compared."
+        )
     shown = ["claim", "published", "ours", "verdict"]
     tested = claims[claims["comparable"] == BY_DIRECTION]
     if len(tested):
         yield table(shown, tested[shown].to_numpy().tolist())
-        yield "- A direction is the sign of an estimate, and no test."
+        yield (
+            '"Same direction" only says that our estimate has the sign of the published one. It is '
+            "no statistical test."
+        )

@@ -1,20 +1,20 @@
-"""A variants study's findings in sentences."""
+"""A variants study's part of the summary: its opening, and then each set-up in detail."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
-from trunkline.report.prose import Tables, count, escape, number, table
+from trunkline.report.prose import Tables, bullets, escape, listed, number, table
 from trunkline.stats.intervals import LEVEL
 from trunkline.studies.finetune.words import rows_lost
 from trunkline.studies.variants.over_seeds import ENDS, RATIOS, by_variant
+from trunkline.studies.variants.words_answer import arm_names, is_published, opening
 
 TITLES = (
-    *("variant", "pairs finished", "peak memory", "time"),
+    *("set-up", "pairs finished", "peak memory, b / a", "time, b / a"),
     *("final loss, b - a", "largest loss gap", "verdict"),
 )
-NO_VERDICT = "No first gradient was published, so no pair can be given a verdict."
 ENDINGS = {"oom": "out of memory"}
 LIMITS = {"memory": "", "up_to": " or more", "model": " (the model's limit)"}
 
@@ -66,13 +66,7 @@ def _rows_lost(pairs: pd.DataFrame) -> Iterator[str]:
             if counts[1] > 0 or counts[2] > 0:
                 found.setdefault(counts, {})[pair["variant"] + arm] = None
     for counts, names in found.items():
-        yield f"- {', '.join(map(escape, names))}: {rows_lost(*counts)}"
-
-
-def _verdicts(pairs: pd.DataFrame) -> str:
-    counts = pairs["verdict"].value_counts()
-    words = ", ".join(f'"{verdict}" for {count(n, "pair")}' for verdict, n in counts.items())
-    return f"A verdict compares the first step's loss and gradient. It is {words}."
+        yield f"In {listed(map(escape, names))}: {rows_lost(*counts)}"
 
 
 def _variant_cells(row: dict[Any, Any], pairs: pd.DataFrame) -> list[str]:
@@ -91,35 +85,36 @@ def _variant_cells(row: dict[Any, Any], pairs: pd.DataFrame) -> list[str]:
 def _longest_blocks(searches: pd.DataFrame) -> Iterator[str]:
     if searches.empty:
         return
-    yield "The longest rows that fit, in tokens, with no padding and a target everywhere:"
+    yield "The longest rows that fit, in tokens, have no padding and a loss on every token."
     rows = (
         [escape(row["variant"]), row["arm"], number(row["cap_mib"], ",.0f"), longest_words(row)]
         for row in searches.to_dict("records")
     )
-    yield table(["variant", "arm", "cap (MiB)", "longest"], rows)
+    yield table(["set-up", "arm", "cap (MiB)", "longest"], rows)
 
 
-def _caveats(pairs: pd.DataFrame, together: pd.DataFrame) -> Iterator[str]:
+def _remarks(pairs: pd.DataFrame) -> Iterator[str]:
     for note, names in notes(pairs).items():
-        yield f"- {', '.join(map(escape, names))}: {escape(note)}."
-    if (together["finished"] > 1).any():
-        yield f"- Brackets are {LEVEL:.0%} t intervals over the seeds' finished pairs."
-    if (together["finished"] == 1).any():
-        yield "- A ratio from one seed has no interval. Times vary with other load."
+        yield f"In {listed(map(escape, names))}: {escape(note)}."
     yield from _rows_lost(pairs)
 
 
 def variants_section(tables: Tables) -> Iterator[str]:
     pairs = tables("variants")
-    together = by_variant(pairs)
-    published = (pairs["identity"].astype("str").fillna("") == "").all()
-    judged = NO_VERDICT if published else _verdicts(pairs)
+    together, published = by_variant(pairs), is_published(pairs)
+    searches = pd.DataFrame() if published else tables("variants_longest")
+    a, b = arm_names(pairs).values()
     yield "## Variants"
-    yield (
-        f"Arm a is {escape(pairs['arm_a'].iloc[0])}, and arm b is "
-        f"{escape(pairs['arm_b'].iloc[0])}. Ratios are b over a. {judged}"
+    yield from opening(pairs, together, searches)
+    words = (
+        f"Each set-up was trained as a *pair* of runs for each seed: *arm a* with {a}, and *arm b* "
+        f"with {b}. A pair agrees if its first loss and gradient are the same to within rounding, "
+        "and is incomplete if that could not be checked."
     )
+    if (together["finished"] > 1).any():
+        words += f" Brackets are {LEVEL:.0%} t intervals over the pairs that finished."
+    yield words
     yield table(TITLES, (_variant_cells(row, pairs) for row in together.to_dict("records")))
     if not published:
-        yield from _longest_blocks(tables("variants_longest"))
-        yield "\n".join(_caveats(pairs, together))
+        yield from _longest_blocks(searches)
+        yield bullets(_remarks(pairs))
