@@ -43,7 +43,7 @@ lint: $(VENV)/.linters
 	$(BIN)/snakefmt --check Snakefile workflow/rules
 
 docs: setup
-	$(BIN)/python -m trunkline.studies.reference config/README.md
+	$(BIN)/python -m trunkline.studies.reference config/README.md docs/columns.md
 
 bench: setup
 	$(BIN)/python benchmarks/speed/run.py

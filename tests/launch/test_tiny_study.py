@@ -12,6 +12,7 @@ import trunkline
 from tests.support.project import OFFLINE, Project
 from tests.support.starts import warm_servers
 from tests.support.studies import ROOT
+from trunkline.studies.reference import unexplained
 
 TINY = ("--configfile", "config/tiny.yaml")
 COLUMNS = {
@@ -46,6 +47,13 @@ def test_every_target_of_the_contract_is_there(project, folder):
         assert b"/FontFile2" in (results / "figures" / f"{name}.pdf").read_bytes()
         assert (results / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         assert f"figures/{name}.png" in (results / "summary.md").read_text()
+
+
+def test_every_column_that_is_written_has_a_meaning(project):
+    paths = list(project.root.glob("results/**/tables/*.csv"))
+    assert len(paths) > 30
+    for path in paths:
+        assert unexplained(path.stem, pd.read_csv(path).columns) == [], path
 
 
 def test_the_sweeps_other_figures_are_there(project):

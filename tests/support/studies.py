@@ -108,11 +108,15 @@ def tables(study, section, **overrides):
     """Train, and make the tables that a section makes from the store."""
     from trunkline.launch.manifests import manifests, read_stored
     from trunkline.studies.kinds import KINDS
+    from trunkline.studies.reference import unexplained
 
     train(study, **overrides)
     manifest = Path(f"{section}.manifest")
     manifest.write_text(json.dumps(manifests(plan(study, **overrides))[section]))
-    return KINDS[section].tables.make(read_stored(manifest))
+    made = KINDS[section].tables.make(read_stored(manifest))
+    for name in KINDS[section].tables.tables:
+        assert not unexplained(name, made[name].columns), f"give {name}'s new columns a meaning"
+    return made
 
 
 def write(study, path="study.yaml"):

@@ -85,10 +85,10 @@ def test_architectures_get_equal_tokens_and_are_not_fitted_as_sizes():
     study = horizon(architectures=architectures, horizons=[0.25, 0.5, 1], baseline="untied")
     found = report(study, "horizon")
     assert (found["horizon_runs"].groupby("horizon")["tokens"].nunique() == 1).all()
-    assert found["text"].count("against sync, untied.") == 2
+    assert found["text"].count(" against untied.**") == 4  # In the answer, and in the details.
     assert "best size" not in found["text"]
     assert "Beside the published" not in found["text"]
-    assert found["text"].index("No line's lr was tuned") < found["text"].index("| horizon")
+    assert found["text"].index("one rate need not suit") < found["text"].index("nats")
 
 
 def test_models_of_one_size_are_not_fitted_as_sizes():

@@ -58,12 +58,13 @@ Words = Annotated[
 
 class Interpreter(Spec):
     python: Text | None = None
-    """• The Python interpreter to use. By default, Trunkline's."""
+    """• The Python interpreter to run with, such as `other/bin/python`. By default it is the one
+    that runs Trunkline. The versions of its libraries count, and its path does not."""
     # A null takes back a variable that an earlier layer has set.
     env: Annotated[dict[str, Typed | None], AfterValidator(_variables)] = {}
-    """Environment variables. They are stored, so keep secrets out."""
+    """Environment variables to set. They are stored with the results, so keep secrets out."""
     libraries: Names | None = None
-    """More packages whose versions go into the identity."""
+    """More packages whose versions count, so that upgrading one trains the runs again."""
 
     @property
     def variables(self) -> dict[str, str]:
@@ -74,11 +75,13 @@ class Program(Spec):
     """What a user's command needs from the Hub."""
 
     hub_models: Names | None = None
-    """The Hub models that it loads, each as NAME or NAME@REVISION. They are pinned and fetched."""
+    """The models that the command loads from the Hub, each as NAME or NAME@REVISION. They are
+    pinned to a commit, and fetched before it starts."""
 
 
 class Process(Interpreter):
     """How an arm's processes are started."""
 
     ranks: Count = 1
-    """Processes, each with a GPU under `device: cuda`."""
+    """The number of processes that train together. Under `device: cuda`, each has a GPU of its
+    own."""

@@ -21,42 +21,47 @@ SCORING_KEYS = {
 
 class Evaluation(DataSource):
     hub: Text | None = None
-    """A Hub dataset, or a folder that is laid out like one."""
+    """The name of a dataset on the Hugging Face Hub, or a folder that is laid out like one."""
     tokens: Names | None = None
-    """Files of 16- or 32-bit tokens. They give a loss, and no bits per byte."""
+    """Files of text that is already tokenized, with 16 or 32 bits a token. They give a loss, but no
+    bits per byte."""
     corpus: Text | None = None
-    """The documents that the sweep holds out of one of its `corpora`, or out of `data`."""
+    """The name of one of the sweep's `corpora`, or `data`. The documents that the sweep holds out
+    of it are scored."""
     metric: Metric = "text"
     """How the items are scored."""
     limit: Amount | None = None
-    """Score only the first so many items. For `tokens`, so many tokens."""
+    """Score only this many items, from the start. With `tokens`, it counts tokens."""
     text_field: Text = "text"
-    """`text`: the field that holds a document."""
+    """For `text`: the field that holds a document."""
     context_field: Text = "context"
-    """`multiple_choice`: the field that holds the text before the choices, which may be empty."""
+    """For `multiple_choice`: the field that holds the text before the choices, which may be
+    empty."""
     choices_field: Text = "choices"
-    """`multiple_choice`: the field that holds the list of choices."""
+    """For `multiple_choice`: the field that holds the list of choices."""
     answer_field: Text = "answer"
-    """`multiple_choice`: the field that holds the right choice, as its index from 0, its letter or
-    its text."""
+    """For `multiple_choice`: the field that holds the right choice, as its index from 0, its letter
+    or its text."""
     subset: Text | None = None
-    """`hub`: the dataset's configuration."""
+    """With `hub`: the name of the dataset's subset, which the Hub calls a configuration."""
     revision: Text | None = None
-    """`hub`: a branch, tag or commit, or else `main`."""
+    """With `hub`: a branch, tag or commit. By default it is `main`."""
     split: Text = "test"
-    """`hub`: the split to read."""
+    """With `hub`: the split to read."""
     vocab_size: Annotated[Count, Field(ge=2, le=2**24)] | None = None
-    """`tokens`: the size of their vocabulary, which is required."""
+    """With `tokens`: the size of their vocabulary, which is required."""
     dtype: Literal["uint16", "uint32"] | None = None
-    """`tokens`: the type of raw files, or else `uint16` if the vocabulary fits."""
+    """With `tokens`: the type of the numbers in raw files. By default it is `uint16` if the
+    vocabulary fits into that."""
     function: FunctionName | None = None
-    """Your own `module:function`, in place of `metric`. It needs no source."""
+    """A function of your own that scores the model, as `module:function`, in place of `metric`. It
+    works with or without a source of items."""
     options: dict[OptionName, Option] = {}
-    """`function`: values for its arguments, by name."""
+    """With `function`: values for its arguments, by name."""
     sources: Names | None = None
-    """`function`: more files that it reads."""
+    """With `function`: files that it reads and that Trunkline does not find by itself."""
     ignored: Names | None = None
-    """• `function`: files and folders that it reads and that decide no result."""
+    """• With `function`: files and folders that it reads and that decide no result."""
 
     @property
     def kind(self) -> str:

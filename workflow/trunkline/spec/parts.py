@@ -31,13 +31,13 @@ class Shape(Spec):
     """The size of a decoder."""
 
     layers: Count
-    """Decoder layers."""
+    """The number of decoder layers."""
     width: Count
     """The hidden size."""
     heads: Count
-    """Attention heads."""
+    """The number of attention heads."""
     ffn_width: Count
-    """The feed-forward size."""
+    """The hidden size of the feed-forward layers."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -98,9 +98,9 @@ class FreshModel(Shape):
     """A Transformers architecture with random weights."""
 
     architecture: Literal["llama", "qwen2", "qwen3", "gpt2"] = "llama"
-    """A Transformers architecture, with random weights."""
+    """The Transformers architecture to build with random weights."""
     kv_heads: Count | None = added(None)
-    """Key and value heads. By default, as many as `heads`."""
+    """The number of key and value heads. By default there are as many as `heads`."""
 
     @model_validator(mode="after")
     def _groups_of_heads(self) -> Self:
@@ -115,7 +115,7 @@ class Lora(Spec):
     rank: Count = 16
     """The adapters' rank."""
     alpha: Positive = 32.0
-    """The adapters' scale is alpha over rank."""
+    """The adapters' output is scaled by `alpha` over `rank`."""
     targets: Annotated[Names, AfterValidator(sorted)] = ["k_proj", "o_proj", "q_proj", "v_proj"]
     """The linear layers that get adapters."""
 
@@ -134,7 +134,7 @@ class OptimizerSettings(Spec):
     weight_decay: NonNegative = 0.0
     """The weight decay of all tensors with two or more dimensions."""
     clip: Positive = 1.0
-    """The gradient's norm is cut to this."""
+    """A gradient with a larger norm is scaled down to this one."""
 
 
 _OWN_FIELDS: dict[str, Any] = {own.key: (own.type | None, added(None)) for own in OWN_SETTINGS}
@@ -165,11 +165,11 @@ class FinetuneSchedule(Spec):
     """The rates of the Transformers `Trainer`. A warm-up starts from zero."""
 
     kind: Literal["constant", "linear", "cosine"] = "linear"
-    """How the rate falls to zero after the warm-up, if it does."""
+    """How the rate falls to zero after the warm-up. With `constant` it stays at its peak."""
     warmup_percent: Annotated[NonNegative, Field(le=100)] = 0.0
-    """The warm-up's share of the steps, rounded up."""
+    """The length of the warm-up in percent of the steps, rounded up."""
     warmup_steps: Whole = 0
-    """In place of `warmup_percent`, its steps."""
+    """The length of the warm-up in steps, in place of `warmup_percent`."""
 
     @model_validator(mode="after")
     def _one_warmup(self) -> Self:
@@ -193,13 +193,14 @@ class FinetuneSettings(Spec):
     steps: Count = 100
     """The number of updates."""
     epochs: Positive | None = added(None)
-    """In place of `steps`: the passes over the rows. Each pass ends with a step, short or not."""
+    """The number of passes over the rows, in place of `steps`. No step mixes two passes, so the
+    last step of each may have fewer rows."""
     schedule: Annotated[FinetuneSchedule, BeforeValidator(_by_its_kind)] = added(FinetuneSchedule())
-    """The rate's warm-up and decay."""
+    """How the learning rate warms up and decays."""
     batch_size: Count = 8
-    """Rows in a rank's micro-batch."""
+    """The rows in one forward pass of one rank, which is a micro-batch."""
     accumulation: Count = 1
-    """Micro-batches in a step."""
+    """The number of micro-batches whose gradients add up to one step."""
     max_length: Annotated[Count, Field(ge=2)] = 1024
     """The most tokens in a row. Longer conversations are cut."""
     packing: bool = False
@@ -207,40 +208,45 @@ class FinetuneSettings(Spec):
     untie_head: bool = False
     """Give the head its own copy of the embedding."""
     gradient_checkpointing: bool = True
-    """Compute each layer again in the backward pass."""
+    """Save memory by computing each layer again in the backward pass."""
     loss: LossName = "nll"
-    """The plain loss, or the same in chunks."""
+    """The cross-entropy loss. `chunked_nll` computes the same as `nll` for a few tokens at a time,
+    and so never holds all the logits."""
     loss_chunk: Count = 256
-    """The rows of logits that are held at once."""
+    """With `chunked_nll`: the number of tokens whose logits are held at once."""
     optimizer: OptimizerSettings = OptimizerSettings()
     """AdamW's settings."""
     precision: Precision = "fp32"
-    """`bf16` computes over fp32 weights."""
+    """With `bf16`, the computation is in bf16 and the weights stay in fp32."""
     parallel: Literal["ddp", "fsdp2"] = added("ddp")
-    """How several ranks hold the model."""
+    """With several ranks: whether each holds the whole model (`ddp`) or a shard of it (`fsdp2`)."""
     reshard: bool = added(True)
-    """`fsdp2`: free each layer's weights between forward and backward."""
+    """With `fsdp2`: free each layer's gathered weights between the forward and the backward
+    pass."""
     ulysses: Count = added(1)
-    """The ranks over which each row is split."""
+    """The number of ranks over which each row is split, by Ulysses sequence parallelism."""
     lora: Lora | None = added(None)
-    """Train only adapters. `{}` takes the defaults."""
+    """Train only LoRA adapters. `lora: {}` does that with the defaults."""
     attention: Literal["sdpa", "flash", "math", "eager", "flash_attention_2"] = added("sdpa")
-    """The kernel. `flash_attention_2` is the flash-attn package, and the others are torch's."""
+    """The attention kernel. `flash_attention_2` is that of the flash-attn package, and the others
+    are torch's."""
     dropout: bool = added(True)
     """False turns off the dropout that the model's config asks for."""
     mean_over: Literal["tokens", "micro_batches"] = added("tokens")
-    """What a step's loss is averaged over. `micro_batches` is the mistaken mean of means."""
+    """What a step's loss is averaged over. `micro_batches` reproduces a common mistake: it averages
+    the micro-batches' means, although they hold different numbers of tokens."""
     deterministic: bool = added(False)
-    """Deterministic kernels on CUDA."""
+    """Use deterministic kernels on CUDA."""
     cap_mib: Count | None = added(None)
-    """The memory that each rank may use. Only for `variants`."""
+    """The memory that each rank may use, in MiB. Only `variants` takes this key."""
 
 
 class Arithmetic(Spec):
     """Sums of two numbers from 0 to `largest`."""
 
     builtin: Literal["arithmetic"] = "arithmetic"
-    """Generated sums, for a model with random weights."""
+    """Generated problems that ask for the sum of two numbers, which suit a model with random
+    weights."""
     largest: Count = 4
     """The largest number in a sum."""
 
@@ -253,37 +259,41 @@ class GrpoSettings(Spec):
     steps: Count = 2
     """The number of updates. The optimizer's state takes memory from the second on."""
     prompts: Count = 8
-    """Prompts in a step, over all ranks."""
+    """The number of prompts in a step, over all ranks."""
     samples: Annotated[Count, Field(ge=2)] = 4
-    """Responses to each prompt."""
+    """The number of responses that are sampled for each prompt."""
     response_length: Count = 32
     """The most tokens in a response."""
     actor_micro_batch: Count = 8
-    """Sequences in one pass of the update."""
+    """The number of sequences in one forward and backward pass of the model that is trained."""
     reference_micro_batch: Count = 8
-    """Sequences in one pass of the reference."""
+    """The number of sequences in one forward pass of the reference model."""
     engine_fraction: Share = 0.5
-    """The share of the cap for the engine's weights and KV pool."""
+    """The share of `cap_mib` that the rollout engine reserves for its weights and its KV cache."""
     cap_mib: Count
-    """The memory that each rank may use."""
+    """The memory that each rank may use, in MiB."""
     kl: NonNegative = 0.001
-    """The weight of the distance from the reference model."""
+    """The weight in the loss of the KL divergence from the reference model."""
     optimizer: OptimizerSettings = OptimizerSettings()
     """AdamW's settings."""
     precision: Precision = "fp32"
-    """With `bf16`, the engine's pool is bf16, and so are its weights of a Transformers model."""
+    """With `bf16`, the rollout engine keeps its KV cache in bf16. For a Transformers model, its
+    copy of the weights is in bf16 too."""
     prompt_length: Count = added(512)
     """The most tokens in a prompt. Problems with longer ones are left out."""
     full_length: bool = added(False)
-    """Pad prompts to their limit, and let no response end early. Sums always run so."""
+    """Try the worst case for memory: pad each prompt to `prompt_length`, and let no response end
+    early. The built-in sums always run that way."""
     old_micro_batch: Count | None = added(None)
-    """Add a pass for the old log-probs, as verl has, with this many sequences at a time."""
+    """Add a forward pass for the log-probabilities before the update, as verl has, with this many
+    sequences at a time."""
     max_sequences: Count | None = added(None)
-    """The most that the engine samples at once, or else all that fit its pool."""
+    """The most sequences that the rollout engine generates at once. By default it takes as many as
+    fit its KV cache."""
     lora: Lora | None = added(None)
-    """Train only adapters. The reference is then the model without them."""
+    """Train only LoRA adapters. The reference model is then the same model without them."""
     gradient_checkpointing: bool = added(False)
-    """Compute each layer again in the backward pass."""
+    """Save memory by computing each layer again in the backward pass."""
     param_offload: bool = added(False)
     """Keep the weights off the device between the phases that need them."""
     optimizer_offload: bool = added(False)

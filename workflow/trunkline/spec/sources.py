@@ -21,9 +21,11 @@ TEXT_KEYS = {
 
 class DataSource(Spec):
     files: Names | None = None
-    """Names or patterns such as `data/**/*.parquet`, known by their content."""
+    """File names or patterns, such as `data/**/*.parquet`. Only their content counts, so moving
+    them trains nothing."""
     builtin: Literal["python-stdlib", "python-code", "python-prose"] | None = None
-    """The installed Python's library without its tests: whole, or its functions or docstrings."""
+    """Text that needs no download: the installed Python's standard library without its tests. You
+    can take all of it, its functions (`python-code`) or its docstrings (`python-prose`)."""
 
     @property
     def kind(self) -> str:
@@ -44,13 +46,13 @@ class RowSource(DataSource):
     """Conversations, prompts with completions, or plain text."""
 
     hub: Text | None = None
-    """A Hub dataset, or a folder that is laid out like one."""
+    """The name of a dataset on the Hugging Face Hub, or a folder that is laid out like one."""
     subset: Text | None = None
-    """`hub`: the dataset's configuration."""
+    """With `hub`: the name of the dataset's subset, which the Hub calls a configuration."""
     revision: Text | None = None
-    """`hub`: a branch, tag or commit, or else `main`."""
+    """With `hub`: a branch, tag or commit. By default it is `main`."""
     split: Text = "train"
-    """`hub`: the split to read."""
+    """With `hub`: the split to read."""
     max_rows: Amount | None = None
     """Read only this many rows: the first ones from `hub`, and otherwise a fixed sample."""
     messages_field: Text | None = None
@@ -82,16 +84,17 @@ class ConversationSource(RowSource):
     last_turn_only: bool = False
     """Learn only the assistant's last turn of each conversation."""
     ignore_fields: Annotated[Names, AfterValidator(sorted)] = []
-    """Fields of a row or of its turns to read as if they were not there."""
+    """Fields of a row or of its turns that are ignored, where they would otherwise be used or
+    refused."""
 
 
 class ValidatedSource(ConversationSource):
     validation_fraction: Share | None = None
     """The share of the rows that is held out, to validate on."""
     validation_files: Names | None = None
-    """In place of that: files of rows to validate on."""
+    """Files of rows to validate on, in place of `validation_fraction`."""
     validation_split: Text | None = None
-    """In place of that, with `hub`: the split to validate on."""
+    """With `hub`: the split to validate on, in place of `validation_fraction`."""
 
     @model_validator(mode="after")
     def _one_validation(self) -> Self:
@@ -107,31 +110,36 @@ class ValidatedSource(ConversationSource):
 
 class TextSource(DataSource):
     hub: Text | None = None
-    """A Hub dataset, streamed, or a folder that is laid out like one."""
+    """The name of a dataset on the Hugging Face Hub, which is streamed, or a folder that is laid
+    out like one."""
     tokens: Names | None = None
-    """Files of 16- or 32-bit tokens, read in place in this order."""
+    """Files of text that is already tokenized, with 16 or 32 bits a token. They are read where they
+    lie, in this order."""
     text_field: Text = "text"
     """The field of each row that holds the text."""
     validation_fraction: Share = 0.02
-    """The share that is held out. Not for `hub`."""
+    """The share of the data that is held out for validation. It cannot be used with `hub`."""
     subset: Text | None = None
-    """`hub`: the dataset's configuration."""
+    """With `hub`: the name of the dataset's subset, which the Hub calls a configuration."""
     revision: Text | None = None
-    """`hub`: a branch, tag or commit, or else `main`."""
+    """With `hub`: a branch, tag or commit. By default it is `main`."""
     split: Text = "train"
-    """`hub`: the split to train on."""
+    """With `hub`: the split to train on."""
     validation_split: Text | None = None
-    """`hub`: the split to validate on. Without one, the first 10,000 documents validate."""
+    """With `hub`: the split to validate on. Without this key, the first 10,000 documents are held
+    out."""
     validation_documents: Amount | None = None
-    """`hub`: how many documents validate."""
+    """With `hub`: the number of documents to validate on."""
     validation_tokens: Names | None = None
-    """`tokens`: files to validate on, or else the end of the stream."""
+    """With `tokens`: files of tokens to validate on. Without this key, the end of the training
+    tokens is held out."""
     vocab_size: Annotated[Count, Field(ge=2, le=2**24)] | None = None
-    """`tokens`: the size of their vocabulary."""
+    """With `tokens`: the size of their vocabulary."""
     dtype: Literal["uint16", "uint32"] | None = None
-    """`tokens`: the type of raw files, or else `uint16` if the vocabulary fits."""
+    """With `tokens`: the type of the numbers in raw files. By default it is `uint16` if the
+    vocabulary fits into that."""
     allow_repeats: bool = False
-    """• Let a horizon read the corpus more than once."""
+    """• Allow runs that are so long that they read the corpus more than once."""
 
     @model_validator(mode="after")
     def _keys_fit_the_source(self) -> Self:
@@ -148,32 +156,35 @@ class TextSource(DataSource):
 
 class HubName(Spec):
     hub: Text
-    """A repository on the Hub."""
+    """The name of a pretrained model on the Hugging Face Hub."""
     revision: Text | None = None
-    """A branch, tag or commit, or else `main`."""
+    """With `hub`: a branch, tag or commit. By default it is `main`."""
 
 
 class FolderName(Spec):
     folder: Text
-    """A folder from `save_pretrained`, known by its content."""
+    """A folder that `save_pretrained` wrote. Only its content counts, so moving it trains
+    nothing."""
 
 
 class WinnerName(Spec):
     winner: Names
-    """The line of `horizon` whose winner it is, by as many of its names as tell it apart."""
+    """The line of the `horizon` section whose winner is fine-tuned, such as `muon` or `[small,
+    muon]`. Give as many of its names as it takes to tell it from the other lines."""
     horizon: Annotated[Positive, BeforeValidator(as_amount)] | None = None
-    """The winner's horizon, or else the longest."""
+    """The horizon whose winner is taken. By default it is the longest."""
 
 
 class Tokenizer(Spec):
     vocab_size: Annotated[Count, Field(ge=BYTE_VOCABULARY, le=2**24)]
-    """The number of tokens: 257 (bytes and EOS) or more. For `hub`, the size that it has."""
+    """The size of the vocabulary. The least is 257, for the bytes and EOS, and a larger one learns
+    a byte-level BPE. With `hub`, give the size that the tokenizer has."""
     sample_bytes: Amount = 4_000_000
-    """How much training text a byte-level BPE learns from."""
+    """The bytes of training text that the BPE learns from."""
     hub: Text | None = None
-    """Take this Hub repository's tokenizer instead."""
+    """A repository on the Hub whose tokenizer is used, so that none is learned."""
     revision: Text | None = None
-    """A branch, tag or commit, or else `main`."""
+    """With `hub`: a branch, tag or commit. By default it is `main`."""
 
     @model_validator(mode="after")
     def _trained_or_fetched(self) -> Self:
@@ -187,7 +198,7 @@ class Tokenizer(Spec):
 class SweepTokenizer(Tokenizer):
     vocab_size: Annotated[Count, Field(ge=BYTE_VOCABULARY, le=2**24)] = BYTE_VOCABULARY
     corpus: Text | None = None
-    """Among several `corpora`, the one that it learns from."""
+    """With several `corpora`: the one that the tokenizer learns from."""
 
     @property
     def learns(self) -> bool:

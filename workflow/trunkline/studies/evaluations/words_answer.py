@@ -23,10 +23,9 @@ from trunkline.studies.horizon.columns import measure_in
 Row = dict[Any, Any]
 LESS_IS_BETTER = ("bits_per_byte", "loss")
 METRIC_WORDS = {
-    "bits_per_byte": "bits per byte",
-    "loss": "nats",
-    "acc": "accuracy",
-    "acc_norm": "length-normalized accuracy",
+    "bits_per_byte": "{} bits per byte",
+    "loss": "a loss of {}",
+    "acc": "an accuracy of {}",
 }
 FINETUNE_NAMES = {"base": "the model before fine-tuning", "finetune": "the fine-tuned model"}
 
@@ -54,9 +53,10 @@ def _names(best: pd.DataFrame) -> dict[str, str]:
 
 
 def _score(row: Row) -> str:
-    words = METRIC_WORDS.get(row["metric"], f"in {escape(row['metric'])}")
-    ends = "" if pd.isna(row["low"]) else f" (95%: {row['low']:.4g} to {row['high']:.4g})"
-    return f"{row['mean']:.4g} {words}{ends}"
+    value = f"{row['mean']:.4g}"
+    if row["metric"] in METRIC_WORDS:
+        return METRIC_WORDS[row["metric"]].format(value)
+    return f"{value} in {escape(row['metric'])}"
 
 
 def _leader(last: pd.DataFrame) -> Row:
@@ -91,12 +91,12 @@ def _ranking(last: pd.DataFrame, gaps: pd.DataFrame, names: Mapping[str, str]) -
     leader = _leader(last)
     name, standings = names[leader["line"]], _standings(leader, gaps)
     if len(last) == 1:
-        yield f"{name} scores {_score(leader)}."
+        low, high = leader["low"], leader["high"]
+        ends = "" if pd.isna(low) else f" (95%: {low:.4g} to {high:.4g})"
+        yield f"{name} scores {_score(leader)}{ends}."
         return
-    metric = leader["metric"]
-    unit = METRIC_WORDS.get(metric, f"in {escape(metric)}")
-    top = "highest" if is_better(metric, 0) is None else "best"
-    yield f"{name} has the {top} mean score, {leader['mean']:.4g} {unit}."
+    top = "highest" if is_better(leader["metric"], 0) is None else "best"
+    yield f"{name} has the {top} mean, with {_score(leader)}."
     compared = {line for lines in standings.values() for line in lines} | {leader["line"]}
     untested = standings.pop("untested", [])
     clauses = [f"{how} {listed(map(names.__getitem__, who))}" for how, who in standings.items()]
@@ -128,7 +128,7 @@ def _answers(best: pd.DataFrame, gaps: pd.DataFrame) -> Iterator[str]:
         metric = _main_metric(rows)
         last = longest(rows[rows["metric"] == metric], ["line"])
         words = " ".join(_ranking(last, of_metric(gaps, str(evaluation), metric), names))
-        subject = f"On **{escape(evaluation)}**,"
+        subject = f"On the evaluation **{escape(evaluation)}**,"
         if _at_chance(rows):
             subject += " no accuracy is shown to be above chance. In predicting the right choice,"
         yield f"{subject} {words}"
@@ -161,7 +161,7 @@ def _doubts(tables: Tables, gaps: pd.DataFrame) -> Iterator[str]:
             yield f"The best settings were picked on {escape(name)}, which flatters them there."
     audit = tables("evaluations_audit")
     for finding in audit[audit["severity"] == "warning"].to_dict("records"):
-        yield f"About {escape(finding['run'])}: {escape(finding['message'])}."
+        yield f"In the evaluation {escape(finding['run'])}: {escape(finding['message'])}."
 
 
 def _more_seeds(tables: Tables, gaps: pd.DataFrame) -> Iterator[str]:

@@ -26,11 +26,12 @@ def _any_model(value: Any) -> Any:
 
 class FinetuneSetup(FinetuneSettings, Process):
     data: ConversationSource
-    """The rows. With `builtin`, docstrings ask and functions answer."""
+    """The rows to train on. With `builtin`, each row has a Python docstring as its prompt and that
+    function as its answer."""
     model: Annotated[FreshModel | HubName | FolderName, BeforeValidator(model_by_source)]
     """The model, which is pretrained or has random weights."""
     tokenizer: Tokenizer | None = None
-    """The tokenizer for a model with random weights. Without one, a token is a byte."""
+    """The tokenizer for a model with random weights. Without this key, each byte is a token."""
 
     @model_validator(mode="before")
     @classmethod
@@ -53,13 +54,14 @@ class FinetuneRun(FinetuneSetup):
     """All that a grid can change."""
 
     data: ValidatedSource
-    """The rows, which here may also name some to validate on."""
+    """The rows to train on. Here it can also say which rows to validate on."""
     model: Annotated[  # type: ignore[assignment]
         FreshModel | HubName | FolderName | WinnerName, BeforeValidator(_any_model)
     ]
-    """The model, which here may also be a winner of `horizon`."""
+    """The model to start from. Here it can also be a winner of the `horizon` section."""
     validations: Count = 8
-    """How often it validates, at even steps up to the last. The best of those steps is kept."""
+    """How many times a run is validated, at evenly spaced steps up to the last. It keeps the
+    weights of the best of those steps."""
 
     @model_validator(mode="after")
     def _no_cap(self) -> Self:
@@ -70,15 +72,16 @@ class FinetuneRun(FinetuneSetup):
 
 class FinetuneStudy(FinetuneRun):
     grid: Annotated[Grid | list[Grid], BeforeValidator(grids_in)] = []
-    """Lists of values for any keys of a run. A list of such grids is their union."""
+    """The keys to tune, each with a list of values, as in `{lr: [1e-4, 1e-3]}`. Every combination
+    is tried. A list of such grids tries those of each."""
     seed: Whole = 42
     """The seed sets the order of the rows, and what is random in the model."""
     seeds: Seeds | None = None
-    """In place of `seed`: the seeds of every configuration."""
+    """Several seeds to train each configuration with, in place of `seed`."""
     choose_by: Text | None = None
-    """The evaluation that picks the winner, in place of the validation loss."""
+    """The name of an evaluation that picks the winner, in place of the validation loss."""
     prune: Literal["none", "race", "model"] = "none"
-    """How to stop hopeless runs, at a quarter and at half of their steps."""
+    """The policy that stops hopeless runs early, after a quarter or after half of their steps."""
     threads: Count = 1
     """• CPU threads for each rank."""
 

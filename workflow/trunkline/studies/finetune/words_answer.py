@@ -1,5 +1,6 @@
 """Whether a fine-tune helped and which settings won, how sure that is, and what to run next."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import pandas as pd
 
 from trunkline.report.blocks import ENOUGH_SEEDS, TIE, Answer, Doubt, NextStep, seeds_key, side
 from trunkline.report.prose import code, count, escape, listed
+from trunkline.studies.finetune.grid import COLUMNS
 from trunkline.studies.finetune.runs import ranked_by, shown_run
 from trunkline.studies.horizon.columns import are_equal_budgets, measure_in
 from trunkline.studies.horizon.fit_words import interval
@@ -96,7 +98,7 @@ def _answer(runs: pd.DataFrame, best: pd.DataFrame) -> Iterator[str]:
     if configs == 1 and diverged:
         yield f"**The fine-tune diverged** in {diverged} of {count(len(runs), 'run')}."
     elif configs == 1:
-        yield _effect(runs[runs["status"] == "completed"] if runs["winner"].any() else runs)
+        yield _effect(runs[runs["winner"]] if runs["winner"].any() else runs)
     elif best.empty:
         cause = "none completed with every seed" if _is_held_out(runs) else "nothing was held out"
         yield f"**None of {count(configs, 'configuration')} wins**: {cause}."
@@ -136,6 +138,13 @@ def _doubts(runs: pd.DataFrame, best: pd.DataFrame) -> Iterator[str]:
         )
 
 
+def _grid_key(column: str) -> str:
+    """A tuned column's name as a grid takes it."""
+    if column == COLUMNS["steps"]:
+        return "steps"
+    return re.sub(r"^(data|model|tokenizer)_", r"\1.", column)
+
+
 def _next_steps(runs: pd.DataFrame, best: pd.DataFrame, is_evaluated: bool) -> Iterator[str]:
     run = shown_run(runs)
     has_failed = best.empty and (runs["status"] == "diverged").any()
@@ -150,7 +159,8 @@ def _next_steps(runs: pd.DataFrame, best: pd.DataFrame, is_evaluated: bool) -> I
             values = values_beyond(name, winner[name], line[name], line[name])
             if values:
                 words = listed(code(f"{value:.10g}") for value in values)
-                yield f"Widen the search for {code(name)}: add {words} to its values in the `grid`."
+                key = code(_grid_key(name))
+                yield f"Widen the search for {key}: add {words} to its values in the `grid`."
     if len(best) and runs["lr"].nunique() == 1:
         rates = (run["lr"] / LR_STEP, run["lr"], run["lr"] * LR_STEP)
         grid = ", ".join(f"{rate:.3g}" for rate in rates)

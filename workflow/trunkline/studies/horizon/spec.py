@@ -117,9 +117,10 @@ class Budgets(Spec):
     """Horizons that are the same for a model of any size."""
 
     tokens: Annotated[list[Amount], LISTED, DISTINCT] | None = None
-    """Budgets in tokens."""
+    """The lengths of the runs in tokens, as in `[1B, 2B]`."""
     flops: Horizons | None = None
-    """Budgets in floating-point operations of training."""
+    """The lengths of the runs in floating-point operations of training, as in `[1e18, 1e19]`. A
+    smaller model then gets more tokens."""
 
     @model_validator(mode="after")
     def _one_unit(self) -> Self:
@@ -142,7 +143,7 @@ class Grid(_GridSettings, Spec):
     """Lists of values to tune, for any of the settings."""
 
     options: dict[OptionName, Annotated[list[Option], LISTED, DISTINCT]] = {}
-    """Values for each option of your own functions or trainer."""
+    """Values for the options of your own functions or trainer, as in `{momentum: [0.9, 0.95]}`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -206,9 +207,10 @@ class Compared(Spec):
     """One of the things that are compared. Its settings and grid replace the section's."""
 
     grid: Grids = Grid()
-    """Values to tune for this entry alone. Each list replaces the section's for that setting."""
+    """Values to tune for this entry alone. A list here replaces the section's list for that
+    setting, and the section's other lists still apply."""
     options: Options = {}
-    """Values for your own functions or trainer."""
+    """Values that this entry passes to your own functions or trainer."""
 
     @property
     def fixed(self) -> dict[str, Any]:
@@ -230,8 +232,8 @@ class Compared(Spec):
 
 class SweepModel(_ModelSettings, Spec):
     parameters: Amount | None = None
-    """The number of parameters of your own model. Without it, a function's are counted, and a
-    trainer's are those of a Llama of these sizes."""
+    """The number of parameters of your own model. Without this key, Trunkline counts those of a
+    model that a function builds, and assumes a Llama of these sizes for a `trainer`."""
 
     @property
     def chosen(self) -> dict[str, Any]:
@@ -244,10 +246,11 @@ class SweepModel(_ModelSettings, Spec):
 
 class NamedModel(_PerModel, SweepModel, Compared):
     horizons: AnyHorizons | None = None
-    """This model's horizons, which replace the section's."""
+    """The lengths of this model's runs, which replace the section's `horizons`."""
     ranks: Count | None = None
     start_from: Text | None = None
-    """An earlier model, whose winner gives this one its settings."""
+    """The name of an earlier entry of `models`. This model's search starts from the best settings
+    of that one."""
 
     @property
     def fixed(self) -> dict[str, Any]:
@@ -268,9 +271,10 @@ class NamedOptimizer(_PerOptimizer, Compared):
 
 class NamedMix(Compared):
     weights: Weights
-    """Each corpus's share of the tokens, on any scale. A corpus that is left out has none."""
+    """Each corpus's share of the tokens, as in `{web: 7, math: 3}`. Only the ratios matter, and a
+    corpus that is left out is not read."""
     decay_weights: Weights | None = None
-    """The shares during the decay, for annealing."""
+    """Other shares for the steps in which the learning rate decays, to anneal on other data."""
 
 
 class NamedTokenizer(SweepTokenizer, Compared):
@@ -315,82 +319,100 @@ NAMES_ALONE = BeforeValidator(_names_alone)
 
 class TrainerSetup(Program, Interpreter):
     command: Words
-    """The command, as a list of words or as one line. `{python}` stands for the interpreter."""
+    """The command that trains one run, as a list of words or as one line. `{python}` in it stands
+    for the interpreter."""
 
 
 class _DataAndModel(Spec):
     """The keys that come before the settings in the reference."""
 
     data: TextSource | None = None
-    """The corpus. Give this or `corpora`."""
+    """The text to train on, as in `{files: corpus.jsonl}`. Give either this or `corpora`."""
     tokenizer: SweepTokenizer = SweepTokenizer()
-    """The tokenizer. Without one, a token is a byte."""
+    """The tokenizer, as in `{vocab_size: 4096}`. Without this key, each byte is a token."""
     corpora: Annotated[dict[Text, TextSource], NOT_EMPTY] | None = None
-    """Several corpora by name, each with the keys of `data`."""
+    """Several corpora to compare or to mix. Each has a name, and under it the keys of `data`."""
     mixes: Annotated[dict[Text, NamedMix], NOT_EMPTY] | None = None
-    """Mixes of the corpora to compare, by name. Without any, each corpus is compared alone."""
+    """Mixes of the corpora to compare, each under a name. Without this key, the sweep trains on
+    each corpus alone and compares those."""
     tokenizers: Annotated[dict[Text, NamedTokenizer], NOT_EMPTY, NAMES_ALONE] | None = None
-    """Tokenizers to compare, by name, in place of `tokenizer`. Horizons must then be in tokens."""
+    """Several tokenizers to compare, each under a name, in place of `tokenizer`. The `horizons`
+    must then be in tokens or FLOPs."""
     model: SweepModel | None = None
-    """The model, or what all `models` share."""
+    """The model's sizes and options. With `models`, it has the keys that they all share."""
 
 
 class HorizonStudy(_RunSettings, _DataAndModel):
     optimizer: PretrainOptimizer = PretrainOptimizer()
-    """The optimizer's settings."""
+    """The optimizer and those of its settings that are not tuned."""
     schedule: Annotated[Schedule, BeforeValidator(_kind_alone)] = Schedule()
-    """The schedule of the learning rate, or only its kind."""
+    """How the learning rate changes over a run. Its kind alone will do, as in `schedule:
+    cosine`."""
     deterministic: bool = False
     """Use deterministic kernels on CUDA. On a CPU they always are."""
     compile: bool = False
     """Use `torch.compile`. Jobs share its kernels in `results/.work/compiled/`."""
     evaluation_tokens: Amount | None = None
-    """Evaluate on only this many tokens, from the start of the validation split."""
+    """Take the validation loss on only this many tokens, from the start of the validation split. By
+    default it is taken on the whole split."""
     methods: Annotated[dict[MethodName, Compared], NOT_EMPTY, BeforeValidator(_methods)] = {
         "sync": Compared()
     }
-    """Training methods to compare, as a list or as names with a `grid` each. A method is `sync`, or
-    `awc` or `atc` with a number of workers and optionally `-ring` or `-complete`."""
+    """Training methods to compare, as in `[sync, awc8]`, or as names with a `grid` each. `sync` is
+    ordinary synchronous training. The decentralized methods are `awc` and `atc`, followed by the
+    number of workers and optionally by `-ring` or `-complete`."""
     models: Annotated[dict[Text, NamedModel], NOT_EMPTY, NAMES_ALONE] | None = None
-    """Models to compare, by name. Renaming one trains nothing."""
+    """Model sizes to compare, each under a name. Renaming one trains nothing."""
     architectures: Annotated[dict[Text, NamedArchitecture], NOT_EMPTY, NAMES_ALONE] | None = None
-    """Changes to the model to compare, by name. Each trains on the tokens of the plain model."""
+    """Changes to the model to compare, each under a name, as in `{plain: , untied: {untie_head:
+    true}}`. With horizons per parameter, each gets the tokens of the unchanged model."""
     optimizers: Annotated[dict[Text, NamedOptimizer], NOT_EMPTY, NAMES_ALONE] | None = None
-    """Optimizers to compare, by name. An entry that is named for a built-in one is that optimizer,
-    unless the study names a function or a trainer."""
+    """Optimizers to compare, each under a name, as in `{adamw: , muon: }`. An entry that has the
+    name of a built-in optimizer is that optimizer, unless the study names a `function` or a
+    `trainer`."""
     horizons: AnyHorizons | None = None
-    """Budgets, as a list of tokens per parameter (embedding included), or as `{tokens: [1B, 2B]}`
-    or `{flops: [1e18, 1e19]}`. Required, unless each model has its own."""
+    """The lengths of the runs. A list such as `[10, 20]` counts tokens per parameter, with the
+    embedding among the parameters. The other forms are `{tokens: [1B, 2B]}` and `{flops: [1e18,
+    1e19]}`. It is required, unless each model has its own."""
     grid: Grids = Grid()
-    """Lists of values to tune. A list of such grids is their union, with one winner."""
+    """The settings to tune, each with a list of values, as in `{lr: [0.003, 0.01]}`. Every
+    combination is tried. A list of such grids tries those of each, and picks one winner among them
+    all."""
     extend: Annotated[list[Annotated[str, BeforeValidator(_extended_name)]], LISTED] = []
-    """Tuned settings or options that may leave the grid, until the winner is not at their edge."""
+    """Tuned settings or options whose search may go beyond the grid, as in `[lr]`. Values are added
+    until the best one is neither the lowest nor the highest."""
     seeds: Seeds = [42]
-    """The seeds of every configuration. Each sets the initial weights and the order of the
-    samples."""
+    """The seeds that each configuration is trained with. A seed sets the initial weights and the
+    order of the samples."""
     winner_seeds: Seeds | None = None
-    """More seeds for each horizon's winner. They enter its mean, but have no say in who wins."""
+    """More seeds, with which only the winners are trained. They enter a winner's mean and have no
+    say in who wins, so gaps and speed-ups are taken on them alone."""
     baseline: Text | None = None
-    """• The method or entry against which gaps and speed-ups are given. By default, the first."""
+    """• The name of the method or entry that the others are measured against, such as `adamw`.
+    Without it, each line is measured against the earlier ones that differ from it in one name."""
     choose_by: Text | None = None
-    """The evaluation that picks the winners and carries the fits and gaps, in place of the
-    validation loss."""
+    """The name of an evaluation to use in place of the validation loss. It then picks the winners,
+    and the fits and gaps are of its scores."""
     prune: Literal["none", "lr_ceiling", "race", "model"] = "none"
-    """How to spend the longer horizons on what can still win."""
+    """The policy that saves tokens by leaving out runs that are unlikely to win. With `none`, the
+    whole grid runs at every horizon."""
     ranks: Count = 1
-    """Processes that share the batch, each with a GPU under `device: cuda`."""
+    """The number of processes that share a run's batch. Under `device: cuda`, each has a GPU of its
+    own."""
     threads: Count = 1
     """• CPU threads for each rank."""
     options: Options = {}
-    """Values for your own functions or trainer, by name."""
+    """Values to pass to your own functions or trainer, as in `{momentum: 0.9}`."""
     sources: Names | None = None
-    """More files that your own code reads, or imports in ways that cannot be seen."""
+    """Files that your own code reads or imports and that Trunkline does not find by itself. A
+    change to one trains its runs again."""
     ignored: Names | None = None
     """• Files and folders that your own code reads and that decide no result, such as its logs."""
     trainer: TrainerSetup | None = None
-    """A program of your own that trains each run."""
+    """A program of your own that trains each run, in place of Trunkline's loop."""
     budget: Budget | None = None
-    """• Train only the runs that fit into this many tokens or hours."""
+    """• A limit on the cost of the whole sweep, as in `{tokens: 40B}`. Only the runs that fit into
+    it are trained."""
 
     @property
     def fixed(self) -> dict[str, Any]:

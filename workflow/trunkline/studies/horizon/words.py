@@ -15,7 +15,6 @@ from trunkline.studies.horizon.columns import (
     horizon_words,
     is_modelled,
     line_label,
-    loss_words,
     matching,
     tuned_columns,
     unit_in,
@@ -79,7 +78,7 @@ def _winner_blocks(sweep: SweepResults) -> Iterator[str]:
     words = (
         f"A *horizon* is a training budget, here in {listed(units)}. The table gives the *winner* "
         f"for {whose}each horizon: the configuration with the lowest mean "
-        f"{escape(loss_words(runs))}, among those that completed with every seed. Every loss, "
+        f"{sweep.measure}, among those that completed with every seed. Every loss, "
         f"fit and gap in this part is in {unit_in(runs)}."
     )
     if best["at_grid_edge"].any():

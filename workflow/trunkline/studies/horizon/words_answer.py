@@ -12,7 +12,6 @@ from trunkline.studies.horizon.columns import (
     by_line,
     lacks_a_shared_measure,
     line_label,
-    loss_words,
     matching,
     settings_label,
     tuned_columns,
@@ -54,7 +53,7 @@ def tally(rows: pd.DataFrame, a: str, b: str, among: str) -> str:
     sides = Counter(map(gap_side, records))
     if sides["untested"] == len(records):
         lower = sum(row["gap"] < 0 for row in records)
-        return f"With one seed, {b} ended lower than {a} in {lower} of {among}, which may be luck."
+        return f"Of {among}, {b} ended lower in {lower}, but with one seed that may be luck."
     shares = {key: "all" if 1 < n == len(records) else str(n) for key, n in sides.items()}
     wins = sorted([("below", b), ("above", a)], key=lambda win: -sides[win[0]])
     parts = [f"{name} is lower in {shares[key]}" for key, name in wins if sides[key]]
@@ -62,7 +61,7 @@ def tally(rows: pd.DataFrame, a: str, b: str, among: str) -> str:
         parts.append(f"{shares['tie']} {by_number(sides['tie'], 'is a tie', 'are ties')}")
     if sides["untested"]:
         parts.append(f"{sides['untested']} had only one seed")
-    return f"Of {among}, {listed(parts)}."
+    return f"Of {among}, {', and '.join(parts)}."
 
 
 def speedup_sentence(pooled: Row) -> str:
@@ -130,15 +129,16 @@ def _headline(reference: str, rows: pd.DataFrame, measure: str) -> str:
             continue
         others, several = listed(rivals[standing]), len(rivals[standing])
         reach, are = by_number(several, "reaches", "reach"), by_number(several, "is", "are")
+        in_what = "" if clauses else f" in {measure}"
         wordings = {
             "ahead": f"{others} {reach} a lower {measure} than {name}",
             "behind": f"{name} reaches a lower {measure} than {others}",
-            "tied": f"{others} {are} tied with {name} in {measure}",
+            "tied": f"{others} {are} tied with {name}{in_what}",
             "ahead once": f"{others} ended with a lower {measure} than {name}",
             "behind once": f"{name} ended with a lower {measure} than {others}",
         }
         clauses.append(wordings[standing])
-    words = f"At {_budget(last[0])}, the largest budget compared, {'; '.join(clauses)}."
+    words = f"at {_budget(last[0])} (the largest budget compared), {', and '.join(clauses)}."
     lucky = [standing for standing in rivals if standing.endswith("once")]
     if len(lucky) == len(rivals):
         words += " That is from one seed, and may be luck."
@@ -151,7 +151,7 @@ def _headline(reference: str, rows: pd.DataFrame, measure: str) -> str:
 def _league(sweep: SweepResults) -> Iterator[str]:
     """The answer where lines differ in one kind of name."""
     reference, rows = reference_gaps(sweep)
-    headline = _headline(reference, rows, escape(loss_words(sweep.runs)))
+    headline = f"Among the {sweep.subject}, {_headline(reference, rows, sweep.measure)}"
     items, thriftier = [], []
     for (a, b), pair in rows.groupby(["a", "b"], sort=False):
         rival = escape(b if a == reference else a)
@@ -179,9 +179,11 @@ def _tallies(sweep: SweepResults) -> Iterator[str]:
     items = []
     for (part, a, b), rows in sweep.asked.groupby(["part", "name_a", "name_b"], sort=False):
         each = listed([*(other for other in sweep.varied if other != part), "budget"])
-        among = f"{count(len(rows), 'comparison')} of the {escape(loss_words(sweep.runs))}"
-        verdict = tally(rows, escape(a), escape(b), among)
-        items.append(f"**{escape(b)} against {escape(a)}, for each {each}. {verdict}**")
+        among = (
+            f"{count(len(rows), 'comparison')} of {escape(b)} with {escape(a)} in {sweep.measure} "
+            f"(one for each {each})"
+        )
+        items.append(f"**{tally(rows, escape(a), escape(b), among)}**")
     yield items[0] if len(items) == 1 else _at_most(items)
 
 
@@ -189,8 +191,8 @@ def _single_line(sweep: SweepResults) -> Iterator[str]:
     """The answer where nothing is compared: the best settings, and how the loss falls."""
     runs, winners = sweep.runs, sweep.best.to_dict("records")
     first, last = winners[0], winners[-1]
-    measure, budget = escape(loss_words(runs)), budget_words(last["horizon"], last["tokens"])
-    words = f"The best {measure} is {last['loss_mean']:.4f} {unit_in(runs)} at {budget}"
+    budget = budget_words(last["horizon"], last["tokens"])
+    words = f"The best {sweep.measure} is {last['loss_mean']:.4f} {unit_in(runs)} at {budget}"
     if len(winners) > 1:
         start = budget_words(first["horizon"], first["tokens"])
         words += f", against {first['loss_mean']:.4f} at {start}"
@@ -230,7 +232,7 @@ def _size_sentences(sweep: SweepResults) -> Iterator[str]:
             "above": f"It grows as {growth}.",
             "below": f"It falls with compute, as {growth}.",
             "tie": f"These budgets do not show that it grows: the estimate is {growth}.",
-            "untested": f"Two budgets suggest {growth}, which has no interval.",
+            "untested": f"Two budgets suggest that it goes as {growth}, which has no interval.",
         }
         if pd.notna(fit["exponent"]):
             words += " " + wordings[side(fit["exponent_low"], fit["exponent_high"])]

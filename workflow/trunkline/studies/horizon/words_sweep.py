@@ -21,6 +21,7 @@ from trunkline.studies.horizon.columns import (
     horizon_words,
     line_label,
     matching,
+    measure_in,
     ranked,
 )
 from trunkline.studies.horizon.lines import ENTRIES
@@ -45,6 +46,8 @@ def budget_words(horizon: float, tokens: float, other_tokens: float | None = Non
     is_shared = other_tokens is None or are_equal_budgets(tokens, other_tokens)
     if unit == "tokens per parameter" and is_shared:
         return f"{tokens:,.0f} tokens"
+    if unit == "tokens":
+        return f"{horizon:,.0f} tokens"
     return f"{horizon_words(horizon)} {unit}"
 
 
@@ -94,6 +97,14 @@ class SweepResults:
     def subject(self) -> str:
         """What is compared, as in "optimizers and models"."""
         return listed(ENTRIES[part] for part in self.varied)
+
+    @property
+    def measure(self) -> str:
+        """What the runs are ranked by, in Markdown."""
+        chosen = measure_in(self.runs)
+        if chosen:
+            return f'loss on the evaluation "{escape(chosen.evaluation)}"'
+        return "validation loss"
 
     @cached_property
     def comparison(self) -> pd.DataFrame:
@@ -149,9 +160,11 @@ class SweepResults:
         for setting, labels in self.edges.items():
             settings.setdefault(tuple(labels), []).append(escape(setting))
         for lines, names in settings.items():
-            whose = (f"({label})" if len(self.varied) > 1 else label for label in lines)
+            whose = listed(map(escape, lines))
+            if len(self.varied) > 1:
+                whose = f"{len(lines)} of {len(self.lines)} combinations of {listed(self.varied)}"
             yield (
-                f"For {listed(map(escape, whose))}, the best value of {listed(names)} is at some "
+                f"For {whose}, the best value of {listed(names)} is at some "
                 "budget the lowest or highest that was tried, so more tuning could change the "
                 "result."
             )

@@ -34,14 +34,16 @@ class OomArms(Spec):
 
 class TrialSetup(Process):
     arms: OomArms = OomArms()
-    """What else differs between the arms."""
+    """Further differences between the two arms. Under `release` and `resident`, it has keys of
+    `base` for that arm alone."""
     # Labels for the table.
     risk_tier: Text | None = None
-    """• A label of your own for the table."""
+    """• A label of your own for the configuration. The summary counts the outcomes for each
+    label."""
     model_family: Text | None = None
-    """• The table's name for the model."""
+    """• The name that the tables give the model."""
     dataset: Text | None = None
-    """• The table's name for the task."""
+    """• The name that the tables give the task."""
 
 
 def _model(value: Any) -> Any:
@@ -58,9 +60,11 @@ def _task(value: Any) -> Any:
 
 class GrpoSetup(GrpoSettings, TrialSetup):
     model: Annotated[FreshModel | Shape | HubName | FolderName, BeforeValidator(_model)]
-    """A pretrained or a random model. Sizes with no `architecture` mean Trunkline's own Llama."""
+    """The model, which is pretrained or has random weights. Sizes without an `architecture` or
+    `kv_heads` give Trunkline's own Llama."""
     task: Annotated[Arithmetic | RowSource, BeforeValidator(_task)] = Arithmetic()
-    """Sums, or problems such as GSM8K's and MATH's from `files` or the `hub`."""
+    """The problems to solve. By default they are generated sums. Problems such as those of GSM8K
+    and MATH come from `files` or the `hub`."""
 
     @model_validator(mode="after")
     def _answer_fits(self) -> Self:
@@ -87,67 +91,81 @@ def _pattern(text: str) -> str:
 
 class CommandSetup(Program, TrialSetup):
     command: Words | None = None
-    """The command, as a list of words or as one line, with `{placeholders}`."""
+    """The command that runs one trial, as a list of words or as one line. Placeholders in it, such
+    as `{release}`, are filled in for each trial."""
     settings: dict[Annotated[str, Field(pattern=r"^[a-z_][a-z0-9_]*$")], Typed] = {}
-    """Values for placeholders of your own."""
+    """Values for placeholders of your own. With `{batch: 8}`, a `{batch}` in the command becomes
+    8."""
     sources: Names | None = None
-    """More files that it reads, beside those that its words name and its scripts import."""
+    """Files that the command reads, beside those that it names and those that its scripts
+    import."""
     ignored: Names | None = None
-    """• Files and folders that it reads and that decide no result, such as its logs."""
+    """• Files and folders that the command reads and that decide no result, such as its logs."""
     phases: dict[Text, Annotated[Text, AfterValidator(_pattern)]] = {}
-    """Phases, each with a regular expression for the line of the log that opens it."""
+    """The phases of a step, each with a regular expression for the line of the log that starts it,
+    as in `{rollout: "^generating"}`."""
     cap_mib: Count | None = None
-    """The memory of each GPU that a trial may use, by default all. On a CPU it is required."""
+    """The memory of each GPU that a trial may use, in MiB. By default it may use all. On a CPU this
+    key is required."""
     steps: Count = 2
     """The value of the placeholder `{steps}`."""
     full_length: bool = False
     """The value of the placeholder `{full_length}`."""
     timeout_seconds: Positive = 3600.0
-    """• A trial that takes longer is no result."""
+    """• A trial that takes longer than this is ended, and stores no result."""
     hang_seconds: Positive = 60.0
-    """• After one process has run out of memory, this much silence ends the others."""
+    """• Once one process has run out of memory, the others are ended after this many seconds
+    without output."""
 
 
 class OomSearch(Spec):
     configurations: Names | None = None
-    """The names of the configurations to search. By default, the first."""
+    """The names of the configurations to search. By default it is the first."""
     steps: SearchSteps = SEARCH_STEPS
-    """The steps of each trial. All its responses have the full length."""
+    """The number of steps in each trial. All responses have the full length, which is the worst
+    case for memory."""
 
 
 class BoundarySearch(OomSearch):
     step_mib: Count | None = None
-    """The caps that are tried are multiples of this. By default, a hundredth of `cap_mib`."""
+    """The caps that are tried are multiples of this many MiB. By default it is a hundredth of
+    `cap_mib`."""
     up_to_mib: Count | None = None
-    """The largest cap to try. By default `cap_mib`, and on a CPU four times that."""
+    """The largest cap to try, in MiB. By default it is `cap_mib`, and on a CPU four times that."""
     repeats: Count = 2
-    """More trials on each side of the boundary."""
+    """How many more trials confirm the result, at the least cap that fits and at the one below
+    it."""
 
 
 class SettingsSearch(OomSearch):
     settings: Annotated[dict[Text, Annotated[list[Typed], LISTED, DISTINCT]], Field(min_length=1)]
-    """A list of values for each setting to vary. Without `release`, both arms are tried."""
+    """The settings to vary, each with a list of values, as in `{actor_micro_batch: [2, 8]}`. Unless
+    `release` is among them, both arms are tried."""
     unordered: Names | None = None
-    """Settings of which a larger value need not take more memory."""
+    """Settings for which a larger value need not take more memory. For the others, the search skips
+    values above one that failed."""
     headroom_percent: Annotated[NonNegative, Field(lt=100)] = 5.0
-    """• The share of the cap that safe settings leave free."""
+    """• The percentage of the cap that settings must leave free to count as safe."""
 
 
 class OomStudy(Spec):
     base: Change
-    """The set-up that all trials start from: Trunkline's own GRPO, or a command."""
+    """The trial that all configurations start from. It is Trunkline's own GRPO, or a command of
+    yours."""
     configurations: Annotated[dict[Text, Change], Field(min_length=1)] = {"baseline": {}}
-    """Set-ups by name, each with some keys of `base`. Renaming one trains nothing."""
+    """The configurations to try. Each has a name, and under it the keys of `base` that it changes.
+    Renaming one trains nothing."""
     seeds: Seeds = [42]
-    """Each configuration gets one pair for each of these seeds. Searches use the lowest."""
+    """The seeds with which both arms are tried in each configuration. The searches use only the
+    lowest."""
     threads: Count = 1
     """CPU threads for each rank."""
     pairs: bool = True
-    """• Whether to run the pairs. False leaves only the searches."""
+    """• Whether to try both arms in each configuration. With false, only the searches run."""
     boundary: BoundarySearch | None = None
-    """Search for the least memory that each arm needs."""
+    """Also search for the least memory that each arm needs."""
     search: SettingsSearch | None = None
-    """Search for the settings that fit."""
+    """Also search for the fastest settings that fit under the cap."""
 
     @model_validator(mode="after")
     def _something_to_do(self) -> Self:

@@ -16,11 +16,12 @@ from trunkline.spec.base import (
 
 class LongestSearch(Spec):
     changes: Names | None = None
-    """The names of the set-ups to search. By default, the first."""
+    """The names of the entries of `changes` to search. By default it is the first."""
     cap_mib: Count | None = None
-    """The memory that a trial may use. By default the arm's cap, or else the whole GPU."""
+    """The memory that a trial may use, in MiB. By default it is the arm's own `cap_mib`, or else
+    the whole GPU."""
     step: Annotated[Count, Field(ge=2)] = 256
-    """Lengths are multiples of this."""
+    """The lengths that are tried are multiples of this many tokens."""
     up_to: Count = 131_072
     """The greatest length to try. The model's own limit applies too."""
 
@@ -40,14 +41,16 @@ class Arms(Spec):
 
 class VariantsStudy(Spec):
     base: Change
-    """The set-up that all pairs start from."""
+    """The fine-tune that all set-ups start from."""
     arms: Arms = Arms(a={"loss": "nll"}, b={"loss": "chunked_nll"})
-    """The two arms `a` and `b`, each with the keys of `base` that set it apart."""
+    """The two things to compare, under `a` and `b`. Each has the keys of `base` that it sets in its
+    own way."""
     changes: Annotated[dict[Text, Change], Field(min_length=1)] = {"baseline": {}}
-    """Set-ups by name, each with some keys of `base`. Renaming one trains nothing."""
+    """The set-ups in which the arms are compared. Each has a name, and under it the keys of `base`
+    that it changes. Renaming one trains nothing."""
     seeds: Seeds = [42]
-    """Each set-up gets one pair for each of these seeds."""
+    """The seeds with which both arms are trained in each set-up."""
     threads: Count = 1
     """CPU threads for each rank."""
     longest: LongestSearch | None = None
-    """Search for the longest rows that each arm fits."""
+    """Also search for the longest rows that each arm can train on without running out of memory."""
