@@ -150,7 +150,8 @@ def _doubts(tables: Tables, gaps: pd.DataFrame) -> Iterator[str]:
     if gaps["gap_low"].notna().any():
         yield (
             "A score counts as better only if the 95% interval of the difference, over seeds and "
-            f"test items, leaves out zero. {TIE}"
+            "test items, leaves out zero. Where two things are truly equal, up to one interval in "
+            f"twenty still does that. {TIE}"
         )
     elif len(gaps):
         yield "One seed gives a difference no interval, so none is shown to be more than luck."

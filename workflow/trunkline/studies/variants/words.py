@@ -66,7 +66,7 @@ def _rows_lost(pairs: pd.DataFrame) -> Iterator[str]:
             if counts[1] > 0 or counts[2] > 0:
                 found.setdefault(counts, {})[pair["variant"] + arm] = None
     for counts, names in found.items():
-        yield f"In {listed(map(escape, names))}: {rows_lost(*counts)}"
+        yield f"In {listed(map(escape, names), most=len(names))}: {rows_lost(*counts)}"
 
 
 def _variant_cells(row: dict[Any, Any], pairs: pd.DataFrame) -> list[str]:
@@ -85,7 +85,10 @@ def _variant_cells(row: dict[Any, Any], pairs: pd.DataFrame) -> list[str]:
 def _longest_blocks(searches: pd.DataFrame) -> Iterator[str]:
     if searches.empty:
         return
-    yield "The longest rows that fit, in tokens, have no padding and a loss on every token."
+    yield (
+        "The next table gives the longest rows that fit, in tokens. The rows that were tried have "
+        "no padding, and a loss on every token."
+    )
     rows = (
         [escape(row["variant"]), row["arm"], number(row["cap_mib"], ",.0f"), longest_words(row)]
         for row in searches.to_dict("records")
@@ -95,7 +98,7 @@ def _longest_blocks(searches: pd.DataFrame) -> Iterator[str]:
 
 def _remarks(pairs: pd.DataFrame) -> Iterator[str]:
     for note, names in notes(pairs).items():
-        yield f"In {listed(map(escape, names))}: {escape(note)}."
+        yield f"In {listed(map(escape, names), most=len(names))}: {escape(note)}."
     yield from _rows_lost(pairs)
 
 
