@@ -19,6 +19,7 @@ from trunkline.studies.evaluations.comparison import ACCURACIES
 from trunkline.studies.evaluations.shown import of_metric, short_names, shown_metrics
 from trunkline.studies.horizon.analysis.winners import tuning_runs
 from trunkline.studies.horizon.columns import measure_in
+from trunkline.studies.horizon.fit_words import interval
 
 Row = dict[Any, Any]
 LESS_IS_BETTER = ("bits_per_byte", "loss")
@@ -91,9 +92,8 @@ def _ranking(last: pd.DataFrame, gaps: pd.DataFrame, names: Mapping[str, str]) -
     leader = _leader(last)
     name, standings = names[leader["line"]], _standings(leader, gaps)
     if len(last) == 1:
-        low, high = leader["low"], leader["high"]
-        ends = "" if pd.isna(low) else f" (95%: {low:.4g} to {high:.4g})"
-        yield f"{name} scores {_score(leader)}{ends}."
+        ends = {"mean_low": leader["low"], "mean_high": leader["high"]}
+        yield f"{name} scores {_score(leader)}{interval(ends, 'mean', '.4g')}."
         return
     top = "highest" if is_better(leader["metric"], 0) is None else "best"
     yield f"{name} has the {top} mean, with {_score(leader)}."

@@ -50,7 +50,7 @@ def _fairness(sweep: SweepResults) -> Iterator[str]:
 def tally(rows: pd.DataFrame, a: str, b: str, among: str) -> str:
     """Who is lower in how many of these gaps. `among` names them all, as in "the 4 budgets"."""
     records = rows.dropna(subset="gap").to_dict("records")
-    sides = Counter(map(gap_side, records))
+    sides: Counter[str] = Counter(map(gap_side, records))
     if sides["untested"] == len(records):
         lower = sum(row["gap"] < 0 for row in records)
         return f"Of {among}, {b} ended lower in {lower}, but with one seed that may be luck."
@@ -123,7 +123,8 @@ def _headline(reference: str, rows: pd.DataFrame, measure: str) -> str:
         place = "behind" if lower == reference else "ahead"
         standing = {"tie": "tied", "untested": f"{place} once"}.get(gap_side(row), place)
         rivals.setdefault(standing, []).append(escape(rival))
-    name, clauses = escape(reference), []
+    name = escape(reference)
+    clauses: list[str] = []
     for standing in ("ahead", "behind", "tied", "ahead once", "behind once"):
         if standing not in rivals:
             continue

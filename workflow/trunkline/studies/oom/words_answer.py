@@ -101,6 +101,8 @@ def _doubts(tables: Tables, found: dict[str, Any] | None) -> Iterator[str]:
                 f"{test}. So the outcomes hold for these configurations, and do not show that "
                 "others would go the same way."
             )
+    if found and found["pairs"] == found["configurations"]:
+        yield "Each configuration was tried with one seed, and close to the cap another may differ."
     if found and found["seeds_disagree"]:
         unsteady = count(found["seeds_disagree"], "configuration")
         yield (
