@@ -91,9 +91,7 @@ def _key(runs: pd.DataFrame, has_a_base: bool) -> list[Artist]:
         "diverged": (runs["status"] == "diverged").any(),
         "winner": runs["winner"].any(),
     }
-    marks: dict[str, dict[str, Any]] = {
-        name: {"color": GREY} | mark for name, mark in MARKS.items() if is_shown[name]
-    }
+    marks: dict[str, dict[str, Any]] = {name: {"color": GREY} | mark for name, mark in MARKS.items() if is_shown[name]}
     key: list[Artist] = [Line2D([], [], ls="", label=name, **mark) for name, mark in marks.items()]
     return [*key, Line2D([], [], label="before training", **BASE)] if has_a_base else key
 
