@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from trunkline.report.prose import listed
 from trunkline.studies.horizon.analysis.edges import tuned_edges
 from trunkline.studies.horizon.analysis.winners import tuning_runs
 from trunkline.studies.horizon.columns import (
@@ -52,21 +53,27 @@ def _unequal_pairs(runs: pd.DataFrame, comparison: pd.DataFrame) -> Iterator[str
         last = rows.iloc[-1]
         if "flops" not in runs and not are_equal_budgets(last["tokens_a"], last["tokens_b"]):
             ratio = last["tokens_b"] / last["tokens_a"]
-            yield f"At one horizon, {b} trains on {ratio:.2f} times the tokens of {a}."
+            yield f"The budgets are unequal: {b} trains on {ratio:.2f} times the tokens of {a}."
         tried = rows["configs_a"].max(), rows["configs_b"].max()
         if is_modelled(runs):
             ratio = efforts[str(b)] / efforts[str(a)]
             if max(ratio, 1 / ratio) > EQUAL_EFFORT:
                 yield f"The search for {b} took {ratio:.2f} times the effort of that for {a}."
         elif tried[0] != tried[1]:
-            yield f"{b} tried {tried[1]:g} settings and {a} tried {tried[0]:g}, which favours more."
+            yield (
+                f"{b} tried {tried[1]:g} settings and {a} tried {tried[0]:g}, which favours the "
+                "one that tried more."
+            )
 
 
 def _edges(runs: pd.DataFrame, best: pd.DataFrame) -> Iterator[str]:
     for names, winners in by_line(best):
         for name, at_edge in tuned_edges(matching(runs, names), winners).items():
-            horizons = ", ".join(map(horizon_words, at_edge))
-            yield f"The best {name} of {line_label(names)} is at an edge at horizon {horizons}."
+            horizons = listed(map(horizon_words, at_edge), most=len(at_edge))
+            yield (
+                f"The best {name} of {line_label(names)} is at an edge of the values tried, at "
+                f"{'horizon' if len(at_edge) == 1 else 'horizons'} {horizons}."
+            )
 
 
 def _twins(runs: pd.DataFrame) -> Iterator[str]:
@@ -83,7 +90,7 @@ def unfairness(runs: pd.DataFrame, best: pd.DataFrame, comparison: pd.DataFrame)
     if len(list(by_line(runs))) < 2:
         return found
     if lacks_a_shared_measure(runs):
-        found.append("Lines that read different data or tokens have no measure in common.")
+        found.append("Runs that read different data or tokens have no measure in common.")
     if runs["lr"].notna().any() and all(line["lr"].nunique() == 1 for _, line in by_line(runs)):
-        found.append("No line's lr was tuned, and one rate need not suit them all.")
+        found.append("The learning rate was not tuned, and one rate need not suit every side.")
     return [*found, *_twins(runs), *_unequal_pairs(runs, comparison), *_edges(runs, best)]
