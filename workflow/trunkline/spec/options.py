@@ -28,7 +28,7 @@ class Keep(Spec):
     weights: Literal["all", "winners", "none"] = "all"
     """The runs whose final weights stay."""
     states: Literal["forks", "last", "none"] = "forks"
-    """The states of a trunk that stay: those at all its forks, only the last, or none."""
+    """The saved states that stay for longer runs: one for each horizon, only the last, or none."""
 
 
 class Budget(Spec):
@@ -78,13 +78,16 @@ class StudyOptions(Spec):
     device: Device = "cpu"
     """What to train on. Without a GPU, `cuda` is an error and never falls back to the CPU."""
     hardware: Text | None = None
-    """A label such as `a100-40gb`, by default the device. Pairs run again when it changes."""
+    """A name for your hardware, such as `a100-40gb`, by default the device.
+
+    Variants and OOM trials measure memory and time, so they run again when it changes.
+    """
     checkpoint_seconds: NonNegative = 600.0
     """• How often a sweep's run or a fine-tune saves its state."""
     keep: Keep = Keep()
     """• What stays on disk beside the results."""
     retrain: bool = False
-    """Train a stored run again if it lacks an evaluation and its weights are gone."""
+    """Whether a stored run whose weights are gone is trained again, to score a new evaluation."""
     demonstration: bool = False
     """• The summary says that the study was sized for show."""
     trackio: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None

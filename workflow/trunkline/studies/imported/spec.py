@@ -18,7 +18,7 @@ class Imported(Spec):
     files: Names
     """Logs, folders of them, or tables of runs. Patterns work."""
     tokens_per_step: Amount | None = None
-    """For logs that count no tokens."""
+    """The tokens of one step, so that a log that counts only steps can be set beside your runs."""
     pattern: Names | None = None
     """For an unknown format: regular expressions, with a named group for `step` and each metric."""
 
