@@ -13,6 +13,7 @@ dependencies:
       - filelock==4.7.0
       - huggingface_hub==2.8.0
       - matplotlib==3.11.2
+      - matplotlib-fontja==1.1.0
       - numpy==2.4.6
       - nvidia-ml-py==13.620.70
       - openpyxl==3.1.5
@@ -24,6 +25,7 @@ dependencies:
       - rich==15.0.0
       - safetensors==0.8.0
       - scipy==1.17.1
+      - seaborn==0.13.2
       - tokenizers==0.23.3
       - transformers==5.27.1
       - typer==0.29.5

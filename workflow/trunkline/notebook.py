@@ -4,16 +4,24 @@ import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from pydantic import ValidationError
 
 from trunkline.base.errors import InputError, warn
 from trunkline.launch.outdated import NOTICE
 from trunkline.spec.base import unknown_key
+from trunkline.spec.figures import FigureOptions
 from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
 from trunkline.studies.horizon.analysis.sizes import Sizes, sizes
 from trunkline.studies.horizon.columns import ranked
+from trunkline.studies.kinds import FIGURES
+from trunkline.studies.results import as_object, figure_options
 from trunkline.tables.csvfile import read_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Results(Mapping[str, pd.DataFrame]):
@@ -53,6 +61,51 @@ class Results(Mapping[str, pd.DataFrame]):
     def joint_fits(self) -> dict[str, Sizes]:
         """The fit over sizes and tokens of each line that has several models."""
         return {line.label: line for line in sizes(self["horizon_best"]) if line.fit}
+
+    def _has_tables_for(self, name: str) -> bool:
+        return name in FIGURES and set(FIGURES[name].tables) <= set(self)
+
+    @property
+    def figures(self) -> dict[str, str]:
+        """The figures that these results have: each one's name, and its caption."""
+        drawn = {path.stem for path in self.folder.glob("figures/*")}
+        return {
+            name: figure.caption
+            for name, figure in FIGURES.items()
+            # Only the study tells whether it has a figure with a condition, so go by its files.
+            if self._has_tables_for(name) and (figure.only_if is None or name in drawn)
+        }
+
+    def figure(
+        self,
+        name: str,
+        *,
+        width: float | None = None,
+        font_size: float | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> "Figure":
+        """Draw one of `figures`, and return it as a matplotlib figure. No file is written.
+
+        `width` is in inches and `font_size` in points. Both default to the study's, and `labels`
+        adds to the study's.
+        """
+        if not self._has_tables_for(name):
+            raise InputError(
+                f'{self.folder}: no figure is named "{name}". It has: {", ".join(self.figures)}.'
+            )
+        study = figure_options(self.folder)
+        wanted: dict[str, Any] = {
+            "width": study.width if width is None else width,
+            "font_size": study.font_size if font_size is None else font_size,
+            "labels": {**study.labels, **(labels or {})},
+        }
+        try:
+            options = FigureOptions(**wanted)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first["msg"].removeprefix("Value error, ")
+            raise InputError(": ".join([*map(str, first["loc"]), cause])) from None
+        return as_object(FIGURES[name], self.folder, options)
 
     @property
     def summary(self) -> str:

@@ -1,62 +1,145 @@
-"""Axes and legends that a sweep's figures share."""
+"""Panels and legends. They flow into the figure's width, and each adds its height to the figure."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import matplotlib
+import seaborn.objects as so
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.lines import Line2D
 
-UNITS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (1, ""))
-# The characters that fit across a figure, and those that a legend's symbol takes.
-LEGEND_WIDTH, SYMBOL_WIDTH = 140, 9
-LEGEND_ROW_INCHES = 0.15
+from trunkline.report import fonts, venue
+from trunkline.report.lettering import LINE_INCHES, SMALL, text_width, wrap
+from trunkline.report.looks import GREY
+from trunkline.report.style import relabelled
 
+# A whole figure, or one of the parts that it is stacked from.
+Part = Figure | SubFigure
 
-def short_count(value: float, _: object = None) -> str:
-    scale, unit = next((pair for pair in UNITS if value >= pair[0]), UNITS[-1])
-    return f"{value / scale:.{1 if value / scale < 9.95 else 0}f}{unit}"
-
-
-def flops_words(flops: float, _: object = None) -> str:
-    return f"{flops:.2g}".replace("e+", "e")
+# What a legend's symbol takes with the space around it, and what a legend leaves at its sides.
+SYMBOL_INCHES, MARGIN_INCHES = 0.365, 0.25
+MOST_NOTE_LINES = 12
 
 
-def log_axis(axis: Axes, values: Iterable[float], labels: float) -> None:
-    """Label the values themselves, from the largest down, as far as the labels have room."""
-    ordered = sorted(set(values))
-    least, most = ordered[0], ordered[-1]
-    margin = max(1.2, (most / least) ** 0.06)
-    axis.set_xscale("log")
-    axis.set_xlim(least / margin, most * margin)
-    room = (most / least * margin**2) ** (1 / labels)
-    ticks = [most]
-    for value in reversed(ordered):
-        if ticks[-1] / value >= room:
-            ticks.append(value)
-    axis.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    axis.xaxis.set_minor_locator(NullLocator())
+def grow(part: Part, inches: float) -> None:
+    """Make a part higher, and the figure with it."""
+    canvas = part.figure
+    canvas.set_figheight(canvas.get_figheight() + inches * venue.scale())
+    if isinstance(part, SubFigure):
+        # A subfigure has no public way to its place in the grid.
+        place = part._subplotspec  # type: ignore[attr-defined]
+        heights = list(place.get_gridspec().get_height_ratios())
+        heights[place.rowspan.start] += inches
+        place.get_gridspec().set_height_ratios(heights)
 
 
-def token_axis(axis: Axes, tokens: Iterable[float]) -> None:
-    log_axis(axis, tokens, 6)
-    axis.xaxis.set_major_formatter(FuncFormatter(short_count))
-    axis.set_xlabel("Training tokens, D")
+def stacked(canvas: Figure, count: int) -> list[SubFigure]:
+    """Split a figure into parts, one under the other, that can each have legends."""
+    grid = canvas.add_gridspec(count, 1, height_ratios=[0.01] * count, hspace=0)
+    return [canvas.add_subfigure(grid[row]) for row in range(count)]
 
 
-def _columns(labels: Sequence[str]) -> int:
-    if sum(len(label) + SYMBOL_WIDTH for label in labels) <= LEGEND_WIDTH:
-        return max(1, len(labels))
-    return max(1, LEGEND_WIDTH // (max(map(len, labels)) + SYMBOL_WIDTH))
+def columns(count: int, least_inches: float = 1.5) -> int:
+    """How many of so many panels go in a row, with rows that are as even as they can be."""
+    most = max(1, int(venue.width() / least_inches))
+    return math.ceil(count / math.ceil(count / most))
 
 
-def legend_height(labels: Sequence[str]) -> float:
-    return LEGEND_ROW_INCHES * math.ceil(len(labels) / _columns(labels))
+def facets(
+    part: Part,
+    titles: Sequence[str],
+    across: int | None = None,
+    *,
+    x: str = "",
+    y: str = "",
+    share_y: bool = False,
+    row_inches: float | None = None,
+) -> list[Axes]:
+    """A panel for each title, wrapped into rows. `x` and `y` label the outer panels."""
+    across = min(across or columns(len(titles)), len(titles))
+    usual = min(2.6, max(1.6, 0.8 * venue.width() / across))
+    grow(part, (row_inches or usual) * math.ceil(len(titles) / across))
+    plot = so.Plot().facet(col=list(range(len(titles))), wrap=across).share(x=False, y=share_y)
+    settings = {key: matplotlib.rcParams[key] for key in so.Plot.config.theme}
+    plot.theme(settings).label(x=x, y=y).on(part).plot()
+    panels = list(part.axes)
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set_title(title)
+        # Without a label for all of them, each panel can have its own.
+        if not x:
+            panel.xaxis.label.set_visible(True)
+        if not y:
+            panel.yaxis.label.set_visible(True)
+    return panels
 
 
-def legend(canvas: Figure | SubFigure, handles: Sequence[Artist], side: str = "lower") -> None:
-    """Put a legend outside the axes, in as many columns as fit."""
+def row_labels(names: Iterable[str], share: float = 0.36) -> list[str]:
+    """The names of a panel's rows, wrapped to this share of the figure's width."""
+    return [wrap(name, share * venue.width(), SMALL, most_lines=4) for name in names]
+
+
+def rows_height(labels: Sequence[str], least_inches: float = 0.22) -> float:
+    """The height that a row for each of these labels takes."""
+    lines = max((label.count("\n") + 1 for label in labels), default=1)
+    return len(labels) * max(least_inches, LINE_INCHES * lines + 0.05)
+
+
+def name_rows(panel: Axes, labels: Sequence[str]) -> None:
+    """Give a panel a row for each label, from the top down."""
+    panel.set_yticks(range(len(labels)), labels)
+    panel.set_ylim(len(labels) - 0.5, -0.5)
+
+
+def row_text(panel: Axes, at: float, row: float, text: str, colour: str = "black") -> None:
+    """Write in one of a panel's rows. `at` runs from 0 at its left edge to 1 at its right."""
+    size = SMALL * venue.current().options.font_size
+    place = panel.get_yaxis_transform()
+    panel.text(at, row, text, transform=place, va="center", color=colour, size=size)
+
+
+def symbol(label: str, **look: Any) -> Line2D:
+    """A legend's entry that explains a mark. It is grey and has no line, unless `look` says so."""
+    plain: dict[str, Any] = {"color": GREY, "linestyle": ""}
+    return Line2D([], [], label=label, **plain | look)
+
+
+def _legend_columns(labels: Sequence[str], room: float) -> int:
+    """The fewest columns that give the fewest rows that fit."""
+    widths = [text_width(label, SMALL) + SYMBOL_INCHES for label in labels]
+    for rows in range(1, len(labels)):
+        count = math.ceil(len(labels) / rows)
+        # Matplotlib fills the columns as evenly as it can, with the longer ones first.
+        size, longer = divmod(len(labels), count)
+        starts = [n * size + min(n, longer) for n in range(count + 1)]
+        if sum(max(widths[a:b]) for a, b in itertools.pairwise(starts)) <= room:
+            return count
+    return 1
+
+
+def legend(
+    part: Part, entries: Sequence[Artist], side: str = "lower", notes: Sequence[str] = ()
+) -> None:
+    """Put a legend outside the panels, in as many columns as fit, with any notes over it."""
+    if not entries and not notes:
+        return
+    room = venue.width() - MARGIN_INCHES
     # Passed by themselves, since matplotlib leaves out a handle's label that starts with "_".
-    labels = [str(handle.get_label()) for handle in handles]
-    canvas.legend(handles, labels, loc=f"outside {side} center", ncols=_columns(labels))  # type: ignore[call-overload]
+    labels = [relabelled(str(entry.get_label())) for entry in entries]
+    labels = [wrap(label, room - SYMBOL_INCHES, SMALL) for label in labels]
+    title = "\n".join(wrap(relabelled(note), room, SMALL, MOST_NOTE_LINES) for note in notes)
+    place: Any = f"outside {side} center"
+    count = _legend_columns(labels, room + 0.1)
+    box = part.legend(entries, labels, loc=place, ncols=count, title=title)
+    for text in (*box.get_texts(), box.get_title()):
+        text.set_fontfamily(fonts.families(text.get_text()))
+    grow(part, box.get_window_extent().height / part.dpi / venue.scale() + 0.08)
+
+
+def say(canvas: Figure, reason: str) -> None:
+    """Say why a figure has nothing to show."""
+    grow(canvas, 0.5)
+    canvas.text(0.5, 0.5, wrap(reason, venue.width() - MARGIN_INCHES), ha="center", va="center")

@@ -1,110 +1,182 @@
-"""One look for every figure, and the same bytes from the same table."""
+"""One theme for every figure, text that fits, and the same bytes from the same table."""
 
-import textwrap
-import zlib
-from collections.abc import Iterator, Sequence
+import io
+import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import matplotlib.style
 import pandas as pd
+import seaborn as sns
+from matplotlib.backend_bases import RendererBase
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.text import Text
+from matplotlib.ticker import AutoLocator
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN = "#0072B2", "#E69F00", "#009E73"
-RED, PINK, SKY = "#D55E00", "#CC79A7", "#56B4E9"
-GREY = "#8C8C8C"
-METHOD_COLOURS = {"sync": BLUE, "awc8": ORANGE}
-COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, "black")
-MARKERS, DASHES = "os^v<>ph", ("-", "--", "-.", ":")
-# The text width of a two-column paper, in inches.
-WIDTH = 7.0
-SETTINGS = {
-    "font.family": "DejaVu Sans",
-    "font.size": 8,
-    "axes.titlesize": 8,
-    "legend.fontsize": 7,
-    "legend.frameon": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.formatter.useoffset": False,
-    "lines.linewidth": 1.2,
-    "pdf.fonttype": 42,
-    # A name such as $x_1$ stays as it was typed.
-    "text.parse_math": False,
-}
+from trunkline.base.errors import warn
+from trunkline.report import fonts, venue
+from trunkline.report.lettering import SMALL, wrap
+from trunkline.report.looks import COLOURS, RED
+from trunkline.report.ticks import round_ticks
+
+PNG_DPI = 200
 
 
-@dataclass(frozen=True)
-class Look:
-    """How one line is drawn."""
-
-    colour: str
-    # Among those of its colour.
-    number: int
-
-    @property
-    def dashes(self) -> Any:
-        return DASHES[self.number % len(DASHES)]
-
-    @property
-    def line(self) -> dict[str, Any]:
-        marker = MARKERS[self.number % len(MARKERS)]
-        return {"color": self.colour, "marker": marker, "markersize": 3.5, "linestyle": self.dashes}
-
-    @property
-    def points(self) -> dict[str, Any]:
-        return self.line | {"linestyle": ""}
-
-
-def nth_look(number: int) -> Look:
-    return Look(COLOURS[number % len(COLOURS)], number // len(COLOURS))
-
-
-def looks(lines: Sequence[dict[str, str]]) -> list[Look]:
-    """A look for each of a figure's lines.
-
-    A method's colour follows from its name, unless another method of the figure has that one.
-    Where all lines are of one method, colour is free to tell them apart.
-    """
-    if len(lines) > 1 and len({names["method"] for names in lines}) == 1:
-        return [nth_look(number) for number in range(len(lines))]
-    colours = dict(METHOD_COLOURS)
-    found: list[Look] = []
-    for method in (names["method"] for names in lines):
-        if method not in colours:
-            others = (GREEN, PINK, "black")
-            first = zlib.crc32(method.encode())
-            choices = [others[(first + n) % len(others)] for n in range(len(others))]
-            colours[method] = min(choices, key=list(colours.values()).count)
-        found.append(Look(colours[method], sum(look.colour == colours[method] for look in found)))
-    return found
-
-
-def shorten(name: str, width: int = 40) -> str:
-    return name if len(name) <= width else f"{name[: width - 1]}…"
-
-
-def wrap(name: str, width: int = 26) -> str:
-    return textwrap.fill(name, width, max_lines=2, placeholder="…")
+def theme() -> dict[str, Any]:
+    """Seaborn's style with ticks and its context for papers, at the venue's font size."""
+    size, scale = venue.current().options.font_size, venue.scale()
+    ours = {
+        "font.family": fonts.MAIN,
+        **dict.fromkeys(["font.size", "axes.titlesize", "axes.labelsize"], size),
+        **dict.fromkeys(["xtick.labelsize", "ytick.labelsize"], SMALL * size),
+        **dict.fromkeys(["legend.fontsize", "legend.title_fontsize"], SMALL * size),
+        **dict.fromkeys(["xtick.major.size", "ytick.major.size"], 3),
+        **dict.fromkeys(["axes.linewidth", "xtick.major.width", "ytick.major.width"], 0.7),
+        **dict.fromkeys(["axes.spines.top", "axes.spines.right", "legend.frameon"], False),
+        "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+        "axes.titlepad": 4,
+        "legend.columnspacing": 1.2,
+        "legend.handletextpad": 0.5,
+        "lines.linewidth": 1.2 * scale,
+        "lines.markersize": 3.5 * scale,
+        "patch.force_edgecolor": False,
+        "pdf.fonttype": 42,
+        "savefig.dpi": PNG_DPI,
+        # Unhinted text is as wide in a PNG as in a PDF, so one layout serves both.
+        "text.hinting": "no_hinting",
+        # A name such as $x_1$ stays as it was typed.
+        "text.parse_math": False,
+    }
+    return {**sns.axes_style("ticks"), **sns.plotting_context("paper"), **ours}
 
 
 @contextmanager
-def figure(stem: Path, height: float, table: pd.DataFrame | None = None) -> Iterator[Figure]:
-    """Yield a figure of `table` to draw on, then save it as `stem`.pdf and `stem`.png."""
+def _themed(settings: dict[str, Any]) -> Iterator[None]:
     # Starting from the defaults keeps a user's matplotlibrc out.
-    with matplotlib.style.context(["default", SETTINGS]):
-        canvas = Figure(figsize=(WIDTH, height), layout="constrained")
+    with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
+        # `_choose_fonts` says this once, and what to do about it.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        # Seaborn 0.13 passes pandas a keyword that has no effect there any more.
+        warnings.filterwarnings("ignore", "The copy keyword is deprecated")
+        yield
+
+
+class Canvas(Figure):
+    """A figure that keeps its theme, so that it is the same when a notebook saves it later."""
+
+    def __init__(self, height: float) -> None:
+        size = (venue.current().options.width, height * venue.scale())
+        super().__init__(figsize=size, layout="constrained")
+        self.settings = theme()
+        FigureCanvasAgg(self)
+
+    def draw(self, renderer: RendererBase) -> None:
+        with _themed(self.settings):
+            super().draw(renderer)
+
+    def savefig(self, *arguments: Any, **keywords: Any) -> None:
+        with _themed(self.settings):
+            super().savefig(*arguments, **keywords)
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        """What Jupyter shows, even if pyplot has not been used there."""
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue(), {"width": round(self.get_figwidth() * self.dpi)}
+
+
+def relabelled(text: str) -> str:
+    """The study's label for a whole text, unless the text is one of those labels already."""
+    return text if text in venue.current().options.labels.values() else venue.shown(text)
+
+
+def _choose_fonts(canvas: Canvas, name: str) -> None:
+    """Give every text the fonts that its characters need, and warn of those that have none."""
+    texts = canvas.findobj(Text)
+    for text in texts:
+        text.set_fontfamily(fonts.families(text.get_text()))
+    written = {text.get_text() for text in texts}
+    canvas.settings["pdf.fonttype"] = min(map(fonts.pdf_font_type, written), default=42)
+    missing = sorted(frozenset().union(*map(fonts.missing_characters, written)))
+    if missing:
+        warn(
+            f"{name}: no font on this machine has {' '.join(missing[:12])}, so the figure shows "
+            "boxes there. Install Noto Sans for that script (on Debian or Ubuntu, fonts-noto-cjk "
+            "or fonts-noto-core), or copy its file into ~/.fonts, and draw the figure again."
+        )
+
+
+def _lay_out(canvas: Canvas) -> None:
+    engine = canvas.get_layout_engine()
+    assert engine
+    engine.execute(canvas)
+
+
+def _fit_labels(canvas: Canvas) -> None:
+    """Wrap each title and axis label to the length of its panel's side."""
+    sides = [
+        (text, text.get_text(), panel, side)
+        for panel in canvas.axes
+        for text, side in ((panel.title, 0), (panel.xaxis.label, 0), (panel.yaxis.label, 1))
+    ]
+    # More lines leave less room, so that a text may have to be wrapped again.
+    for _ in range(3):
+        _lay_out(canvas)
+        before = [text.get_text() for text, *_ in sides]
+        for text, whole, panel, side in sides:
+            inches = panel.bbox.size[side] / canvas.dpi / venue.scale()
+            text.set_text(wrap(whole, inches + 0.06))
+        if before == [text.get_text() for text, *_ in sides]:
+            break
+    # The ticks depend on the room that the last layout left them, and the next one on the ticks.
+    _lay_out(canvas)
+
+
+def _finish(canvas: Canvas, name: str) -> None:
+    for panel in canvas.axes:
+        for text in (panel.title, panel.xaxis.label, panel.yaxis.label):
+            text.set_text(relabelled(text.get_text()))
+        for axis in (panel.xaxis, panel.yaxis):
+            if isinstance(axis.get_major_locator(), AutoLocator):
+                round_ticks(axis)
+    _choose_fonts(canvas, name)
+    if canvas.axes:
+        _fit_labels(canvas)
+
+
+def _mark_partial(canvas: Canvas, share: str) -> None:
+    size = venue.width() / 2
+    mark = wrap(f"PARTIAL: {share}", 0.9 * venue.width(), size)
+    look: dict[str, Any] = {"color": RED, "alpha": 0.3, "rotation": 15}
+    points = size * venue.current().options.font_size
+    canvas.text(0.5, 0.5, mark, size=points, ha="center", va="center", **look)
+
+
+def _save(canvas: Canvas, stem: Path) -> None:
+    # Both files keep the layout, which takes longer to find than either takes to draw.
+    canvas.set_layout_engine("none")
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    canvas.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
+    canvas.savefig(stem.with_suffix(".png"))
+
+
+@contextmanager
+def figure(stem: Path, height: float = 0.1, table: pd.DataFrame | None = None) -> Iterator[Figure]:
+    """Yield a figure of `table` to draw on, then save it as `stem`.pdf and `stem`.png.
+
+    The panels and legends of `report.axes` add their own heights to `height`.
+    """
+    with _themed(theme()):
+        canvas = Canvas(height)
         yield canvas
-        if table is not None and "partial" in table:
-            mark = f"PARTIAL: {table['partial'].iloc[0]}"
-            canvas.text(
-                0.5, 0.5, mark, color=RED, alpha=0.3, size=30, rotation=15, ha="center", va="center"
-            )
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        canvas.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
-        # The PNG keeps the PDF's layout, which takes longer to find than either takes to draw.
-        canvas.set_layout_engine(None)
-        canvas.savefig(stem.with_suffix(".png"), dpi=200)
+        if table is not None and "partial" in table and len(table):
+            _mark_partial(canvas, table["partial"].iloc[0])
+        _finish(canvas, stem.name)
+    kept = venue.current().kept
+    if kept is None:
+        _save(canvas, stem)
+    else:
+        kept.append(canvas)

@@ -1,13 +1,22 @@
 """Making a kind's tables and figures in a folder of results."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from trunkline.base.written import note_written
 from trunkline.plan.kind import Figure, Kind
+from trunkline.spec.figures import FigureOptions
 from trunkline.tables.folder import TableFolder
+
+if TYPE_CHECKING:
+    import matplotlib.figure
+
+# In a folder of results, the file that has the study's `figures` under the key "options".
+FIGURE_OPTIONS = Path(".work/current/figures.json")
 
 
 def write(folder: Path, made: Mapping[str, pd.DataFrame | str]) -> None:
@@ -27,8 +36,37 @@ def analyse(kind: Kind, folder: Path) -> None:
         write(folder, kind.analysis.make(TableFolder(folder, only=kind.analysis.reads)))
 
 
-def draw(figure: Figure, folder: Path) -> None:
+def figure_options(folder: Path) -> FigureOptions:
+    """The settings of this folder's figures: its study's, or else the defaults."""
+    path = folder / FIGURE_OPTIONS
+    if not path.is_file():
+        return FigureOptions()
+    return FigureOptions.model_validate(json.loads(path.read_text(encoding="utf-8"))["options"])
+
+
+def _draw(
+    figure: Figure,
+    folder: Path,
+    options: FigureOptions,
+    kept: "list[matplotlib.figure.Figure] | None" = None,
+) -> None:
+    # Making tables must not wait for matplotlib.
+    from trunkline.report.venue import Venue, drawing_for
+
     tables = TableFolder(folder, only=figure.tables + figure.optional_tables)
-    figure.draw(tables, folder / "figures" / figure.name)
+    with drawing_for(Venue(options, kept)):
+        figure.draw(tables, folder / "figures" / figure.name)
+
+
+def draw(figure: Figure, folder: Path) -> None:
+    """Write a figure into the folder's `figures`, as its study sets it."""
+    _draw(figure, folder, figure_options(folder))
     for drawn in folder.glob(f"figures/{figure.name}.*"):
         note_written(drawn)
+
+
+def as_object(figure: Figure, folder: Path, options: FigureOptions) -> "matplotlib.figure.Figure":
+    """Draw a figure and return it, with no file written."""
+    kept: list[matplotlib.figure.Figure] = []
+    _draw(figure, folder, options, kept)
+    return kept[0]

@@ -2,123 +2,146 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
-from trunkline.report.axes import legend, legend_height, token_axis
-from trunkline.report.style import GREY, Look, figure, looks, shorten, wrap
-from trunkline.studies.evaluations.shown import (
-    against_first_rivals,
-    of_metric,
-    short_names,
-    shown_metrics,
+from trunkline.report import venue
+from trunkline.report.axes import facets, legend, say, symbol
+from trunkline.report.looks import GREY, SIZE, Look, Names, Palette, distinct_looks
+from trunkline.report.marks import (
+    SEED,
+    dodge,
+    draw_intervals,
+    draw_lines,
+    draw_seeds,
+    interval_entry,
 )
+from trunkline.report.style import figure
+from trunkline.report.ticks import token_axis
+from trunkline.studies.evaluations.shown import against_first_rivals, of_metric, shown_metrics
+from trunkline.studies.horizon.columns import compared_columns
 from trunkline.tables.folder import TableFolder
 
 LABELS = {
     "bits_per_byte": "Bits per byte",
-    "loss": "Loss (nats per token)",
+    "loss": "Loss (nats)",
     "acc": "Accuracy",
     "acc_norm": "Accuracy, by length",
 }
-ROW_INCHES = 1.55
-# Lines stand this far apart on the axis of tokens, so that their intervals do not hide each other.
-DODGE = 1.025
+CHANCE: dict[str, Any] = {"color": "black", "linewidth": 0.8, "linestyle": ":"}
 
 
-def _dodged(
-    tokens: "pd.Series[float]", line: str, styles: Mapping[str, Look]
-) -> "pd.Series[float]":
-    place = list(styles).index(line) - (len(styles) - 1) / 2
-    return tokens * DODGE ** (place * min(1, 5 / len(styles)))
+class Lines:
+    """The scored lines by their labels: those of a sweep, and fine-tunes with their bases."""
+
+    def __init__(self, best: pd.DataFrame) -> None:
+        firsts = best.drop_duplicates("line").set_index("line")
+        swept = firsts[firsts["horizon"].notna()]
+        self.swept: dict[str, Names] = {
+            str(line): {kind: str(row[kind]) for kind in compared_columns(best)}
+            for line, row in swept.iterrows()
+        }
+        self.palette = Palette(list(self.swept.values()))
+        self.looks = {line: self.palette.shaded(names) for line, names in self.swept.items()}
+        taken = map(self.palette.look, self.palette.rivals)
+        self.tuned = distinct_looks(firsts.index.difference(swept.index, sort=False), taken)
+        self.looks |= self.tuned
+
+    def entries(self) -> list[Artist]:
+        tuned = [look.entry(venue.shown(line)) for line, look in self.tuned.items()]
+        swept = [*self.palette.entries(), *self.palette.shade_entries()]
+        if tuned and not swept:
+            swept = [self.looks[line].entry(venue.shown(line)) for line in self.swept]
+        return [*swept, *tuned]
+
+    def shown_gaps(self, gaps: pd.DataFrame) -> pd.DataFrame:
+        """Each line's gaps to one rival, which is of its own size if the study compares such."""
+        if self.palette.compared:
+            size_of = {line: names.get(SIZE) or "" for line, names in self.swept.items()}
+            gaps = gaps[gaps["a"].map(size_of).fillna("") == gaps["b"].map(size_of).fillna("")]
+        return against_first_rivals(gaps)
+
+    def against(self, gaps: pd.DataFrame) -> tuple[str, list[str]]:
+        """The name of what the gaps are to, and notes if that varies."""
+        pairs = list(dict.fromkeys(zip(gaps["a"], gaps["b"], strict=True)))
+        if all(b in self.swept for _, b in pairs):
+            return self.palette.against([(self.swept[a], self.swept[b]) for a, b in pairs])
+        if gaps["a"].nunique() == 1:
+            return venue.shown(pairs[0][0]), []
+        each = (f"{venue.shown(b)} against {venue.shown(a)}" for a, b in pairs)
+        return "its rival", [f"Rivals: {'; '.join(each)}."]
 
 
-def _draw_interval(axis: Axes, x: "pd.Series[float]", ends: pd.DataFrame, look: Look) -> None:
-    low, high = ends.to_numpy(float).T
-    axis.vlines(x, low, high, color=look.colour, linewidth=2.5, alpha=0.3)
+def _dodged(rows: pd.DataFrame, column: str, looks: Mapping[str, Look]) -> pd.DataFrame:
+    shifts = {line: dodge(number, len(looks)) for number, line in enumerate(looks)}
+    return rows.assign(tokens=rows["tokens"] * rows[column].map(shifts))
 
 
 def _draw_levels(
-    axis: Axes, best: pd.DataFrame, seeds: pd.DataFrame, styles: Mapping[str, Look]
+    panel: Axes, best: pd.DataFrame, seeds: pd.DataFrame, looks: Mapping[str, Look]
 ) -> None:
+    # A base model has no tokens of this study.
+    for base in best[best["tokens"] == 0].to_dict("records"):
+        panel.axhline(base["mean"], **looks[base["line"]].stroke)
     chance = best["chance"].max()
-    for line, rows in best.groupby("line", sort=False):
-        look, runs = styles[str(line)], seeds[seeds["line"] == line]
-        x, seed_x = rows["tokens"], runs["tokens"]
-        if not x.any():
-            # A base model has no tokens of this study.
-            axis.axhline(rows["mean"].iloc[0], color=look.colour, linestyle=look.dashes)
-            continue
-        # Other metrics differ so much from item to item that only their gaps have a telling one.
-        if not np.isnan(chance):
-            x, seed_x = _dodged(x, str(line), styles), _dodged(seed_x, str(line), styles)
-            _draw_interval(axis, x, rows[["low", "high"]], look)
-        axis.plot(seed_x, runs["value"], ".", color=look.colour, alpha=0.45, ms=4, mew=0)
-        axis.plot(x, rows["mean"], **look.line)
+    best, seeds = best[best["tokens"] > 0], seeds[seeds["tokens"] > 0]
+    # Other metrics differ so much from item to item that only their gaps have a telling interval.
     if not np.isnan(chance):
-        axis.axhline(chance, color="black", linewidth=0.8, linestyle=":")
+        best, seeds = _dodged(best, "line", looks), _dodged(seeds, "line", looks)
+        panel.axhline(chance, **CHANCE)
+        for line, rows in best.groupby("line"):
+            draw_intervals(panel, rows["tokens"], rows["low"], rows["high"], looks[str(line)])
+    for line, rows in seeds.groupby("line"):
+        draw_seeds(panel, rows["tokens"], rows["value"], looks[str(line)])
+    draw_lines(panel, best, "tokens", "mean", looks)
 
 
-def _draw_gaps(
-    axis: Axes, gaps: pd.DataFrame, styles: Mapping[str, Look], names: Mapping[str, str]
-) -> None:
-    axis.axhline(0, color=GREY, linewidth=0.6)
-    for line, rows in gaps.groupby("b", sort=False):
-        look, x = styles[str(line)], _dodged(rows["tokens"], str(line), styles)
-        _draw_interval(axis, x, rows[["gap_low", "gap_high"]], look)
-        axis.plot(x, rows["gap"], **look.line)
-    rivals = gaps["a"].unique()
-    base = shorten(names[rivals[0]], 18) if len(rivals) == 1 else "its first rival"
-    axis.set_ylabel(wrap(f"Gap to {base}", 20))
+def _draw_gaps(panel: Axes, gaps: pd.DataFrame, looks: Mapping[str, Look]) -> None:
+    panel.axhline(0, color=GREY, linewidth=0.6)
+    gaps = _dodged(gaps, "b", looks)
+    for line, rows in gaps.groupby("b"):
+        draw_intervals(panel, rows["tokens"], rows["gap_low"], rows["gap_high"], looks[str(line)])
+    draw_lines(panel, gaps, "tokens", "gap", looks, by="b")
 
 
 def _key(best: pd.DataFrame, gaps: pd.DataFrame) -> list[Artist]:
-    key: list[Artist] = [
-        Line2D([], [], color=GREY, marker=".", linestyle="", markersize=3, label="one seed"),
-        Line2D([], [], color=GREY, marker="o", linestyle="", markersize=3.5, label="mean"),
-    ]
+    key: list[Artist] = [symbol("one seed", **SEED), symbol("mean", marker="o")]
     has_chance = best["chance"].notna().any()
     if has_chance or gaps["gap_low"].notna().any():
-        label = "95% interval, over seeds and items"
-        key.append(Line2D([], [], color=GREY, linewidth=2.5, alpha=0.4, label=label))
+        key.append(interval_entry("95% interval, over seeds and items"))
     if has_chance:
-        key.append(Line2D([], [], color="black", linewidth=0.8, linestyle=":", label="chance"))
+        key.append(symbol("chance", **CHANCE))
     return key
 
 
 def evaluations_figure(tables: TableFolder, stem: Path) -> None:
     best, seeds, gaps = (tables(f"evaluations_{name}") for name in ("best", "seeds", "gaps"))
-    if best.empty:
-        with figure(stem, 1) as canvas:
-            canvas.suptitle("No winner has been scored.")
-        return
-    lines, names, shown = best.drop_duplicates("line"), short_names(best), shown_metrics(best)
-    styles = dict(zip(lines["line"], looks([{"method": m} for m in lines["method"]]), strict=True))
-    labels = {line: shorten(name) for line, name in names.items()}
-    height = 0.9 + ROW_INCHES * len(shown) + legend_height(list(labels.values()))
-    with figure(stem, height, best) as canvas:
-        grid = canvas.subplots(len(shown), 2 if len(gaps) else 1, squeeze=False)
-        for axes, (evaluation, metric) in zip(grid, shown, strict=True):
-            rows, runs, apart = (of_metric(t, evaluation, metric) for t in (best, seeds, gaps))
-            _draw_levels(axes[0], rows, runs, styles)
-            axes[0].set_ylabel(LABELS.get(metric) or wrap(metric, 20))
+    with figure(stem, table=best) as canvas:
+        if best.empty:
+            say(canvas, "No winner has been scored.")
+            return
+        lines, metrics = Lines(best), shown_metrics(best)
+        across = 2 if len(gaps) else 1
+        titles = [venue.shown(evaluation) for evaluation, _ in metrics for _ in range(across)]
+        panels = facets(canvas, titles, across, x="Training tokens", row_inches=1.5)
+        notes: list[str] = []
+        for row, (evaluation, metric) in enumerate(metrics):
+            levels, runs, apart = (of_metric(t, evaluation, metric) for t in (best, seeds, gaps))
+            _draw_levels(panels[row * across], levels, runs, lines.looks)
+            panels[row * across].set_ylabel(LABELS.get(metric, metric))
+            apart = lines.shown_gaps(apart)
             if len(apart):
-                _draw_gaps(axes[1], against_first_rivals(apart), styles, names)
-            for axis in axes:
-                axis.set_title(shorten(evaluation), loc="left")
-                token_axis(
-                    axis, best.loc[best["tokens"] > 0, "tokens"] if best["tokens"].any() else [1]
-                )
-                axis.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-            if len(gaps) and not len(apart):
-                axes[1].set_visible(False)
-        for axis in grid[:-1].flat:
-            axis.set_xlabel("")
-        named = [Line2D([], [], label=labels[line], **look.line) for line, look in styles.items()]
-        legend(canvas, named, "upper")
-        legend(canvas, _key(best, gaps))
+                base, rivals = lines.against(apart)
+                _draw_gaps(panels[row * across + 1], apart, lines.looks)
+                panels[row * across + 1].set_ylabel(f"Gap to {base}")
+                notes += rivals
+            elif len(gaps):
+                panels[row * across + 1].set_visible(False)
+        for panel in panels:
+            token_axis(panel, best["tokens"])
+        legend(canvas, lines.entries(), "upper")
+        legend(canvas, _key(best, gaps), notes=list(dict.fromkeys(notes)))

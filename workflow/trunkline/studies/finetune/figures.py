@@ -1,13 +1,12 @@
 """All that one fine-tune logs, step by step."""
 
-import math
 from pathlib import Path
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-
-from trunkline.report.style import BLUE, figure, shorten
+from trunkline.report.axes import columns, facets, legend, say
+from trunkline.report.looks import BLUE
+from trunkline.report.style import figure
+from trunkline.report.ticks import step_axis
+from trunkline.report.venue import shown
 from trunkline.studies.finetune.runs import shown_run, tuned_in
 from trunkline.tables.folder import TableFolder
 
@@ -24,32 +23,27 @@ LOGGED = {
 }
 
 
-def step_panels(canvas: Figure, count: int, across: int) -> list[Axes]:
-    """A grid of panels that have the step on their horizontal axes."""
-    across = min(across, count)
-    axes = list(canvas.subplots(math.ceil(count / across), across, squeeze=False).flat)
-    for axis in axes[count:]:
-        axis.remove()
-    for number, axis in enumerate(axes[:count]):
-        axis.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        axis.set_xlabel("Step" if number >= count - across else "")
-    return axes[:count]
-
-
 def finetune_figure(tables: TableFolder, stem: Path) -> None:
     runs, steps = tables("finetune"), tables("finetune_steps")
     run = shown_run(runs)
     steps = steps[steps["identity"] == run["identity"]]
-    shown = {name: label for name, label in LOGGED.items() if steps[name].notna().any()}
-    with figure(stem, 0.5 + 1.6 * math.ceil(len(shown) / 3), runs) as canvas:
-        for axis, (name, label) in zip(
-            step_panels(canvas, len(shown), 3), shown.items(), strict=True
-        ):
+    logged = {name: label for name, label in LOGGED.items() if steps[name].notna().any()}
+    title = shown(run["base"])
+    if tuned_in(runs):
+        title += f" {shown(run['configuration'])}"
+    if run["status"] != "completed":
+        title += f", {run['status']} at step {len(steps)}"
+    with figure(stem, table=runs) as canvas:
+        if not logged:
+            say(canvas, f"{title}: nothing was logged.")
+            return
+        panels = facets(canvas, [""] * len(logged), columns(len(logged)), x="Step", row_inches=1.5)
+        for panel, (name, label) in zip(panels, logged.items(), strict=True):
             known = steps.dropna(subset=name)
-            axis.plot(known["step"], known[name], color=BLUE, marker="." if len(known) < 30 else "")
-            axis.set_ylabel(label)
+            marker = "." if len(known) < 30 else ""
+            panel.plot(known["step"], known[name], color=BLUE, marker=marker)
+            panel.set(ylabel=label, xlim=(0, 1.04 * max(1, steps["step"].max())))
+            step_axis(panel)
             if name not in ("loss", "val_loss", "token_accuracy"):
-                axis.set_ylim(0, 1.08 * (steps[name].max() or 1))
-        title = f"{run['base']} {run['configuration']}" if tuned_in(runs) else run["base"]
-        ending = "" if run["status"] == "completed" else f", {run['status']} at step {len(steps)}"
-        canvas.suptitle(shorten(title, 90) + ending, fontsize=8)
+                panel.set_ylim(0, 1.08 * (steps[name].max() or 1))
+        legend(canvas, [], "upper", notes=[title])

@@ -1,32 +1,46 @@
-"""Best loss against tokens, the distance from each fit, and the gap between lines."""
+"""Best loss against tokens, the gap between lines, and the distance from each fit."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+from matplotlib.figure import Figure
 
-from trunkline.report.axes import flops_words, legend, legend_height, token_axis
-from trunkline.report.style import GREY, RED, Look, figure, looks, shorten, wrap
-from trunkline.stats.fit import Array
+from trunkline.report import venue
+from trunkline.report.axes import facets, grow, legend, symbol
+from trunkline.report.looks import GREY, SIZE, Look, Palette
+from trunkline.report.marks import (
+    DIVERGED,
+    dodge,
+    draw_intervals,
+    draw_lines,
+    draw_seeds,
+    mark_top,
+)
+from trunkline.report.style import figure
+from trunkline.report.ticks import log_axis, token_axis
 from trunkline.stats.intervals import mean_with_interval
 from trunkline.studies.horizon.analysis.comparison import compared_pairs, paired_gaps
 from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
 from trunkline.studies.horizon.analysis.winners import judging_runs, winning_runs
-from trunkline.studies.horizon.columns import (
-    lacks_a_shared_measure,
-    matching,
-    measure_in,
-    ranked,
-    unit_in,
+from trunkline.studies.horizon.columns import matching, ranked, unit_in
+from trunkline.studies.horizon.figures_fits import FittedLines
+from trunkline.studies.horizon.figures_lines import (
+    loss_label,
+    measure_notes,
+    of_size,
+    palette_of,
+    size_title,
 )
 from trunkline.tables.csvfile import MARK
 from trunkline.tables.folder import TableFolder
+
+Pair = tuple[Scaling, Scaling]
+# The panels that show one set of lines: "loss", and perhaps "gap" and "residual".
+Panels = dict[str, Axes]
 
 
 def horizon_figure(tables: TableFolder, stem: Path) -> None:
@@ -40,198 +54,149 @@ def horizon_figure(tables: TableFolder, stem: Path) -> None:
 def draw_horizon(
     runs: pd.DataFrame, best: pd.DataFrame, stem: Path, imported: pd.DataFrame | None = None
 ) -> None:
-    lines = scalings(runs, best)
+    """Draw a sweep. If it compares something at several sizes, each size has its own panels."""
+    lines, palette = scalings(runs, best), palette_of(runs)
     outside = runs.iloc[:0] if imported is None else imported.dropna(subset="loss")
-    labels = [*map(_label, lines), *outside["method"].unique()]
-    # Models meet at equal horizons, which are not equal tokens.
-    pairs = [
-        (a, b) for a, b in compared_pairs(lines) if a.names.get("model") == b.names.get("model")
-    ]
-    pairs = [(a, b) for a, b in pairs if a is _first_rival(b, pairs) and len(b.tokens)]
-    side = []
-    if any(line.fit for line in lines):
-        side.append("residual")
-    if pairs:
-        side.append("gap")
-    height = (3.2 if len(side) < 2 else 3.9) + legend_height(labels)
-    with figure(stem, height, runs) as canvas:
-        rows = [["loss", name] for name in side] or [["loss"]]
-        axes = canvas.subplot_mosaic(rows, width_ratios=[1.35, 1][: len(rows[0])])  # type: ignore[arg-type]
-        styles = _draw_lines(
-            axes, lines, runs["tokens"].tolist(), more=_draw_imported(axes["loss"], outside)
-        )
-        token_axis(axes["loss"], [*runs["tokens"], *outside["tokens"]])
-        _mark_diverged(axes["loss"], runs)
-        _label_losses(axes, runs)
-        if pairs:
-            _draw_gaps(axes["gap"], pairs, judging_runs(winning_runs(runs, best)), styles)
+    pairs, won = _shown_pairs(lines), judging_runs(winning_runs(runs, best))
+    base, rival_notes = palette.against([(a.names, b.names) for a, b in pairs])
+    by_size = palette.has_sizes and bool(palette.compared)
+    look_of = palette.look if by_size else palette.shaded
+    fitted = FittedLines({line: look_of(line.names) for line in lines}, palette)
 
+    kinds = ["loss", "gap"] if pairs else ["loss"]
+    if fitted.has_fits and not (by_size and pairs and venue.is_narrow()):
+        kinds.append("residual")
+    labels = {
+        "loss": loss_label(runs),
+        "gap": f"Gap to {base} ({unit_in(runs)})",
+        "residual": f"Distance from the fit ({unit_in(runs)})",
+    }
+    with figure(stem, table=runs) as canvas:
+        groups = _rows(canvas, kinds, palette) if by_size else {"": _mosaic(canvas, kinds)}
+        imported_entries: list[Artist] = []
+        for size, panels in groups.items():
+            own_runs = of_size(runs, size) if size else runs
+            own_lines = [line for line in lines if not size or line.names[SIZE] == size]
+            imported_entries = _draw_imported(panels["loss"], outside)
+            fitted.draw(own_lines, panels["loss"], panels.get("residual"))
+            _mark_diverged(panels["loss"], own_runs)
+            if pairs:
+                own_pairs = [(a, b) for a, b in pairs if b in own_lines]
+                _draw_gaps(panels["gap"], own_pairs, won, fitted.looks)
+            for kind, panel in panels.items():
+                token_axis(panel, own_runs["tokens"])
+                panel.set_ylabel(labels[kind])
+            token_axis(panels["loss"], [*own_runs["tokens"], *outside["tokens"]])
 
-def _label_losses(axes: dict[str, Axes], runs: pd.DataFrame) -> None:
-    """Say what the losses are, where they are not the validation loss on one corpus."""
-    measure = measure_in(runs)
-    if lacks_a_shared_measure(runs):
-        axes["loss"].set_ylabel(
-            "Best loss on each line's own data (nats per token),\nwhich cannot rank the lines"
-        )
-    if measure:
-        axes["loss"].set_ylabel(f"Best loss on {shorten(measure.evaluation, 18)} ({measure.unit})")
-    if measure and "residual" in axes:
-        axes["residual"].set_ylabel(f"Distance from the fit\n({measure.unit})")
+        shades = [] if by_size else palette.shade_entries()
+        legend(canvas, [*palette.entries(), *shades, *imported_entries], "upper")
+        key = fitted.key(has_intervals=bool(pairs) and won["seed"].nunique() > 1)
+        if (runs["status"] == "diverged").any():
+            key.append(symbol("diverged runs", **DIVERGED))
+        notes = [*measure_notes(runs), *(rival_notes if pairs else []), *fitted.notes()]
+        legend(canvas, key, notes=notes)
 
 
 def draw_fits(
     lines: Sequence[Scaling], budget: float | None, stem: Path, in_flops: bool = False
 ) -> None:
     """Draw the fits of anyone's table, with a prediction at `budget`."""
+    palette = Palette([line.names for line in lines])
+    fitted = FittedLines({line: palette.look(line.names) for line in lines}, palette, budget)
     tokens = [value for line in lines for value in line.tokens]
-    with figure(stem, 3.2 + legend_height(list(map(_label, lines)))) as canvas:
-        names = ["loss", "residual"] if any(line.fit for line in lines) else ["loss"]
-        axes = canvas.subplot_mosaic([names], width_ratios=[1.35, 1][: len(names)])  # type: ignore[list-item]
-        _draw_lines(axes, lines, tokens, budget)
-        axes["loss"].set_ylabel("Loss")
-        if in_flops:
-            for axis in axes.values():
-                axis.xaxis.set_major_formatter(flops_words)
-                axis.set_xlabel("Compute, D (FLOPs)")
+    with figure(stem) as canvas:
+        panels = _mosaic(canvas, ["loss", "residual"] if fitted.has_fits else ["loss"])
+        fitted.draw(lines, panels["loss"], panels.get("residual"))
+        for kind, panel in panels.items():
+            reach = [*tokens, budget] if budget and kind == "loss" else tokens
+            if in_flops:
+                log_axis(panel, reach)
+                panel.set_xlabel("Compute (FLOPs)")
+            else:
+                token_axis(panel, reach)
+            panel.set_ylabel("Loss" if kind == "loss" else "Distance from the fit")
+        legend(canvas, palette.entries(), "upper")
+        legend(canvas, fitted.key(), notes=fitted.notes())
 
 
-def _draw_imported(axis: Axes, runs: pd.DataFrame) -> list[Artist]:
+def _mosaic(canvas: Figure, kinds: list[str]) -> Panels:
+    """A large panel for the loss, with the others beside it, or under it in a narrow figure."""
+    others = kinds[1:]
+    if venue.is_narrow() or not others:
+        heights = [2.2 if venue.is_narrow() else 3.0] + [1.45] * len(others)
+        grow(canvas, sum(heights))
+        grid = canvas.add_gridspec(len(kinds), 1, height_ratios=heights)
+        return {kind: canvas.add_subplot(grid[row]) for row, kind in enumerate(kinds)}
+    grow(canvas, 2.8 if len(others) == 1 else 3.3)
+    grid = canvas.add_gridspec(len(others), 2, width_ratios=[1.35, 1])
+    panels = {"loss": canvas.add_subplot(grid[:, 0])}
+    return panels | {kind: canvas.add_subplot(grid[row, 1]) for row, kind in enumerate(others)}
+
+
+def _rows(canvas: Figure, kinds: list[str], palette: Palette) -> dict[str, Panels]:
+    """A row of panels for each size."""
+    titles = [size_title(palette, size) for size in palette.sizes for _ in kinds]
+    panels = iter(facets(canvas, titles, len(kinds), x="Training tokens", row_inches=1.75))
+    return {size: {kind: next(panels) for kind in kinds} for size in palette.sizes}
+
+
+def _shown_pairs(lines: list[Scaling]) -> list[Pair]:
+    """Each line with the first that it is compared with, or the baseline if that is among those."""
+    # Models meet at equal horizons, which are not equal tokens.
+    pairs = [(a, b) for a, b in compared_pairs(lines) if a.names.get(SIZE) == b.names.get(SIZE)]
+    rivals: dict[Scaling, Scaling] = {}
+    for a, b in sorted(pairs, key=lambda pair: not pair[0].is_baseline):
+        rivals.setdefault(b, a)
+    return [(a, b) for a, b in pairs if a is rivals[b] and len(b.tokens)]
+
+
+def _draw_imported(panel: Axes, runs: pd.DataFrame) -> list[Artist]:
     """Draw each outside line's lowest losses in grey, and return their legend entries."""
-    key: list[Artist] = []
+    entries: list[Artist] = []
     for number, (name, rows) in enumerate(runs.groupby("method", sort=False)):
-        label = shorten(str(name).removesuffix(MARK)) + MARK + ": lowest run"
-        look: dict[str, Any] = Look(GREY, number).line | {
-            "ls": ":",
-            "mfc": "white",
-            "markersize": 5,
-        }
-        del look["linestyle"]
-        key += axis.plot(rows.groupby("tokens")["loss"].min(), label=label, **look)
-    return key
-
-
-def _first_rival(line: Scaling, pairs: list[tuple[Scaling, Scaling]]) -> Scaling:
-    """The first line that this one is compared with, or the baseline if that is among them."""
-    return max((a for a, b in pairs if b is line), key=lambda rival: rival.is_baseline)
-
-
-def _draw_lines(
-    axes: dict[str, Axes],
-    lines: Sequence[Scaling],
-    tokens: list[float],
-    budget: float | None = None,
-    more: Sequence[Artist] = (),
-) -> dict[Scaling, Look]:
-    styles = dict(zip(lines, looks([line.names for line in lines]), strict=True))
-    for line, look in styles.items():
-        _draw_line(axes["loss"], line, look, residual=False, budget=budget)
-        if line.fit:
-            _draw_line(axes["residual"], line, look, residual=True)
-    for name, axis in axes.items():
-        token_axis(axis, [*tokens, budget] if budget and name == "loss" else tokens)
-    axes["loss"].set_ylabel("Best validation loss (nats per token)")
-    if "residual" in axes:
-        axes["residual"].set_ylabel("Distance from\nthe fit (nats)")
-    canvas = axes["loss"].figure
-    named = [Line2D([], [], label=_label(line), **look.line) for line, look in styles.items()]
-    legend(canvas, [*named, *more], "upper")
-    legend(canvas, _key(lines, budget))
-    return styles
-
-
-def _label(line: Scaling) -> str:
-    name = shorten(line.label)
-    if not line.fit:
-        return f"{name}: no {'fit' if len(line.tokens) else 'winner'}"
-    curve, (low, high) = line.fit.curve, line.fit.alpha_interval()
-    interval = "" if np.isnan(low) else f" [{low:.2f}, {high:.2f}]".replace("inf", "∞")
-    bound = ", at a bound" if line.fit.at_bound else ""
-    return f"{name}: E = {curve.E:.3f}, α = {curve.alpha:.2f}{interval}{bound}"  # noqa: RUF001
-
-
-def _draw_points(axis: Axes, tokens: Array, by_seed: Array, look: Look) -> None:
-    axis.plot(tokens, by_seed, ".", color=look.colour, alpha=0.45, markersize=4, markeredgewidth=0)
-    axis.plot(tokens, np.nanmean(by_seed, 1), **look.points)
-
-
-def _draw_line(
-    axis: Axes, line: Scaling, look: Look, residual: bool, budget: float | None = None
-) -> None:
-    colour, fit, tokens = look.colour, line.fit, line.tokens
-
-    def base(at: Array) -> Array:
-        return fit.curve(at) if fit and residual else np.zeros_like(at)
-
-    if fit:
-        ends = [tokens[0], tokens[-1], budget or tokens[0]]
-        grid = np.geomspace(min(ends), max(ends), 80)
-        low, high = fit.band(grid) - base(grid)
-        frame = axis.dataLim.frozen()
-        axis.fill_between(grid, low, high, color=colour, alpha=0.15, linewidth=0)
-        if not (residual or budget):
-            # A vague fit's band would flatten the curves. The other panel shows all of it.
-            axis.dataLim.set(frame)
-        axis.plot(grid, fit.curve(grid) - base(grid), color=colour, linestyle=look.dashes)
-    if fit and budget:
-        axis.plot(budget, fit.curve(np.array(budget)), "*", color=colour, markersize=8)
-    if line.without_longest:
-        predicted = line.without_longest.curve(tokens[-1:]) - base(tokens[-1:])
-        axis.plot(tokens[-1:], predicted, "D", color=colour, markerfacecolor="none", markersize=6)
-    if len(tokens):
-        _draw_points(axis, tokens, line.by_seed.to_numpy(float) - base(tokens)[:, None], look)
+        label = f"{venue.shown(str(name).removesuffix(MARK))}{MARK}: lowest run"
+        look = Look(GREY).restyled(number).points | {"linestyle": ":", "mfc": "white", "ms": 5}
+        entries += panel.plot(rows.groupby("tokens")["loss"].min(), label=label, **look)
+    return entries
 
 
 def _draw_gaps(
-    axis: Axes, pairs: list[tuple[Scaling, Scaling]], won: pd.DataFrame, styles: dict[Scaling, Look]
+    panel: Axes, pairs: list[Pair], won: pd.DataFrame, looks: dict[Scaling, Look]
 ) -> None:
     """Draw the gap between each two lines, paired by seed, with its 95% interval."""
-    axis.axhline(0, color=GREY, linewidth=0.6)
-    for a, b in pairs:
+    panel.axhline(0, color=GREY, linewidth=0.6)
+    means = []
+    for number, (a, b) in enumerate(pairs):
         gaps = paired_gaps(won, a, b)
         if gaps.empty:
             continue
         budgets = matching(won, b.names).groupby("horizon")["tokens"].first()
-        tokens, look = budgets[gaps.index].to_numpy(float), styles[b]
-        mean, low, high = np.array(
-            [mean_with_interval(row.dropna()) for _, row in gaps.iterrows()]
-        ).T
-        axis.plot(tokens, mean, color=look.colour, linestyle=look.dashes)
-        axis.vlines(tokens, low, high, color=look.colour, linewidth=3, alpha=0.25)
-        _draw_points(axis, tokens, gaps.to_numpy(float), look)
-
-    def apart(line: Scaling, other: Scaling) -> str:
-        return next(name for kind, name in line.names.items() if name != other.names[kind])
-
-    subjects = {apart(b, a) for a, b in pairs}
-    bases = {apart(a, b) for a, b in pairs}
-    subject = shorten(subjects.pop(), 14) if len(subjects) == 1 else "Loss"
-    base = shorten(bases.pop(), 14) if len(bases) == 1 else "its first rival's"
-    second_line = wrap(f"{base} ({unit_in(won)})", 24)
-    axis.set_ylabel(f"{subject} minus\n{second_line}")
+        tokens = budgets[gaps.index].to_numpy(float) * dodge(number, len(pairs))
+        mean, low, high = np.array([mean_with_interval(r.dropna()) for _, r in gaps.iterrows()]).T
+        draw_intervals(panel, tokens, low, high, looks[b])
+        draw_seeds(panel, tokens, gaps.to_numpy(float), looks[b])
+        means.append(pd.DataFrame({"line": b.label, "tokens": tokens, "gap": mean}))
+    if means:
+        draw_lines(panel, pd.concat(means), "tokens", "gap", {b.label: looks[b] for _, b in pairs})
 
 
-def _mark_diverged(axis: Axes, runs: pd.DataFrame) -> None:
-    counts = runs.loc[runs["status"] == "diverged", "tokens"].value_counts()
-    if len(counts):
-        axis.set_title("Diverged runs at each horizon", color=RED, pad=12)
-    for tokens, count in zip(counts.index, counts, strict=True):
-        place = axis.get_xaxis_transform()
-        axis.text(tokens, 1.01, f"✕{count}", transform=place, ha="center", va="bottom", color=RED)
-
-
-def _key(lines: Sequence[Scaling], budget: float | None) -> list[Artist]:
-    key: list[Artist] = [
-        Line2D([], [], color=GREY, marker=".", linestyle="", markersize=3, label="one seed"),
-        Line2D([], [], color=GREY, marker="o", linestyle="", markersize=3.5, label="mean"),
-    ]
-    if any(line.fit for line in lines):
-        key.append(Line2D([], [], color=GREY, label="fit of E + A / D^α"))  # noqa: RUF001
-    if any(line.fit and np.isfinite(line.fit.band(line.tokens[:1])).all() for line in lines):
-        key.append(Patch(color=GREY, alpha=0.25, linewidth=0, label="95% interval"))
-    if any(line.without_longest for line in lines):
-        label = "predicted when held out"
-        key.append(Line2D([], [], color=GREY, marker="D", fillstyle="none", ls="", label=label))
-    if budget:
-        key.append(Line2D([], [], color=GREY, marker="*", ls="", markersize=8, label="prediction"))
-    return key
+def _mark_diverged(panel: Axes, runs: pd.DataFrame) -> None:
+    """Mark each budget at which runs diverged, over the curves, with their number."""
+    diverged = runs[runs["status"] == "diverged"]
+    if diverged.empty:
+        return
+    low, high = panel.get_ylim()
+    panel.set_ylim(low, high + 0.12 * (high - low))
+    budgets = diverged.groupby("horizon")["tokens"].agg(["max", "size"])
+    mark_top(panel, budgets["max"], DIVERGED)
+    for tokens, count in zip(budgets["max"], budgets["size"], strict=True):
+        panel.annotate(
+            str(count),
+            (tokens, 0.97),
+            (4, 0),
+            xycoords=panel.get_xaxis_transform(),
+            textcoords="offset points",
+            va="center",
+            color=DIVERGED["color"],
+            size="small",
+        )

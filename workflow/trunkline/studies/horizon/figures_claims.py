@@ -1,135 +1,190 @@
 """The figures of a paper's claims: the token speed-up against scale, and IsoFLOP curves."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullLocator
 
-from trunkline.report.axes import (
-    flops_words,
-    legend,
-    legend_height,
-    log_axis,
-    short_count,
-    token_axis,
-)
-from trunkline.report.style import GREY, Look, figure, looks, shorten
+from trunkline.report import venue
+from trunkline.report.axes import columns, facets, legend, say, symbol
+from trunkline.report.looks import GREY, SIZE, Look, Palette, shades
+from trunkline.report.marks import dodge, draw_intervals, draw_lines, draw_seeds, interval_entry
+from trunkline.report.style import figure
+from trunkline.report.ticks import counts, given_ticks, log_axis, power_words, round_ticks
 from trunkline.stats import isoflop
+from trunkline.stats.isoflop import Profile
 from trunkline.studies.horizon.analysis.comparison import against_the_baseline
 from trunkline.studies.horizon.analysis.isoflop import IsoFlop, isoflops
-from trunkline.studies.horizon.columns import by_line, line_label, matching, ranked, unit_in
-from trunkline.studies.horizon.figures_sizes import COLOURS
+from trunkline.studies.horizon.columns import line_label, ranked
+from trunkline.studies.horizon.figures_lines import (
+    loss_label,
+    measure_notes,
+    palette_of,
+    size_title,
+)
 from trunkline.studies.horizon.fit_words import interval
 from trunkline.tables.folder import TableFolder
 
-# Lines stand this far apart on the axis of tokens, so that their intervals do not hide each other.
-DODGE = 1.02
+SPEEDUP = ["token_speedup", "token_speedup_low", "token_speedup_high"]
+STAR: dict[str, Any] = {"marker": "*", "markersize": 9, "mew": 0.7, "zorder": 3}
+POWER_LAW: dict[str, Any] = {"linestyle": "--", "linewidth": 0.9}
+# With more lines than this, each budget of compute has a panel in place of a shade.
+MOST_SHADED_LINES = 2
 
 
-def _symbol(label: str, **look: object) -> Line2D:
-    return Line2D([], [], label=label, **{"color": GREY, "linestyle": ""} | look)  # type: ignore[arg-type]
+def _shown_speedups(runs: pd.DataFrame, rows: pd.DataFrame, palette: Palette) -> pd.DataFrame:
+    """Each line's rows against one rival, which is of its own size if the study compares such."""
+    size_of = {line_label(dict(names)): names.get(SIZE, "") for names in palette.lines}
+    rows = against_the_baseline(runs, rows)
+    rows = rows.assign(size=rows["b"].map(size_of))
+    of_one_size = rows[rows["a"].map(size_of) == rows["size"]]
+    rows = of_one_size if len(of_one_size) else rows
+    rows = rows[rows["a"] == rows.groupby("b")["a"].transform("first")]
+    return rows.dropna(subset="token_speedup")
 
 
-def _draw_speedups(axis: Axes, rows: pd.DataFrame, look: Look, shift: float) -> None:
-    tokens = rows["tokens_a"] * DODGE**shift
-    ends = rows[["token_speedup_low", "token_speedup_high"]].to_numpy(float).T
-    axis.vlines(tokens, *ends, color=look.colour, linewidth=3, alpha=0.3)
-    axis.plot(tokens, rows["token_speedup"], **look.line)
-    loose = rows["token_speedup_low"].isna()
-    axis.plot(tokens[loose], rows.loc[loose, "token_speedup"], mfc="white", **look.points)
+def _draw_speedups(panel: Axes, rows: pd.DataFrame, looks: dict[str, Look], joined: bool) -> None:
+    """Draw speed-ups at their places `x`. One that has no interval is hollow."""
+    panel.axhline(1, color=GREY, linewidth=0.6)
+    if joined:
+        draw_lines(panel, rows, "x", "token_speedup", looks, by="b", markers=False)
+    for line, own in rows.groupby("b"):
+        look, (value, low, high) = looks[str(line)], own[SPEEDUP].to_numpy(float).T
+        draw_intervals(panel, own["x"], low, high, look)
+        panel.plot(own["x"], value, **look.points)
+        panel.plot(own["x"][np.isnan(low)], value[np.isnan(low)], mfc="white", **look.points)
+
+
+def _draw_pooled(panel: Axes, rows: pd.DataFrame, looks: dict[str, Look], sizes: list[str]) -> None:
+    """Draw each line's speed-up over all horizons, with the lines of one size side by side."""
+    of_size = rows.groupby("size")["b"]
+    offset = 0.7 * ((of_size.cumcount() + 0.5) / of_size.transform("size") - 0.5)
+    _draw_speedups(panel, rows.assign(x=rows["size"].map(sizes.index) + offset), looks, False)
+    panel.set_xlim(-0.5, len(sizes) - 0.5)
+    panel.set_xlabel("")
+    if len(sizes) > 1:
+        given_ticks(panel.xaxis, dict(enumerate(map(venue.shown, sizes))))
+    else:
+        panel.set_xticks([])
 
 
 def speedup_figure(tables: TableFolder, stem: Path) -> None:
-    runs, pooled = tables("horizon_runs"), tables("horizon_speedup")
-    rows = against_the_baseline(runs, tables("horizon_comparison"))
-    rows = rows[rows["a"] == rows.groupby("b")["a"].transform("first")]
-    rows = rows.dropna(subset="token_speedup")
-    lines = [names for names, _ in by_line(runs)]
-    styles = dict(zip(map(line_label, lines), looks(lines), strict=True))
-    pairs = list(rows.groupby(["a", "b"], sort=False))
-    labels = []
-    for (a, b), _ in pairs:
-        over_all = matching(pooled, {"a": a, "b": b}).to_dict("records")
-        words = [
-            f": {r['token_speedup']:.2f}{interval(r, 'token_speedup', '.2f')}" for r in over_all
-        ]
-        labels.append(f"{shorten(str(b), 28)} over {shorten(str(a), 28)}{''.join(words)}")
-    with figure(stem, 3 + legend_height(labels or [""]), runs) as canvas:
-        if not pairs:
-            canvas.suptitle("No line's losses reach another's, so there is no speed-up to show.")
+    runs = tables("horizon_runs")
+    palette = palette_of(runs)
+    rows = _shown_speedups(runs, tables("horizon_comparison"), palette)
+    with figure(stem, table=runs) as canvas:
+        if rows.empty:
+            say(canvas, "No line's losses reach another's, so there is no speed-up to show.")
             return
-        axis, named = canvas.subplots(), []
-        axis.axhline(1, color=GREY, linewidth=0.6)
-        for number, (((_, b), pair), label) in enumerate(zip(pairs, labels, strict=True)):
-            _draw_speedups(axis, pair, styles[str(b)], number - (len(pairs) - 1) / 2)
-            named.append(Line2D([], [], label=label, **styles[str(b)].line))
-        token_axis(axis, rows["tokens_a"])
-        axis.set_xlabel("Training tokens of the baseline")
-        axis.set_ylabel("Token speed-up (times fewer tokens)")
-        legend(canvas, named, "upper")
-        band = _symbol("95% interval over seeds", linestyle="-", linewidth=3, alpha=0.4)
-        legend(canvas, [band, _symbol("no interval", marker="o", ms=3.5, mfc="white")])
+        names = {line_label(dict(line)): line for line in palette.lines}
+        looks = {label: palette.look(line) for label, line in names.items()}
+        pairs = rows[["a", "b", "size"]].drop_duplicates()
+        pooled = pairs.merge(tables("horizon_speedup")).dropna(subset="token_speedup")
+        base, notes = palette.against([(names[a], names[b]) for a, b, _ in pairs.to_numpy()])
+        sizes = [size for size in palette.sizes if size in set(rows["size"])]
+        titles = [size_title(palette, size) for size in sizes]
+        if len(pooled):
+            titles.append("All horizons")
+        panels = facets(
+            canvas,
+            titles,
+            x=f"Training tokens of {base}",
+            y=f"Token speed-up over {base}",
+            share_y=True,
+            row_inches=2.4 if len(sizes) == 1 else None,
+        )
+        for panel, size in zip(panels, sizes, strict=False):
+            own = rows[rows["size"] == size]
+            lines = list(own["b"].unique())
+            shifts = own["b"].map({b: dodge(n, len(lines)) for n, b in enumerate(lines)})
+            _draw_speedups(panel, own.assign(x=own["tokens_a"] * shifts), looks, True)
+            log_axis(panel, own["tokens_a"], counts)
+        if len(pooled):
+            _draw_pooled(panels[-1], pooled, looks, sizes)
+        grid = panels[0].get_gridspec()
+        if grid and len(pooled) and len(sizes) == 1:
+            grid.set_width_ratios([2.5, 1])
+        legend(canvas, palette.entries([names[b] for b in pairs["b"]]), "upper")
+        key = []
+        if rows["token_speedup_low"].notna().any():
+            key.append(interval_entry("95% interval over seeds"))
+        if rows["token_speedup_low"].isna().any():
+            key.append(symbol("no interval", marker="o", mfc="white"))
+        legend(canvas, key, notes=notes)
 
 
-def _draw_profiles(by_size: Axes, by_compute: Axes, line: IsoFlop) -> None:
-    shades = COLOURS(np.linspace(0, 1, len(line.profiles)))
-    for (flops, params, losses), colour in zip(line.profiles, shades, strict=True):
-        mean = losses.mean(axis=1)
-        best = isoflop.minimum(params, mean)
-        by_size.plot(params, losses, ".", color=colour, alpha=0.4, ms=3, mew=0)
-        by_size.plot(params, mean, "o", color=colour, ms=3)
-        by_size.plot(*isoflop.curve(params, mean), color=colour, linewidth=0.8)
-        star = {"color": colour, "ms": 8, "mec": "black", "mew": 0.4}
-        fill = "white" if best.edge else colour
-        by_size.plot(best.params, best.loss, "*", mfc=fill, **star)
-        by_compute.plot(flops, best.params, "*", mfc=fill, **star)
-    budgets = np.array([profile.flops for profile in line.profiles])
-    by_compute.plot(
-        budgets, line.fit.scale * budgets**line.fit.exponent, "--", color="black", lw=0.8
-    )
-    log_axis(by_size, (size for profile in line.profiles for size in profile.params), 6)
-    by_size.xaxis.set_major_formatter(short_count)
-    by_size.set_xlabel("Parameters, N")
-    log_axis(by_compute, budgets, 5)
-    by_compute.xaxis.set_major_formatter(flops_words)
-    by_compute.set_xlabel("Compute, C (FLOPs)")
-    by_compute.set_yscale("log")
-    low, high = by_compute.get_ylim()
-    by_compute.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
-    by_compute.yaxis.set_minor_locator(NullLocator())
-    by_compute.yaxis.set_major_formatter(short_count)
-    by_compute.set_ylabel("Best size (parameters)")
+def _draw_profile(by_size: Axes, by_compute: Axes, profile: Profile, look: Look) -> None:
+    flops, params, losses = profile
+    mean = losses.mean(axis=1)
+    best = isoflop.minimum(params, mean)
+    draw_seeds(by_size, params, losses, look)
+    by_size.plot(params, mean, **look.points)
+    by_size.plot(*isoflop.curve(params, mean), linewidth=0.9, **look.stroke)
+    star = STAR | {"color": look.colour, "mfc": "white" if best.edge else look.colour}
+    by_size.plot(best.params, best.loss, **star)
+    by_compute.plot(flops, best.params, **star)
 
 
-def draw_isoflop(
-    lines: Sequence[IsoFlop], stem: Path, unit: str = "nats", table: pd.DataFrame | None = None
-) -> None:
-    with figure(stem, 0.4 + 2.7 * max(1, len(lines)), table) as canvas:
+def _label_best_sizes(panel: Axes, budgets: Sequence[float]) -> None:
+    log_axis(panel, budgets)
+    panel.set_yscale("log")
+    panel.margins(y=0.1)
+    round_ticks(panel.yaxis, counts)
+    panel.set(xlabel="Compute, C (FLOPs)", ylabel="Best size, N (parameters)")
+
+
+def _exponent_note(line: IsoFlop, palette: Palette) -> str:
+    fit = line.fit._asdict()
+    law = f"N grows as C^{fit['exponent']:.2f}{interval(fit, 'exponent', '.2f')}"
+    found = "no exponent" if np.isnan(fit["exponent"]) else law
+    return ": ".join(filter(None, [palette.label(line.names, with_size=False), found]))
+
+
+def draw_isoflop(lines: Sequence[IsoFlop], stem: Path, table: pd.DataFrame | None = None) -> None:
+    """Draw all lines in the same panels. `table` has the runs, if they are a study's."""
+    with figure(stem, table=table) as canvas:
         if not lines:
-            canvas.suptitle("No line has winners with more than one model size.")
+            say(canvas, "No line has winners with more than one model size.")
             return
-        parts = canvas.subfigures(len(lines), 1, squeeze=False)[:, 0]
-        for part, line in zip(parts, lines, strict=True):
-            by_size, by_compute = part.subplots(1, 2)
-            _draw_profiles(by_size, by_compute, line)
-            by_size.set_ylabel(f"Loss ({unit})")
-            fit = line.fit._asdict()
-            law = f"N grows as C^{fit['exponent']:.3f}{interval(fit, 'exponent')}"
-            found = "no exponent" if np.isnan(fit["exponent"]) else law
-            part.suptitle(f"{shorten(line.label)}: {found}", fontsize=8)
+        palette = Palette([line.names for line in lines]) if table is None else palette_of(table)
+        budgets = sorted({profile.flops for line in lines for profile in line.profiles})
+        words = [f"{power_words(float(f'{flops:.3g}'))} FLOPs" for flops in budgets]
+        is_shaded = len(lines) <= MOST_SHADED_LINES
+        titles = ["", ""] if is_shaded else [*words, ""]
+        across = columns(len(titles), 2.4 if is_shaded else 1.6)
+        *by_size, by_compute = facets(canvas, titles, across)
+        for line in lines:
+            look = palette.look(line.names)
+            ramp = shades(look.colour, len(budgets))
+            for profile in line.profiles:
+                number = budgets.index(profile.flops)
+                own_look = replace(look, colour=ramp[number]) if is_shaded else look
+                _draw_profile(by_size[0 if is_shaded else number], by_compute, profile, own_look)
+            own = np.array([profile.flops for profile in line.profiles])
+            fitted = line.fit.scale * own**line.fit.exponent
+            by_compute.plot(own, fitted, color=look.colour, **POWER_LAW)
+        all_params = [size for line in lines for each in line.profiles for size in each.params]
+        for panel in by_size:
+            log_axis(panel, all_params, counts)
+            panel.set(xlabel="Parameters, N", ylabel="Loss" if table is None else loss_label(table))
+        _label_best_sizes(by_compute, budgets)
+
+        ramp_entries = palette.shade_entries(words) if is_shaded else []
+        legend(canvas, [*palette.entries(), *ramp_entries], "upper")
         key = [
-            _symbol("mean over seeds, in a shade for each budget", marker="o", ms=3),
-            _symbol("best size", marker="*", ms=8),
-            _symbol("at an edge, left out", marker="*", ms=8, mfc="white"),
-            _symbol("fit", linestyle="--", color="black", linewidth=0.8),
+            symbol("mean over seeds", marker="o"),
+            symbol("best size", **STAR),
+            symbol("at an edge, left out", mfc="white", **STAR),
+            symbol("fit", **POWER_LAW),
         ]
-        legend(canvas, key)
+        notes = [] if table is None else measure_notes(table)
+        legend(canvas, key, notes=[*notes, *(_exponent_note(line, palette) for line in lines)])
 
 
 def isoflop_figure(tables: TableFolder, stem: Path) -> None:
     runs = ranked(tables("horizon_runs"))
-    draw_isoflop(isoflops(runs, tables("horizon_best")), stem, unit_in(runs), runs)
+    draw_isoflop(isoflops(runs, tables("horizon_best")), stem, runs)

@@ -1,56 +1,70 @@
 """For each line, the trunk of its last winner, and the decays that leave it."""
 
-import math
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from trunkline.report.axes import legend, short_count
-from trunkline.report.style import GREY, figure, looks, wrap
+from trunkline.report.axes import columns, facets, legend, symbol
+from trunkline.report.looks import BLACK, SIZE, Look, Palette, joined
+from trunkline.report.style import figure
+from trunkline.report.ticks import step_axis
 from trunkline.studies.horizon.columns import (
+    Names,
     by_line,
-    horizon_words,
-    line_label,
     matching,
     settings_label,
     varied_columns,
 )
+from trunkline.studies.horizon.figures_lines import palette_of
+from trunkline.studies.horizon.measure import DATA_PARTS
 from trunkline.tables.folder import TableFolder
 
-PANELS_ACROSS = 2
+TRUNK: dict[str, Any] = {"linewidth": 0.8, "alpha": 0.5}
+DECAY: dict[str, Any] = {"linewidth": 1.4}
+END: dict[str, Any] = {"markersize": 4.5, "mec": "black", "mew": 0.5, "zorder": 3}
 
 
 def curves_figure(tables: TableFolder, stem: Path) -> None:
     runs, curves = tables("horizon_runs"), tables("horizon_curves")
-    lines = [names for names, _ in by_line(runs)]
-    shown = ["lr", *varied_columns(runs), "seed"]
-    across = min(PANELS_ACROSS, len(lines))
-    down = math.ceil(len(lines) / across)
-    with figure(stem, 0.4 + 2.5 * down, runs) as canvas:
-        axes = canvas.subplots(down, across, squeeze=False, sharey=True)
-        for axis, names, look in zip(axes.flat, lines, looks(lines), strict=False):
-            chain, note = matching(curves, names), "no run completed"
-            if len(chain):
-                _draw_chain(axis, chain, runs, look.colour)
-                note = settings_label(chain.head(1).to_dict("records")[0], shown)
-            axis.set_title(wrap(f"{line_label(names)}: {note}", 50))
-        for axis in axes.flat[len(lines) :]:
-            axis.remove()
-        for axis in axes[:, 0]:
-            axis.set_ylabel("Loss (nats per token)")
+    palette = palette_of(runs)
+    # Training losses can share a panel only if they are on the same data and tokens.
+    apart = [kind for kind in (SIZE, *DATA_PARTS) if kind in runs and runs[kind].nunique() > 1]
+    groups: dict[tuple[str, ...], list[Names]] = {}
+    for names, _ in by_line(runs):
+        groups.setdefault(tuple(names[kind] for kind in apart), []).append(names)
+    with figure(stem, table=runs) as canvas:
+        titles, across = list(map(joined, groups)), columns(len(groups), 2.2)
+        panels = facets(canvas, titles, across, x="Training tokens", y="Loss (nats)", share_y=True)
+        for panel, lines in zip(panels, groups.values(), strict=True):
+            for names in lines:
+                _draw_chain(panel, matching(curves, names), runs, palette.look(names))
+            panel.set_xlim(0, None)
+            step_axis(panel)
         if len(curves):
-            _frame(axes[0, 0], curves, runs)
+            _frame(panels[0], curves, runs)
+        legend(canvas, palette.entries(), "upper")
         key = [
-            Line2D([], [], color=GREY, linewidth=0.8, label="trunk (training loss)"),
-            Line2D([], [], color="black", label="decay (training loss)"),
-            Line2D(
-                [], [], color="black", marker="o", ms=4, ls="", label="validation loss, by horizon"
-            ),
+            symbol("trunk (training loss)", linestyle="-", color=BLACK, **TRUNK),
+            symbol("decay (training loss)", linestyle="-", color=BLACK, **DECAY),
+            symbol("validation loss at a horizon", marker="o", **END),
         ]
-        legend(canvas, key)
+        legend(canvas, key, notes=[_settings_note(curves, runs, palette)])
+
+
+def _settings_note(curves: pd.DataFrame, runs: pd.DataFrame, palette: Palette) -> str:
+    """Which run each line's curve is from. Lines with the same settings are named together."""
+    shown = ["lr", *varied_columns(runs), "seed"]
+    lines: dict[str, list[str]] = {}
+    for names, _ in by_line(runs):
+        first = matching(curves, names).head(1).to_dict("records")
+        words = settings_label(first[0], shown) if first else "no run completed"
+        lines.setdefault(words, []).append(palette.label(names))
+    if len(lines) == 1:
+        return f"Shown: {next(iter(lines))}."
+    each = (f"{words} ({'; '.join(labels)})" for words, labels in lines.items())
+    return f"Shown: {'; '.join(each)}."
 
 
 def _ends(curves: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
@@ -58,27 +72,21 @@ def _ends(curves: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
     return runs.merge(curves[keys].drop_duplicates())
 
 
-def _frame(axis: Axes, curves: pd.DataFrame, runs: pd.DataFrame) -> None:
+def _frame(panel: Axes, curves: pd.DataFrame, runs: pd.DataFrame) -> None:
     """Set the loss axis without the first steps, which would flatten the decays."""
     ends = _ends(curves, runs)
     later = curves.loc[curves["tokens"] >= ends["tokens"].min() / 2, "train_loss"]
     low, high = min(later.min(), ends["loss"].min()), max(later.max(), ends["loss"].max())
-    axis.set_ylim(low - 0.1 * (high - low), high + 0.1 * (high - low))
+    panel.set_ylim(low - 0.1 * (high - low), high + 0.1 * (high - low))
 
 
-def _draw_chain(axis: Axes, curves: pd.DataFrame, runs: pd.DataFrame, colour: str) -> None:
+def _draw_chain(panel: Axes, curves: pd.DataFrame, runs: pd.DataFrame, look: Look) -> None:
+    if curves.empty:
+        return
     trunk = curves[curves["part"] == "trunk"]
-    axis.plot(trunk["tokens"], trunk["train_loss"], color=GREY, linewidth=0.8)
+    panel.plot(trunk["tokens"], trunk["train_loss"], **look.stroke | TRUNK)
     for run in _ends(curves, runs).to_dict("records"):
         decay = matching(curves, {"part": "decay", "horizon": run["horizon"]})
         points = pd.concat([trunk[trunk["tokens"] <= run["fork_tokens"]].tail(1), decay])
-        axis.plot(points["tokens"], points["train_loss"], color=colour)
-        axis.plot(run["tokens"], run["loss"], "o", color=colour, ms=4, mec="black", mew=0.5)
-        place = (run["tokens"], run["loss"])
-        axis.annotate(
-            horizon_words(run["horizon"]), place, (4, 2), textcoords="offset points", size=7
-        )
-    axis.set_xlim(0, None)
-    axis.xaxis.set_major_locator(MaxNLocator(5))
-    axis.xaxis.set_major_formatter(FuncFormatter(lambda at, _: short_count(at) if at else "0"))
-    axis.set_xlabel("Training tokens")
+        panel.plot(points["tokens"], points["train_loss"], color=look.colour, **DECAY)
+        panel.plot(run["tokens"], run["loss"], **look.points | END)

@@ -1,25 +1,29 @@
 """Loss against tokens for each model size, and against compute with the best split's frontier."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
+import seaborn as sns
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import ListedColormap, LogNorm
-from matplotlib.lines import Line2D
-from matplotlib.ticker import NullLocator
 
-from trunkline.report.axes import legend, log_axis, short_count, token_axis
-from trunkline.report.style import GREY, figure, shorten
+from trunkline.report.axes import columns, facets, legend, say, symbol
+from trunkline.report.looks import Look, Palette, shades
+from trunkline.report.style import figure
+from trunkline.report.ticks import count_words, log_axis, token_axis
 from trunkline.studies.horizon.analysis.sizes import Sizes, sizes
-from trunkline.studies.horizon.fit_words import interval
+from trunkline.studies.horizon.columns import matching
+from trunkline.studies.horizon.figures_fits import HELD_OUT
+from trunkline.studies.horizon.figures_lines import loss_label, measure_notes, palette_of
 from trunkline.tables.folder import TableFolder
 
-# Its yellow end is too pale on white.
-COLOURS = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 128)))
+FRONTIER: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
+# With more sizes than this, the legend names only some of their shades.
+MOST_NAMED_SIZES = 6
 
 
 def sizes_figure(tables: TableFolder, stem: Path) -> None:
@@ -27,69 +31,97 @@ def sizes_figure(tables: TableFolder, stem: Path) -> None:
 
 
 def draw_sizes(lines: Sequence[Sizes], stem: Path, table: pd.DataFrame | None = None) -> None:
-    with figure(stem, 0.4 + 2.7 * max(1, len(lines)), table) as canvas:
+    """Draw all lines in the same two panels. `table` has the runs, if they are a study's."""
+    with figure(stem, table=table) as canvas:
         if not lines:
-            canvas.suptitle("No method has winners with more than one model size.")
+            say(canvas, "No line has winners with more than one model size.")
             return
-        for part, line in zip(
-            canvas.subfigures(len(lines), 1, squeeze=False)[:, 0], lines, strict=True
-        ):
-            by_tokens, by_compute = axes = part.subplots(1, 2, sharey=True)
-            shade = ScalarMappable(LogNorm(line.params.min(), line.params.max()), COLOURS)
-            _draw_sizes(by_tokens, by_compute, line, shade)
-            ticks = np.geomspace(line.params.min(), line.params.max(), 4)
-            bar = part.colorbar(shade, ax=axes, label="Parameters, N", pad=0.02)
-            bar.set_ticks(list(ticks), labels=list(map(short_count, ticks)))
-            bar.ax.yaxis.set_minor_locator(NullLocator())
-            part.suptitle(_title(line), fontsize=8)
-        key = [
-            Line2D([], [], color=GREY, marker="o", ms=3.5, ls="", label="measured"),
-            Line2D([], [], color=GREY, label="fit of E + A / N^α + B / D^β"),  # noqa: RUF001
-            Line2D([], [], color="black", ls="--", label="best split of the compute"),
-            Line2D(
-                [],
-                [],
-                color="black",
-                marker="D",
-                mfc="none",
-                ls="",
-                label="predicted when held out",
-            ),
-        ]
-        legend(canvas, key)
+        palette = Palette([line.names for line in lines]) if table is None else palette_of(table)
+        label = "Loss" if table is None else loss_label(table)
+        by_tokens, by_compute = facets(canvas, ["", ""], columns(2, 2.4), y=label, share_y=True)
+        all_params = np.unique(np.concatenate([line.params for line in lines]))
+        for line in lines:
+            look = palette.look(line.names)
+            if table is None:
+                by_params = dict(zip(all_params, shades(look.colour, len(all_params)), strict=True))
+            else:
+                by_params = _model_shades(line, table, palette)
+            _draw_runs(by_tokens, by_compute, line, look, by_params)
+            _draw_fit(by_tokens, by_compute, line, look, by_params)
+        token_axis(by_tokens, [tokens for line in lines for tokens in line.tokens])
+        log_axis(by_compute, [flops for line in lines for flops in line.flops])
+        by_compute.set_xlabel("Compute, 6 N D (FLOPs)")
+
+        names = None if table is not None else [count_words(float(f"{n:.2g}")) for n in all_params]
+        ramp = palette.shade_entries(names)
+        named = np.unique(np.linspace(0, len(ramp) - 1, MOST_NAMED_SIZES).round().astype(int))
+        legend(canvas, [*palette.entries(), *(ramp[n] for n in named if ramp)], "upper")
+        notes = [] if table is None else measure_notes(table)
+        legend(canvas, _key(lines), notes=[*notes, *_fit_notes(lines, palette)])
 
 
-def _title(line: Sizes) -> str:
+def _model_shades(line: Sizes, runs: pd.DataFrame, palette: Palette) -> dict[float, str]:
+    """For each of a line's counts of parameters, the shade of the model that has it."""
+    models = matching(runs, line.names).drop_duplicates("params")
+    return {
+        params: palette.shaded(line.names | {"model": model}).colour
+        for params, model in zip(models["params"], models["model"], strict=True)
+    }
+
+
+def _draw_runs(
+    by_tokens: Axes, by_compute: Axes, line: Sizes, look: Look, by_params: dict[float, str]
+) -> None:
+    for panel, x in ((by_tokens, line.tokens), (by_compute, line.flops)):
+        sns.scatterplot(
+            x=x,
+            y=line.losses,
+            hue=line.params,
+            palette=by_params,
+            marker=look.marker,
+            linewidth=0,
+            legend=False,
+            zorder=3,
+            ax=panel,
+        )
+
+
+def _draw_fit(
+    by_tokens: Axes, by_compute: Axes, line: Sizes, look: Look, by_params: dict[float, str]
+) -> None:
     if not line.fit:
-        return f"{shorten(line.label)}: no fit"
-    row = line.row()
-    alpha, beta = (f"{row[name]:.2f}{interval(row, name, '.2f')}" for name in ("alpha", "beta"))
-    bound = ", at a bound" if line.fit.at_bound else ""
-    return f"{shorten(line.label)}: E = {row['E']:.3f}, α = {alpha}, β = {beta}{bound}"  # noqa: RUF001
-
-
-def _draw_sizes(by_tokens: Axes, by_compute: Axes, line: Sizes, shade: ScalarMappable) -> None:
+        return
+    surface = line.fit.surface
     for params in np.unique(line.params):
-        at_size, colour = line.params == params, shade.to_rgba(params)
-        by_tokens.plot(
-            line.tokens[at_size], line.losses[at_size], "o", color=colour, markersize=3.5
-        )
-        by_compute.plot(
-            line.flops[at_size], line.losses[at_size], "o", color=colour, markersize=3.5
-        )
-        if line.fit:
-            grid = np.geomspace(
-                line.tokens[at_size].min() / 1.1, line.tokens[at_size].max() * 1.1, 40
-            )
-            by_tokens.plot(grid, line.fit.surface(params, grid), color=colour, linewidth=0.8)
-    if line.fit:
-        surface, budgets = line.fit.surface, np.geomspace(line.flops.min(), line.flops.max(), 40)
-        frontier = [surface(*surface.optimal(flops)) for flops in budgets]
-        by_compute.plot(budgets, frontier, "--", color="black", linewidth=0.8)
-        predicted = line.losses[line.costliest].mean() + line.holdout_error
-        by_compute.plot(line.flops.max(), predicted, "D", color="black", mfc="none", ms=6)
-    token_axis(by_tokens, line.tokens)
-    by_tokens.set_ylabel(f"Loss ({'nats per token' if line.unit == 'nats' else line.unit})")
-    log_axis(by_compute, line.flops, 5)
-    by_compute.xaxis.set_major_formatter(lambda flops, _: f"{flops:.1e}".replace("+", ""))
-    by_compute.set_xlabel("Compute, 6 N D (FLOPs)")
+        tokens = line.tokens[line.params == params]
+        grid = np.geomspace(tokens.min() / 1.1, tokens.max() * 1.1, 40)
+        stroke = replace(look, colour=by_params[params]).stroke
+        by_tokens.plot(grid, surface(params, grid), linewidth=0.8, **stroke)
+    budgets = np.geomspace(line.flops.min(), line.flops.max(), 40)
+    frontier = [surface(*surface.optimal(flops)) for flops in budgets]
+    by_compute.plot(budgets, frontier, color=look.colour, **FRONTIER)
+    predicted = line.losses[line.costliest].mean() + line.holdout_error
+    by_compute.plot(line.flops.max(), predicted, color=look.colour, **HELD_OUT)
+
+
+def _key(lines: Sequence[Sizes]) -> list[Artist]:
+    key: list[Artist] = [symbol("measured", marker="o")]
+    if any(line.fit for line in lines):
+        key.append(symbol("fit of E + A / N^α + B / D^β", linestyle="-"))  # noqa: RUF001
+        key.append(symbol("best split of the compute", **FRONTIER))
+    if any(line.fit and np.isfinite(line.holdout_error) for line in lines):
+        key.append(symbol("predicted when held out", **HELD_OUT))
+    return key
+
+
+def _fit_notes(lines: Sequence[Sizes], palette: Palette) -> list[str]:
+    kinds = {
+        "No fit": [line for line in lines if not line.fit],
+        "The fit is at a bound": [line for line in lines if line.fit and line.fit.at_bound],
+    }
+    notes = []
+    for kind, found in kinds.items():
+        names = "; ".join(palette.label(line.names, with_size=False) for line in found)
+        if found:
+            notes.append(f"{kind}: {names}." if names else f"{kind}.")
+    return notes

@@ -6,29 +6,29 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
+import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis as Ticks
 from matplotlib.contour import QuadContourSet
-from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
-from trunkline.report.axes import legend
-from trunkline.report.style import BLUE, RED, figure, wrap
+from trunkline.report import venue
+from trunkline.report.axes import columns, facets, grow, legend, say, symbol
+from trunkline.report.looks import RED
+from trunkline.report.style import figure
+from trunkline.report.ticks import given_ticks, numbers
 from trunkline.studies.horizon.analysis.surfaces import LineSurface, places_of
 from trunkline.studies.horizon.columns import (
     by_line,
-    horizon_words,
     is_modelled,
-    line_label,
     matching,
     ranked,
     unit_in,
 )
+from trunkline.studies.horizon.figures_lines import horizon_title, loss_label, palette_of, titled
 from trunkline.studies.horizon.search.exact import Array
 from trunkline.tables.folder import TableFolder
 
-PANELS_ACROSS, PLACES, MARGIN, MOST_TICKS = 4, 31, 0.3, 4
+PLACES, MARGIN = 31, 0.3
 # Near the best, small differences matter most.
 LEVELS = np.array([0, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1])
 MARKS: dict[str, dict[str, Any]] = {
@@ -40,9 +40,9 @@ MARKS: dict[str, dict[str, Any]] = {
 
 def _label(ticks: Ticks, line: LineSurface, name: str) -> None:
     axis = line.axes[name]
-    every = math.ceil(len(axis.places) / MOST_TICKS)
-    ticks.set_ticks(places_of(axis)[::every], [f"{value:g}" for value in axis.places][::every])
-    ticks.set_tick_params(labelsize=6.5)
+    labels = numbers([float(f"{value:.6g}") for value in axis.places])
+    given_ticks(ticks, dict(zip(places_of(axis), labels, strict=True)))
+    ticks.set_label_text(name)
 
 
 def _places(line: LineSurface, runs: pd.DataFrame, name: str) -> list[float]:
@@ -51,7 +51,7 @@ def _places(line: LineSurface, runs: pd.DataFrame, name: str) -> list[float]:
 
 
 def _draw(
-    axis: Axes, line: LineSurface, winner: dict[Any, Any], levels: Array
+    axis: Axes, line: LineSurface, winner: dict[Any, Any], levels: Array, colour: str
 ) -> QuadContourSet | None:
     """One horizon: a map over two settings, or a curve over one."""
     shown, stage = line.numeric[:2], line.runs[line.runs["horizon"] == winner["horizon"]]
@@ -67,19 +67,18 @@ def _draw(
         "diverged": stage[stage["loss"].isna()],
     }
     _label(axis.xaxis, line, shown[0])
-    axis.set_xlabel(shown[0])
     if len(shown) == 1:
-        axis.plot(places[shown[0]], fitted + stage["loss"].min(), color=BLUE)
+        axis.plot(places[shown[0]], fitted + stage["loss"].min(), color=colour)
         for mark, runs in marked.items():
             losses = runs["loss"].fillna(stage["loss"].max())
             axis.plot(_places(line, runs, shown[0]), losses, ls="", **MARKS[mark])
-        axis.yaxis.set_major_locator(MaxNLocator(MOST_TICKS))
+        axis.set_ylabel(loss_label(stage))
         return None
     _label(axis.yaxis, line, shown[1])
     for mark, runs in marked.items():
         axis.plot(*(_places(line, runs, name) for name in shown), ls="", **MARKS[mark])
     excess = (fitted - fitted.min()).reshape(PLACES, PLACES).T
-    shades = colormaps["YlGnBu"](np.linspace(0, 0.8, len(levels)))
+    shades = sns.color_palette("YlGnBu", len(levels) + 1)[:-1]
     return axis.contourf(*places.values(), excess, levels, colors=shades, extend="max")
 
 
@@ -91,28 +90,33 @@ def surface_figure(tables: TableFolder, stem: Path) -> None:
         if is_modelled(rows)
     ]
     lines = [(names, line, winners) for names, line, winners in lines if line.numeric and winners]
-    across = min(PANELS_ACROSS, max((len(winners) for *_, winners in lines), default=1))
-    rows = [
-        (names, line, winners[first : first + across])
-        for names, line, winners in lines
-        for first in range(0, len(winners), across)
-    ]
-    with figure(stem, 0.6 + 1.8 * len(rows), runs) as canvas:
-        if not rows:
-            canvas.text(0.5, 0.5, "No line has both a tuned number and a winner.", ha="center")
+    with figure(stem, table=runs) as canvas:
+        if not lines:
+            say(canvas, "No line has both a tuned number and a winner.")
             return
+        palette = palette_of(runs)
         levels = LEVELS * 10 ** round(math.log10(max(line.surface.spread for _, line, _ in lines)))
-        grid = canvas.subplots(len(rows), across, squeeze=False)
+        stages = [(names, line, winner) for names, line, winners in lines for winner in winners]
+        titles = [
+            titled(palette.label(names), horizon_title(matching(line.runs, {"horizon": horizon})))
+            for names, line, winners in lines
+            for horizon in (winner["horizon"] for winner in winners)
+        ]
+        across = columns(max(len(winners) for *_, winners in lines), 1.5)
+        panels = facets(canvas, titles, across, row_inches=1.75)
         shading = None
-        for axes, (names, line, winners) in zip(grid, rows, strict=True):
-            for axis, winner in zip(axes, winners, strict=False):
-                shading = _draw(axis, line, winner, levels) or shading
-                axis.set_title(f"horizon {horizon_words(winner['horizon'])}")
-            for axis in axes[len(winners) :]:
-                axis.set_visible(False)
-            second = [*line.numeric, f"loss ({unit_in(runs)})"][1]
-            axes[0].set_ylabel(f"{wrap(line_label(names))}\n{second}")
+        for panel, (names, line, winner) in zip(panels, stages, strict=True):
+            shading = _draw(panel, line, winner, levels, palette.look(names).colour) or shading
         if shading:
-            label = f"Over the best ({unit_in(runs)})"
-            canvas.colorbar(shading, ax=grid, label=label, format="{x:g}", aspect=15 * len(rows))
-        legend(canvas, [Line2D([], [], ls="", label=name, **mark) for name, mark in MARKS.items()])
+            grow(canvas, 0.5)
+            bar = canvas.colorbar(
+                shading,
+                ax=panels,
+                location="top",
+                shrink=min(1, 3.5 / venue.width()),
+                aspect=35,
+                pad=0.1 / canvas.get_figheight(),
+                label=f"Expected loss over the best ({unit_in(runs)})",
+            )
+            given_ticks(bar.ax.xaxis, dict(zip(levels, numbers(list(levels)), strict=True)))
+        legend(canvas, [symbol(name, **mark) for name, mark in MARKS.items()])

@@ -45,16 +45,16 @@ HORIZON = Kind(
             name="horizon",
             caption=(
                 "The best validation loss at each token budget, or that of the chosen evaluation, "
-                "with each seed, the fitted curve and its 95% band. Where there is a fit, or a "
-                "second line, further panels show the distance from the fit and the gap between "
-                "lines, paired by seed."
+                "with each seed, the fitted curve and its 95% band. A doubtful fit is thin and has "
+                "no band. Further panels show the gap between lines, paired by seed, and the "
+                "distance from the fit."
             ),
             tables=("horizon_runs", "horizon_best"),
             draw=later(f"{__package__}.figures:horizon_figure"),
         ),
         Figure(
             name="horizon_lr",
-            caption="The loss against the learning rate at each horizon, with the winner.",
+            caption="The loss against the learning rate at each horizon, with the winners.",
             tables=("horizon_runs", "horizon_best"),
             draw=later(f"{__package__}.figures_rates:rates_figure"),
         ),
@@ -86,7 +86,7 @@ HORIZON = Kind(
             name="horizon_speedup",
             caption=(
                 "How many times fewer tokens each line needs for its baseline's loss, with 95% "
-                "intervals over seeds. The legend has the figure over all horizons."
+                "intervals over seeds. The last panel pools all horizons."
             ),
             tables=("horizon_runs", "horizon_comparison", "horizon_speedup"),
             draw=later(f"{__package__}.figures_claims:speedup_figure"),

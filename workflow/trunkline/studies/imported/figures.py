@@ -3,14 +3,11 @@
 from pathlib import Path
 
 from trunkline.report.log_figure import draw_logs
-from trunkline.report.style import shorten
+from trunkline.report.venue import shown
 from trunkline.tables.csvfile import MARK
 from trunkline.tables.folder import TableFolder
-
-LONGEST_NAME = 48
 
 
 def imported_figure(tables: TableFolder, stem: Path) -> None:
     curves = tables("imported_curves").rename(columns={"step": "x"})
-    names = curves["run"].map(lambda run: shorten(run, LONGEST_NAME) + MARK)
-    draw_logs(curves.assign(run=names), stem)
+    draw_logs(curves.assign(run=curves["run"].map(lambda run: shown(run) + MARK)), stem)

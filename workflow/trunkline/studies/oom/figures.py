@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from trunkline.report.axes import say, stacked
 from trunkline.report.prose import if_there
 from trunkline.report.style import figure
 from trunkline.studies.oom.figures_pairs import pair_parts
@@ -27,13 +28,14 @@ def draw_oom(
     searches: Sequence[pd.DataFrame] = (),
 ) -> None:
     """Draw the figure. `searches` has all of `SEARCH_TABLES`, or none of them."""
-    parts = list(pair_parts(pairs, phases))
+    drawers = list(pair_parts(pairs, phases))
     if searches:
-        parts += search_parts(*searches)
-    heights, drawers = zip(*parts, strict=True)
+        drawers += search_parts(*searches)
     # Any table that has rows says whether the results are partial.
     marked = max([pairs, *searches], key=len)
-    with figure(stem, sum(heights), marked) as canvas:
-        places = canvas.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
-        for draw, place in zip(drawers, places, strict=True):
-            draw(place)
+    with figure(stem, table=marked) as canvas:
+        if not drawers:
+            say(canvas, "No trial has finished.")
+            return
+        for draw, part in zip(drawers, stacked(canvas, len(drawers)), strict=True):
+            draw(part)

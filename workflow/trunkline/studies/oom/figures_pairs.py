@@ -1,104 +1,111 @@
 """The parts of the oom figure that show its pairs: their outcomes, and each phase's peak."""
 
-import math
+import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import SubFigure
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
 
-from trunkline.report.style import BLUE, GREEN, GREY, ORANGE, RED, shorten, wrap
+from trunkline.report.axes import (
+    Part,
+    columns,
+    facets,
+    legend,
+    name_rows,
+    row_labels,
+    row_text,
+    rows_height,
+    symbol,
+)
+from trunkline.report.looks import BLUE, GREEN, GREY, ORANGE, joined
+from trunkline.report.marks import ENDED
+from trunkline.report.ticks import step_axis
+from trunkline.report.venue import shown
 from trunkline.studies.oom.statistics import by_configuration, configuration_labels
 from trunkline.studies.oom.tables import PHASES
 
 ARM_COLOURS = {"release": BLUE, "resident": ORANGE}
-
-
 OUTCOMES = {
     "both": ("both finish", GREEN),
     "release_only": ("only release finishes", BLUE),
     "resident_only": ("only resident finishes", ORANGE),
     "neither": ("neither finishes", GREY),
 }
+CAP: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 0.8}
+SEED: dict[str, Any] = {"color": "black", "marker": "|", "markersize": 4, "linestyle": ""}
+
+# Draws one part of the figure.
+Drawer = Callable[[Part], None]
 
 
-PANELS_ACROSS = 3
-
-
-# A part of the figure: its height in inches, and what draws it.
-Part = tuple[float, Callable[[SubFigure], None]]
-
-
-def pair_parts(pairs: pd.DataFrame, phases: pd.DataFrame | None) -> Iterator[Part]:
+def pair_parts(pairs: pd.DataFrame, phases: pd.DataFrame | None) -> Iterator[Drawer]:
     if pairs.empty:
         return
-    labels = configuration_labels(pairs)
-    yield 0.85 + 0.27 * len(labels), lambda part: _draw_outcomes(part, pairs, labels)
+    named = configuration_labels(pairs)
+    labels = {name: joined(label.split(", ")) for name, label in named.items()}
+    yield functools.partial(_draw_outcomes, pairs, labels)
     if phases is not None and len(phases):
-        row_height = 0.25 * max(6, phases["phase"].nunique())
-        height = 1.1 + row_height * math.ceil(len(labels) / PANELS_ACROSS)
-        yield height, lambda part: _draw_phases(part, phases, labels)
+        yield functools.partial(_draw_phases, phases, labels)
 
 
-def _draw_outcomes(part: SubFigure, pairs: pd.DataFrame, labels: dict[str, str]) -> None:
-    axis, counts = part.subplots(), by_configuration(pairs)
+def _draw_outcomes(pairs: pd.DataFrame, labels: dict[str, str], part: Part) -> None:
+    failures = []
+    for _, seeds in pairs.groupby("source_config_id", sort=False):
+        kinds = {*seeds["release_failure_kind"], *seeds["resident_failure_kind"]} - {""}
+        failures.append("\n".join(map(shown, sorted(kinds))))
+    names, failures = row_labels(labels.values()), row_labels(failures, 0.33)
+    (panel,) = facets(part, [""], row_inches=0.5 + max(rows_height(names), rows_height(failures)))
+    counts = by_configuration(pairs)
     starts, rows = counts.cumsum(axis=1) - counts, range(len(counts))
     for outcome, (_, colour) in OUTCOMES.items():
-        axis.barh(rows, counts[outcome], left=starts[outcome], height=0.6, color=colour)
-    for row, (_, seeds) in enumerate(pairs.groupby("source_config_id", sort=False)):
-        kinds = {*seeds["release_failure_kind"], *seeds["resident_failure_kind"]} - {""}
-        place = axis.get_yaxis_transform()
-        axis.text(
-            1.01,
-            row,
-            "\n".join(map(shorten, sorted(kinds))),
-            transform=place,
-            va="center",
-            fontsize=7,
-        )
-    axis.set_yticks(rows, [wrap(label, 36) for label in labels.values()])
-    axis.set_ylim(len(counts) - 0.5, -0.5)
-    axis.set_xlim(0, counts.sum(axis=1).max())
-    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axis.set_xlabel("Pairs (one for each seed)")
-    key = [Patch(color=colour, label=label) for label, colour in OUTCOMES.values()]
-    part.legend(handles=key, loc="outside upper center", ncols=len(key))
+        panel.barh(rows, counts[outcome], left=starts[outcome], height=0.6, color=colour)
+    for row, words in enumerate(failures):
+        row_text(panel, 1.02, row, words)
+    name_rows(panel, names)
+    panel.set(xlim=(0, counts.sum(axis=1).max()), xlabel="Pairs (one for each seed)")
+    step_axis(panel)
+    seen = [OUTCOMES[outcome] for outcome in OUTCOMES if counts[outcome].any()]
+    legend(part, [Patch(color=colour, label=label) for label, colour in seen], "upper")
 
 
-def _draw_phases(part: SubFigure, phases: pd.DataFrame, labels: dict[str, str]) -> None:
-    across, names = min(PANELS_ACROSS, len(labels)), list(phases["phase"].unique())
+def _draw_phases(phases: pd.DataFrame, labels: dict[str, str], part: Part) -> None:
+    names = list(phases["phase"].unique())
     names = list(PHASES) if set(names) <= set(PHASES) else names
-    axes = part.subplots(math.ceil(len(labels) / across), across, sharey=True, squeeze=False)
-    for axis, (name, label) in zip(axes.flat, labels.items(), strict=False):
-        _draw_configuration(axis, phases[phases["source_config_id"] == name], names)
-        axis.set_title(wrap(label))
-    for axis in axes.flat[len(labels) :]:
-        axis.remove()
-    axes[0, 0].set_yticks(range(len(names)), [shorten(name, 24) for name in names])
-    axes[0, 0].set_ylim(len(names) - 0.5, -0.5)
+    rows = row_labels(map(shown, names), 0.3)
+    panels = facets(
+        part,
+        list(labels.values()),
+        columns(len(labels), 2.0),
+        x="Peak memory (MiB)",
+        share_y=True,
+        row_inches=0.7 + rows_height(rows),
+    )
+    for panel, name in zip(panels, labels, strict=True):
+        _draw_configuration(panel, phases[phases["source_config_id"] == name], names)
+    name_rows(panels[0], rows)
     key = [
         *(Patch(color=colour, label=arm) for arm, colour in ARM_COLOURS.items()),
-        Line2D([], [], color="black", marker="|", markersize=4, linestyle="", label="one seed"),
-        Line2D([], [], color="black", linestyle="--", linewidth=0.8, label="cap"),
-        Line2D([], [], color=RED, marker="X", linestyle="", label="ran out (a lower bound)"),
+        symbol("one seed", **SEED),
+        symbol("cap", **CAP),
+        symbol("ran out (a lower bound)", **ENDED),
     ]
-    part.legend(handles=key, loc="outside lower center", ncols=len(key))
+    legend(part, key, "upper")
 
 
-def _draw_configuration(axis: Axes, phases: pd.DataFrame, names: list[str]) -> None:
+def _draw_configuration(panel: Axes, phases: pd.DataFrame, names: list[str]) -> None:
+    if phases.empty:
+        return
     for offset, (arm, colour) in zip((-0.19, 0.19), ARM_COLOURS.items(), strict=True):
         peaks = phases[phases["arm"] == arm]
         peaks = peaks.assign(row=peaks["phase"].map(names.index) + offset)
         # The bar is the highest seed's peak: that decides a fit, and a lower bound has no mean.
         highest = peaks.groupby("row")["peak_mib"].max()
-        axis.barh(highest.index, highest, height=0.36, color=colour)
-        axis.plot(peaks["peak_mib"], peaks["row"], "|", color="black", markersize=4)
+        panel.barh(highest.index, highest, height=0.36, color=colour)
+        panel.plot(peaks["peak_mib"], peaks["row"], **SEED)
         failed = peaks[peaks["ran_out"]]
-        axis.plot(failed["peak_mib"], failed["row"], "X", color=RED, mec="white", mew=0.5, ms=8)
+        panel.plot(failed["peak_mib"], failed["row"], linestyle="", mew=0.5, **ENDED)
     for cap in phases["cap_mib"].unique():
-        axis.axvline(cap, color="black", linestyle="--", linewidth=0.8, zorder=1)
-    axis.set_xlim(0, 1.08 * phases[["cap_mib", "peak_mib"]].max().max())
-    axis.set_xlabel("Peak memory (MiB)")
+        panel.axvline(cap, zorder=1, **CAP)
+    panel.set_xlim(0, 1.08 * phases[["cap_mib", "peak_mib"]].max().max())

@@ -5,65 +5,70 @@ from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import SubFigure
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from trunkline.report.axes import legend
-from trunkline.report.style import GREEN, GREY, RED, SKY, shorten, wrap
-from trunkline.studies.oom.figures_pairs import ARM_COLOURS, Part
+from trunkline.report.axes import (
+    Part,
+    facets,
+    legend,
+    name_rows,
+    row_labels,
+    row_text,
+    rows_height,
+    symbol,
+)
+from trunkline.report.looks import GREEN, GREY, RED, SKY
+from trunkline.report.venue import shown
+from trunkline.studies.oom.figures_pairs import ARM_COLOURS, CAP, Drawer
 
 FAILED: dict[str, Any] = {"color": RED, "marker": "x", "markersize": 4, "linestyle": ""}
 FITTED: dict[str, Any] = {"color": "black", "marker": "o", "markersize": 2.5, "linestyle": ""}
+MARGIN: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 0.8}
 MOST_CASES = 40
 
 
 def search_parts(
     boundaries: pd.DataFrame, trials: pd.DataFrame, cases: pd.DataFrame
-) -> Iterator[Part]:
+) -> Iterator[Drawer]:
     if len(boundaries):
-        yield 0.95 + 0.3 * len(boundaries), functools.partial(_draw_boundaries, boundaries, trials)
+        yield functools.partial(_draw_boundaries, boundaries, trials)
     for _, search in cases.groupby("source_config_id", sort=False):
-        shown = search.sort_values(["tried", "step_seconds"], ascending=[False, True]).head(
-            MOST_CASES
-        )
-        yield 1.15 + 0.17 * len(shown), functools.partial(_draw_cases, shown, len(search))
+        ordered = search.sort_values(["tried", "step_seconds"], ascending=[False, True])
+        yield functools.partial(_draw_cases, ordered.head(MOST_CASES), len(search))
 
 
-def _draw_boundaries(boundaries: pd.DataFrame, trials: pd.DataFrame, part: SubFigure) -> None:
-    axis, rows = part.subplots(), boundaries.to_dict("records")
+def _boundary_words(row: dict[Any, Any], unit: str, scale: int) -> str:
+    least = row["fits_from_mib"] / scale
+    words = "never fitted" if pd.isna(least) else f"from {least:,.{int(scale > 1)}f} {unit}"
+    return words if row["confirmed"] else f"{words} (not confirmed)"
+
+
+def _draw_boundaries(boundaries: pd.DataFrame, trials: pd.DataFrame, part: Part) -> None:
+    rows = boundaries.to_dict("records")
     unit, scale = ("GiB", 1024) if trials["cap_mib"].max() >= 4096 else ("MiB", 1)
     end = 1.08 * max(trials["cap_mib"].max(), boundaries["cap_mib"].fillna(0).max()) / scale
-    for at, row in enumerate(rows):
-        least, words = row["fits_from_mib"] / scale, "never fitted"
+    names = row_labels((f"{shown(r['source_config_id'])}: {shown(r['arm'])}" for r in rows), 0.27)
+    results = row_labels((_boundary_words(row, unit, scale) for row in rows), 0.25)
+    height = max(rows_height(names, 0.28), rows_height(results))
+    (panel,) = facets(part, [""], row_inches=0.5 + height)
+    for at, (row, words) in enumerate(zip(rows, results, strict=True)):
+        least, colour = row["fits_from_mib"] / scale, ARM_COLOURS[row["arm"]]
         if not pd.isna(least):
-            axis.barh(
-                at, end - least, left=least, height=0.6, color=ARM_COLOURS[row["arm"]], alpha=0.55
-            )
-            words = f"from {least:,.{1 if scale > 1 else 0}f} {unit}"
+            panel.barh(at, end - least, left=least, height=0.6, color=colour, alpha=0.55)
         tried = trials[
             (trials["source_config_id"] == row["source_config_id"]) & (trials["arm"] == row["arm"])
         ]
-        for caps, look in (
-            (tried[tried["failed_phase"] == ""], FITTED),
-            (tried[tried["failed_phase"] != ""], FAILED),
-        ):
-            axis.plot(caps["cap_mib"] / scale, [at] * len(caps), **look)
-        axis.plot([row["cap_mib"] / scale] * 2, [at - 0.5, at + 0.5], "k--", linewidth=0.8)
-        words += "" if row["confirmed"] else " (not confirmed)"
-        axis.text(1.01, at, words, transform=axis.get_yaxis_transform(), va="center", fontsize=7)
-    axis.set_yticks(
-        range(len(rows)), [f"{shorten(r['source_config_id'], 28)}: {r['arm']}" for r in rows]
-    )
-    axis.set(xlim=(0, end), ylim=(len(rows) - 0.5, -0.5), xlabel=f"Memory cap ({unit})")
+        for has_failed, caps in tried.groupby(tried["failed_phase"] != "")["cap_mib"]:
+            panel.plot(caps / scale, [at] * len(caps), **(FAILED if has_failed else FITTED))
+        panel.plot([row["cap_mib"] / scale] * 2, [at - 0.5, at + 0.5], **CAP)
+        row_text(panel, 1.02, at, words)
+    name_rows(panel, names)
+    panel.set(xlim=(0, end), xlabel=f"Memory cap ({unit})")
     key = [
-        *(
-            Patch(color=colour, alpha=0.55, label=f"{arm} fits")
-            for arm, colour in ARM_COLOURS.items()
-        ),
-        Line2D([], [], label="a trial that finished", **FITTED),
-        Line2D([], [], label="one that ran out", **FAILED),
-        Line2D([], [], color="black", linestyle="--", linewidth=0.8, label="the study's cap"),
+        *(Patch(color=c, alpha=0.55, label=f"{shown(arm)} fits") for arm, c in ARM_COLOURS.items()),
+        symbol("a trial that finished", **FITTED),
+        symbol("one that ran out", **FAILED),
+        symbol("the study's cap", **CAP),
     ]
     legend(part, key, "upper")
 
@@ -74,37 +79,31 @@ def _case_colour(row: dict[Any, Any]) -> str:
     return SKY if row["safe"] else GREY
 
 
-def _draw_cases(cases: pd.DataFrame, total: int, part: SubFigure) -> None:
-    room, speed = part.subplots(1, 2, sharey=True)
+def _failure_words(row: dict[Any, Any]) -> str:
+    if not row["failed_phase"]:
+        return ""
+    return f"fails in {shown(row['failed_phase'])}" if row["tried"] else "must fail: not tried"
+
+
+def _draw_cases(cases: pd.DataFrame, total: int, part: Part) -> None:
     rows = cases.to_dict("records")
-    for at, row in enumerate(rows):
-        if row["failed_phase"]:
-            words = (
-                f"fails in {shorten(row['failed_phase'], 24)}"
-                if row["tried"]
-                else "must fail: not tried"
-            )
-            colour = RED if row["tried"] else GREY
-            speed.text(
-                0.02,
-                at,
-                words,
-                transform=speed.get_yaxis_transform(),
-                color=colour,
-                va="center",
-                size=7,
-            )
-            continue
-        colour = _case_colour(row)
-        room.barh(at, row["headroom_mib"], height=0.7, color=colour)
-        speed.barh(at, row["step_seconds"], height=0.7, color=colour)
-    margin = (cases["cap_mib"] * cases["headroom_percent"]).max() / 100
-    room.axvline(margin, color="black", linestyle=":", linewidth=0.8, zorder=0)
-    room.set_yticks(range(len(rows)), [shorten(row["settings"], 70) for row in rows], fontsize=6)
-    room.set(xlim=(0, None), ylim=(len(rows) - 0.5, -0.5), xlabel="Headroom (MiB)")
+    names = row_labels((shown(row["settings"]) for row in rows), 0.45)
+    failures = row_labels(map(_failure_words, rows), 0.24)
+    height = max(rows_height(names, 0.17), rows_height(failures, 0.17))
+    room, speed = facets(part, ["", ""], 2, share_y=True, row_inches=0.6 + height)
+    for at, (row, words) in enumerate(zip(rows, failures, strict=True)):
+        if words:
+            row_text(speed, 0.03, at, words, RED if row["tried"] else GREY)
+        else:
+            room.barh(at, row["headroom_mib"], height=0.7, color=_case_colour(row))
+            speed.barh(at, row["step_seconds"], height=0.7, color=_case_colour(row))
+    room.axvline((cases["cap_mib"] * cases["headroom_percent"]).max() / 100, **MARGIN)
+    name_rows(room, names)
+    room.set(xlim=(0, None), xlabel="Headroom (MiB)")
     speed.set(xlim=(0, None), xlabel="Seconds a step")
-    more = f" ({len(rows)} of {total} cases)" if total > len(rows) else ""
-    room.set_title(wrap(rows[0]["source_config_id"] + more, 60), loc="left")
+    title = shown(rows[0]["source_config_id"])
+    if total > len(rows):
+        title += f" ({len(rows)} of {total} cases)"
     kinds = {"fastest safe": GREEN, "safe": SKY, "fits, but tight or growing": GREY}
     key = [Patch(color=colour, label=label) for label, colour in kinds.items()]
-    legend(part, [*key, Line2D([], [], color="black", ls=":", linewidth=0.8, label="safe margin")])
+    legend(part, [*key, symbol("safe margin", **MARGIN)], "upper", notes=[title])

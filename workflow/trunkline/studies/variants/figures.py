@@ -1,25 +1,47 @@
 """Memory and time ratios and the loss gap for each variant, and the longest rows that fit."""
 
 import math
-import textwrap
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+import seaborn as sns
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.figure import SubFigure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, NullLocator
 
+from trunkline.report import venue
+from trunkline.report.axes import (
+    Part,
+    columns,
+    facets,
+    legend,
+    name_rows,
+    row_labels,
+    row_text,
+    rows_height,
+    stacked,
+    symbol,
+)
+from trunkline.report.lettering import SMALL, wrap
+from trunkline.report.looks import BLUE, GREY, ORANGE, RED, SKY
 from trunkline.report.prose import if_there
-from trunkline.report.style import BLUE, GREY, ORANGE, RED, figure, wrap
+from trunkline.report.style import figure
+from trunkline.report.ticks import counts, given_ticks, numbers, round_ticks
+from trunkline.report.venue import shown
 from trunkline.stats.intervals import LEVEL
 from trunkline.studies.variants.over_seeds import by_variant
 from trunkline.studies.variants.words import longest_words, notes, trouble
 from trunkline.tables.folder import TableFolder
 
 RATIOS = {"peak_ratio": "Peak memory, b / a", "time_ratio": "Time per step, b / a"}
-GAPS = ["max_loss_gap", "median_loss_gap"]
-NOTE_WIDTH, NOTE_INCHES = 150, 0.11
+GAPS: dict[str, dict[str, Any]] = {
+    "max_loss_gap": {"label": "largest gap", "marker": "o", "ms": 6, "color": BLUE},
+    "median_loss_gap": {"label": "median gap", "marker": "o", "ms": 4, "color": BLUE, "mfc": "w"},
+}
+SEED: dict[str, Any] = {"color": "black", "marker": ".", "markersize": 3, "linestyle": ""}
+INTERVAL: dict[str, Any] = {"color": "black", "linewidth": 0.9, "linestyle": "-"}
+ARM_COLOURS = {"a": BLUE, "b": ORANGE}
+NO_VALUE = "no value"
 
 
 def variants_figure(tables: TableFolder, stem: Path) -> None:
@@ -27,143 +49,151 @@ def variants_figure(tables: TableFolder, stem: Path) -> None:
 
 
 def draw_variants(table: pd.DataFrame, stem: Path, longest: pd.DataFrame | None = None) -> None:
-    table = table.assign(trouble=pd.Series(map(trouble, table.to_dict("records")), table.index))
-    pairs = table[table[[*RATIOS, *GAPS]].notna().any(axis=1) | table["trouble"].map(bool)]
-    footnotes = [
-        line
-        for number, note in enumerate(notes(pairs), 1)
-        for line in textwrap.wrap(f"[{number}] {note}", NOTE_WIDTH)
-    ]
-    lines = max((len(_outcome(rows)) for _, rows in pairs.groupby("variant")), default=1)
-    heights = [1.35 + max(0.28, 0.12 * lines) * pairs["variant"].nunique()]
-    searches = pd.DataFrame() if longest is None else longest
-    if len(searches):
-        heights.append(0.55 + 0.2 * len(searches))
-    if footnotes:
-        heights.append(NOTE_INCHES * len(footnotes) + 0.05)
-    with figure(stem, sum(heights), table) as canvas:
-        parts = canvas.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
-        _draw_pairs(parts[0], pairs)
-        title = f"a: {wrap(table['arm_a'].iloc[0], 50)}      b: {wrap(table['arm_b'].iloc[0], 50)}"
-        silent = len(table) - len(pairs)
-        if silent:
-            title += f"\n{silent} more pairs ran to their end, with no published figures"
-        parts[0].suptitle(title, fontsize=8)
-        if len(searches):
-            _draw_longest(parts[1].subplots(), searches)
-        if footnotes:
-            parts[-1].text(0.01, 0.5, "\n".join(footnotes), fontsize=6, va="center")
+    """Draw a row for each variant that has a value. The notes name all the others."""
+    has_values = table[[*RATIOS, *GAPS]].notna().any(axis=1)
+    pairs = table[table["variant"].isin(table.loc[has_values, "variant"])]
+    has_searches = longest is not None and len(longest) > 0
+    with figure(stem, table=table) as canvas:
+        top, *below = stacked(canvas, 2) if has_searches else [canvas]
+        key = _draw_pairs(top, pairs) if len(pairs) else []
+        arms = [f"{arm}: {shown(table[f'arm_{arm}'].iloc[0])}" for arm in "ab"]
+        legend(top, [], "upper", notes=["    ".join(arms)])
+        legend(top, key, notes=_notes(table, pairs))
+        if longest is not None and has_searches:
+            _draw_longest(below[0], longest)
 
 
-def _draw_pairs(part: SubFigure, pairs: pd.DataFrame) -> None:
+def _notes(table: pd.DataFrame, pairs: pd.DataFrame) -> list[str]:
+    """The numbered notes on the drawn pairs, the arms that failed, and the pairs with no row."""
+    found = [f"[{number}] {note}" for number, note in enumerate(notes(pairs), 1)]
+    failed, silent = [], []
+    for name, seeds in table.groupby("variant", sort=False):
+        causes = dict.fromkeys(c for pair in seeds.to_dict("records") for c in trouble(pair))
+        if causes:
+            failed.append(f"{shown(name)} did not finish ({', '.join(causes)}).")
+        elif name not in set(pairs["variant"]):
+            silent.append(shown(name))
+    if silent:
+        failed.append(f"Finished, with no published figures: {', '.join(silent)}.")
+    return found + failed
+
+
+def _draw_pairs(part: Part, pairs: pd.DataFrame) -> list[Artist]:
+    """Draw a panel for each measure, and return the entries that explain their marks."""
     names, together = list(pairs["variant"].unique()), by_variant(pairs)
     pairs = pairs.assign(row=pairs["variant"].map(names.index))
     repeated = bool(together["final_loss_gap_low"].notna().any())
-    axes = part.subplots(1, 4 if repeated else 3, sharey=True)
-    for axis, (column, label) in zip(axes, RATIOS.items(), strict=False):
-        _draw_ratios(axis, pairs, together, column)
-        axis.set_xlabel(label)
-    if repeated:
-        _draw_final_gaps(axes[2], pairs, together)
-    _draw_gaps(axes[-1], pairs)
     marks = list(enumerate(notes(pairs).values(), 1))
-    labels = [
-        wrap(name) + "".join(f" [{n}]" for n, noted in marks if name in noted) for name in names
-    ]
-    axes[0].set_yticks(range(len(names)), labels)
-    axes[0].set_ylim(len(names) - 0.5, -0.5)
-    key = axes[-1].get_legend_handles_labels()[0]
+    labels = row_labels(
+        (shown(name) + "".join(f" [{n}]" for n, on in marks if name in on) for name in names), 0.3
+    )
+    count = 4 if repeated else 3
+    # The names take about one panel's room.
+    across = columns(count, 1.4 if repeated or not venue.is_narrow() else venue.width())
+    panels = facets(part, [""] * count, across, share_y=True, row_inches=0.55 + rows_height(labels))
+    name_rows(panels[0], labels)
+    for panel, (column, label) in zip(panels, RATIOS.items(), strict=False):
+        _draw_ratios(panel, pairs, together, column)
+        panel.set_xlabel(label)
+    key: list[Artist] = []
     if repeated:
-        key.insert(0, Line2D([], [], color="black", linewidth=0.9, label=f"{LEVEL:.0%} interval"))
-        key.insert(0, Line2D([], [], color="black", marker=".", ms=3, ls="", label="one seed"))
-    if key:
-        part.legend(handles=key, loc="outside lower right", ncols=len(key))
+        _draw_final_gaps(panels[2], pairs, together)
+        key = [symbol("one seed", **SEED), symbol(f"{LEVEL:.0%} interval", **INTERVAL)]
+    key += _draw_gaps(panels[-1], pairs)
+    if (pairs["verdict"] != "incomplete").any():
+        for row, verdict in enumerate(together["verdict"]):
+            row_text(panels[-1], 1.03, row, verdict, "black" if verdict == "agrees" else RED)
+    return key
 
 
-def _draw_seeds(axis: Axes, pairs: pd.DataFrame, together: pd.DataFrame, column: str) -> None:
+def _mark_missing(panel: Axes, values: "pd.Series[float]") -> None:
+    for row in values.index[values.isna()]:
+        row_text(panel, 0.03, row, NO_VALUE, GREY)
+
+
+def _draw_seeds(panel: Axes, pairs: pd.DataFrame, together: pd.DataFrame, column: str) -> None:
     known = pairs.dropna(subset=column)
     repeated = known[known.duplicated("row", keep=False)]
-    axis.plot(repeated[column], repeated["row"] + 0.14, ".", color="black", markersize=3)
+    panel.plot(repeated[column], repeated["row"] + 0.14, **SEED)
     spans = together.dropna(subset=f"{column}_low")
-    axis.hlines(
-        spans.index, spans[f"{column}_low"], spans[f"{column}_high"], "black", linewidth=0.9
-    )
+    panel.hlines(spans.index, spans[f"{column}_low"], spans[f"{column}_high"], **INTERVAL)
+    _mark_missing(panel, together[column])
 
 
-def _draw_ratios(axis: Axes, pairs: pd.DataFrame, together: pd.DataFrame, column: str) -> None:
+def _draw_ratios(panel: Axes, pairs: pd.DataFrame, together: pd.DataFrame, column: str) -> None:
     means = together[column].dropna()
-    axis.barh(means.index, means, height=0.55, color=BLUE, alpha=0.55)
-    _draw_seeds(axis, pairs, together, column)
-    axis.axvline(1, color=GREY, linewidth=0.8, zorder=0)
+    panel.barh(means.index, means, height=0.6, color=SKY)
+    _draw_seeds(panel, pairs, together, column)
+    panel.axvline(1, color=GREY, linewidth=0.8, zorder=0)
     # An interval from two seeds could flatten every bar, and runs off the axis instead.
     seen = max([1.0, *pairs[column].dropna()])
     reach = min(2 * seen, max([seen, *together[f"{column}_high"].dropna()]))
-    axis.set_xlim(0, 1.35 * reach)
-    axis.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    box = {"color": "white", "pad": 0.5}
+    panel.set_xlim(0, 1.4 * reach)
     for row, mean in zip(means.index, means, strict=True):
         ends = pd.Series([together[f"{column}_high"][row], *pairs[column][pairs["row"] == row]])
-        at = (min(ends.max(), reach), row)
-        axis.annotate(f"{mean:.2f}", at, (3, 0), textcoords="offset points", va="center", bbox=box)
+        panel.annotate(
+            f"{mean:.2f}",
+            (min(ends.max(), reach), row),
+            (3, 0),
+            textcoords="offset points",
+            va="center",
+            size="small",
+            bbox={"color": "white", "pad": 0.5},
+        )
 
 
-def _draw_final_gaps(axis: Axes, pairs: pd.DataFrame, together: pd.DataFrame) -> None:
-    axis.axvline(0, color=GREY, linewidth=0.8, zorder=0)
-    axis.plot(together["final_loss_gap"], together.index, "s", color=BLUE, markersize=3.5)
-    _draw_seeds(axis, pairs, together, "final_loss_gap")
+def _draw_final_gaps(panel: Axes, pairs: pd.DataFrame, together: pd.DataFrame) -> None:
+    panel.axvline(0, color=GREY, linewidth=0.8, zorder=0)
+    panel.plot(together["final_loss_gap"], together.index, "s", color=BLUE)
+    _draw_seeds(panel, pairs, together, "final_loss_gap")
     reach = 1.15 * together.filter(like="final_loss_gap").abs().max().max() or 1e-7
-    tick = float(f"{0.7 * reach:.0e}")
-    axis.set_xlim(-1.1 * max(reach, tick), 1.1 * max(reach, tick))
-    axis.set_xticks([-tick, 0, tick], [f"{-tick:g}", "0", f"{tick:g}"], fontsize=7)
-    axis.set_xlabel("Final loss,\nb - a (nats)")
+    panel.set_xlim(-reach, reach)
+    panel.set_xlabel("Final loss, b \N{MINUS SIGN} a (nats)")
 
 
-def _draw_longest(axis: Axes, searches: pd.DataFrame) -> None:
-    rows = searches.to_dict("records")
-    colours = [BLUE if row["arm"] == "a" else ORANGE for row in rows]
-    bars = axis.barh(range(len(rows)), searches["longest"], height=0.7, color=colours)
-    caps = [f" in {row['cap_mib']:,.0f} MiB" if row["cap_mib"] > 0 else "" for row in rows]
-    labels = [longest_words(row) + cap for row, cap in zip(rows, caps, strict=True)]
-    axis.bar_label(bars, labels, padding=3, fontsize=7)
-    axis.set_yticks(range(len(rows)), [f"{wrap(row['variant'])}, {row['arm']}" for row in rows])
-    axis.set_ylim(len(rows) - 0.5, -0.5)
-    axis.set_xlim(0, 1.5 * max(1, searches["longest"].max()))
-    axis.set_xlabel("Longest row that fits (tokens)")
-
-
-def _outcome(pairs: pd.DataFrame) -> list[str]:
-    if (pairs["verdict"] == "agrees").all():
-        return ["agrees"]
-    troubles = sorted({cause for causes in pairs["trouble"] for cause in causes})
-    if (pairs["verdict"] == "differs").any():
-        return ["differs", *troubles]
-    return troubles
-
-
-def _draw_gaps(axis: Axes, pairs: pd.DataFrame) -> None:
-    positive = [gap for gap in pairs[GAPS].to_numpy(float).flatten() if gap > 0]
-    # A logarithmic axis has no zero, so equal losses stand at a tick of their own.
+def _draw_gaps(panel: Axes, pairs: pd.DataFrame) -> list[Artist]:
+    positive = [gap for gap in pairs[list(GAPS)].to_numpy(float).flatten() if gap > 0]
     lowest = math.floor(math.log10(min(positive, default=1e-7)))
     highest = math.ceil(math.log10(max(positive, default=1e-6)) + 1e-9)
-    powers = range(highest, lowest - 1, -math.ceil((highest - lowest + 1) / 3))
-    ticks = {10.0**power: f"1e{power}" for power in powers}
-    zero = 10.0 ** (lowest - max(1, (highest - lowest) / 3))
-    if (pairs[GAPS] == 0).any(axis=None):
-        ticks[zero] = "0"
-    for column, fill, label in zip(
-        GAPS, (BLUE, "white"), ("largest gap", "median gap"), strict=True
-    ):
+    ticks = [float(f"1e{power}") for power in range(lowest, highest + 1)]
+    labels = dict(zip(ticks, numbers(ticks), strict=True))
+    # A logarithmic axis has no zero, so equal losses stand at a tick of their own.
+    zero = 10.0 ** (lowest - 1)
+    if (pairs[list(GAPS)] == 0).any(axis=None):
+        labels[zero] = "0"
+    key: list[Artist] = []
+    for column, mark in GAPS.items():
         if pairs[column].notna().any():
-            gaps = pairs[column].clip(lower=zero)
-            size = 6 if fill == BLUE else 4
-            axis.plot(gaps, pairs["row"], "o", color=BLUE, mfc=fill, markersize=size, label=label)
-    axis.set_xscale("log")
-    axis.set_xticks(list(ticks), list(ticks.values()))
-    axis.xaxis.set_minor_locator(NullLocator())
-    axis.set_xlim(min(10.0**lowest, *ticks) / 1.5, 10.0**highest * 1.5)
-    axis.set_xlabel("Loss gap over\nsteps (nats)")
-    for row, rows in pairs.groupby("row"):
-        words = "\n".join(_outcome(rows))
-        colour = "black" if words == "agrees" else RED
-        place = axis.get_yaxis_transform()
-        axis.text(1.03, float(str(row)), words, transform=place, va="center", color=colour, size=7)
+            key += panel.plot(pairs[column].clip(lower=zero), pairs["row"], linestyle="", **mark)
+    panel.set_xscale("log")
+    margin = max(1.5, (max(labels) / min(labels)) ** 0.06)
+    panel.set_xlim(min(labels) / margin, max(labels) * margin)
+    given_ticks(panel.xaxis, labels)
+    panel.set_xlabel("Loss gap over steps (nats)")
+    _mark_missing(panel, pairs.groupby("row")[list(GAPS)].max().max(axis=1))
+    return key
+
+
+def _draw_longest(part: Part, searches: pd.DataFrame) -> None:
+    rows = searches.to_dict("records")
+    labels = row_labels((f"{shown(row['variant'])}, {row['arm']}" for row in rows), 0.3)
+    caps = [f" in {row['cap_mib']:,.0f} MiB" if row["cap_mib"] > 0 else "" for row in rows]
+    words = [longest_words(row) + cap for row, cap in zip(rows, caps, strict=True)]
+    words = [wrap(each, 0.3 * venue.width(), SMALL) for each in words]
+    (panel,) = facets(part, [""], row_inches=0.5 + max(rows_height(labels), rows_height(words)))
+    sns.barplot(
+        x=searches["longest"].to_numpy(),
+        y=range(len(rows)),
+        hue=searches["arm"].to_numpy(),
+        palette=ARM_COLOURS,
+        saturation=1,
+        orient="y",
+        errorbar=None,
+        legend=False,
+        ax=panel,
+    )
+    for row, each in enumerate(words):
+        row_text(panel, 1.02, row, each)
+    name_rows(panel, labels)
+    panel.set(xlim=(0, max(1, searches["longest"].max())), xlabel="Longest row that fits (tokens)")
+    round_ticks(panel.xaxis, counts, whole=True)

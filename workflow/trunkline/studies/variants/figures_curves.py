@@ -1,16 +1,19 @@
 """For each variant, the training losses of its two arms over each other."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 
-from trunkline.report.axes import legend
-from trunkline.report.style import BLUE, ORANGE, RED, figure, shorten, wrap
-from trunkline.studies.finetune.figures import LOSS, step_panels
+from trunkline.report import venue
+from trunkline.report.axes import columns, facets, legend, symbol
+from trunkline.report.lettering import SMALL, wrap
+from trunkline.report.looks import BLUE, ORANGE, RED
+from trunkline.report.marks import ENDED
+from trunkline.report.style import figure
+from trunkline.report.ticks import step_axis
+from trunkline.studies.finetune.figures import LOSS
 from trunkline.studies.variants.words import trouble
 from trunkline.tables.folder import TableFolder
 
@@ -21,41 +24,46 @@ ARMS: dict[str, dict[str, Any]] = {
 }
 
 
-ENDED: dict[str, Any] = {"color": RED, "marker": "X", "linestyle": "", "mec": "white", "ms": 8}
-
-
 def curves_figure(tables: TableFolder, stem: Path) -> None:
     pairs, steps = tables("variants"), tables("variants_steps")
     names = list(pairs["variant"].unique())
-    across = 4 if len(names) > 6 else 3
-    with figure(stem, 0.9 + 1.35 * math.ceil(len(names) / across), pairs) as canvas:
-        for axis, name in zip(step_panels(canvas, len(names), across), names, strict=True):
-            _draw_variant(axis, pairs[pairs["variant"] == name], steps[steps["variant"] == name])
-            axis.set_title(wrap(name))
-        canvas.supylabel(LOSS, fontsize=8)
+    with figure(stem, table=pairs) as canvas:
+        titles, across = list(map(venue.shown, names)), columns(len(names))
+        panels = facets(canvas, titles, across, x="Step", y=LOSS, row_inches=1.6)
+        for panel, name in zip(panels, names, strict=True):
+            own_pairs = pairs[pairs["variant"] == name]
+            _draw_variant(panel, own_pairs, steps[steps["variant"] == name])
+            _write_causes(panel, own_pairs, venue.width() / across - 0.6)
         key = [
-            Line2D([], [], label=f"{arm}: {shorten(pairs[f'arm_{arm}'].iloc[0])}", **look)
+            symbol(f"{arm}: {venue.shown(pairs[f'arm_{arm}'].iloc[0])}", linestyle="-", **look)
             for arm, look in ARMS.items()
         ]
         if (pairs[["status_a", "status_b"]] != "completed").any(axis=None):
-            key.append(Line2D([], [], label="last step before a failure", **ENDED))
-        legend(canvas, key)
+            key.append(symbol("last step before a failure", **ENDED))
+        legend(canvas, key, "upper")
 
 
-def _draw_variant(axis: Axes, pairs: pd.DataFrame, steps: pd.DataFrame) -> None:
-    causes: dict[str, None] = {}
+def _draw_variant(panel: Axes, pairs: pd.DataFrame, steps: pd.DataFrame) -> None:
+    steps = steps.dropna(subset="loss")
+    if steps.empty:
+        panel.set(xticks=[], yticks=[])
+        return
     for pair in pairs.to_dict("records"):
-        causes |= dict.fromkeys(trouble(pair))
         for arm, look in ARMS.items():
-            curve = steps[(steps["seed"] == pair["seed"]) & (steps["arm"] == arm)].dropna(
-                subset="loss"
-            )
-            axis.plot(curve["step"], curve["loss"], marker="." if len(curve) == 1 else "", **look)
+            curve = steps[(steps["seed"] == pair["seed"]) & (steps["arm"] == arm)]
+            panel.plot(curve["step"], curve["loss"], marker="." if len(curve) == 1 else "", **look)
             if pair[f"status_{arm}"] != "completed":
-                axis.plot(curve["step"].tail(1), curve["loss"].tail(1), zorder=3, **ENDED)
-    if steps["loss"].isna().all():
-        axis.set(xticks=[], yticks=[])
-    low, high = axis.get_ylim()
-    axis.set_ylim(low, high + 0.14 * len(causes) * (high - low))
-    place: dict[str, Any] = {"transform": axis.transAxes, "ha": "right", "va": "top"}
-    axis.text(0.98, 0.98, "\n".join(causes), color=RED, fontsize=6, **place)
+                panel.plot(curve["step"].tail(1), curve["loss"].tail(1), zorder=3, **ENDED)
+    step_axis(panel)
+
+
+def _write_causes(panel: Axes, pairs: pd.DataFrame, inches: float) -> None:
+    """Say over the curves what kept any arm from finishing."""
+    causes = dict.fromkeys(cause for pair in pairs.to_dict("records") for cause in trouble(pair))
+    if not causes:
+        return
+    words = wrap("\n".join(causes), inches, SMALL, most_lines=4)
+    low, high = panel.get_ylim()
+    panel.set_ylim(low, high + 0.18 * len(words.splitlines()) * (high - low))
+    place: dict[str, Any] = {"transform": panel.transAxes, "ha": "right", "va": "top"}
+    panel.text(0.98, 0.98, words, color=RED, size="small", **place)
