@@ -22,7 +22,8 @@ Part = Figure | SubFigure
 
 # What a legend's symbol takes with the space around it, and what a legend leaves at its sides.
 SYMBOL_INCHES, MARGIN_INCHES = 0.365, 0.25
-MOST_NOTE_LINES = 12
+MOST_NOTE_LINES = 30
+MANY_ENTRIES = 8
 
 
 def grow(part: Part, inches: float) -> None:
@@ -61,8 +62,9 @@ def facets(
 ) -> list[Axes]:
     """A panel for each title, wrapped into rows. `x` and `y` label the outer panels."""
     across = min(across or columns(len(titles)), len(titles))
-    usual = min(2.6, max(1.6, 0.8 * venue.width() / across))
-    grow(part, (row_inches or usual) * math.ceil(len(titles) / across))
+    rows = math.ceil(len(titles) / across)
+    usual = min(2.6 if rows == 1 else 2, max(1.7, 0.75 * venue.width() / across))
+    grow(part, (row_inches or usual) * rows)
     plot = so.Plot().facet(col=list(range(len(titles))), wrap=across).share(x=False, y=share_y)
     settings = {key: matplotlib.rcParams[key] for key in so.Plot.config.theme}
     plot.theme(settings).label(x=x, y=y).on(part).plot()
@@ -129,7 +131,9 @@ def legend(
     room = venue.width() - MARGIN_INCHES
     # Passed by themselves, since matplotlib leaves out a handle's label that starts with "_".
     labels = [relabelled(str(entry.get_label())) for entry in entries]
-    labels = [wrap(label, room - SYMBOL_INCHES, SMALL) for label in labels]
+    # Among many entries, one long name must not force them all into one column.
+    longest = room / 2 if len(labels) > MANY_ENTRIES else room
+    labels = [wrap(label, longest - SYMBOL_INCHES, SMALL, most_lines=4) for label in labels]
     title = "\n".join(wrap(relabelled(note), room, SMALL, MOST_NOTE_LINES) for note in notes)
     place: Any = f"outside {side} center"
     count = _legend_columns(labels, room + 0.1)

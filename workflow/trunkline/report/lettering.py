@@ -1,6 +1,7 @@
 """Measuring text, and breaking it into lines that fit."""
 
 import functools
+import re
 import textwrap
 
 from matplotlib.font_manager import FontProperties
@@ -33,6 +34,10 @@ def _lines(paragraph: str, inches: float, size: float) -> list[str]:
     needed = text_width(paragraph, size)
     if needed <= inches:
         return [paragraph]
+    # An axis's unit stays in one piece where it can.
+    at_the_unit = re.split(r" (?=\([^(]*$)", paragraph)
+    if text_width("\n".join(at_the_unit), size) <= inches:
+        return at_the_unit
     characters = max(1, round(1.1 * len(paragraph) * inches / needed))
     while True:
         lines = textwrap.wrap(paragraph, characters)

@@ -78,9 +78,9 @@ def shades(colour: str, count: int) -> list[str]:
     """So many shades of a colour, from light to dark."""
     if count == 1:
         return [colour]
-    light = sns.light_palette(colour, 9)[3]
-    dark = sns.dark_palette(colour, 9)[3 if count > 2 else 6]
-    ends = [light, dark] if colour == BLACK else [light, colour, dark]
+    light = sns.light_palette(colour, 12)[4]
+    dark = sns.dark_palette(colour, 9)[4 if count > 3 else 5]
+    ends = [light, colour, dark] if count > 2 and colour != BLACK else [light, colour]
     return [to_hex(shade) for shade in sns.blend_palette(ends, count)]
 
 

@@ -18,7 +18,7 @@ SEED: dict[str, Any] = {"marker": ".", "markersize": 4, "markeredgewidth": 0, "a
 WINNER: dict[str, Any] = {"marker": "o", "markersize": 8, "mfc": "none", "color": "black"}
 DIVERGED: dict[str, Any] = {"marker": "x", "markersize": 5, "color": RED}
 ENDED: dict[str, Any] = {"marker": "X", "markersize": 8, "color": RED, "mec": "white"}
-OFF_SCALE: dict[str, Any] = {"marker": "^", "markersize": 4, "color": GREY}
+OFF_SCALE: dict[str, Any] = {"marker": "2", "markersize": 7, "color": "black"}
 INTERVAL: dict[str, Any] = {"linewidth": 2.5, "alpha": 0.35}
 
 
@@ -77,7 +77,7 @@ def mark_top(panel: Axes, x: ArrayLike, mark: Mapping[str, Any]) -> None:
 
 def dodge(number: int, count: int) -> float:
     """A factor that sets one of so many lines aside on a logarithmic axis, so intervals show."""
-    return 1.03 ** ((number - (count - 1) / 2) * min(1, 6 / count))
+    return 1.045 ** ((number - (count - 1) / 2) * min(1, 5 / count))
 
 
 def interval_entry(label: str = "95% interval") -> Line2D:

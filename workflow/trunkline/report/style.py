@@ -90,11 +90,17 @@ class Canvas(Figure):
 
 def relabelled(text: str) -> str:
     """The study's label for a whole text, unless the text is one of those labels already."""
-    return text if text in venue.current().options.labels.values() else venue.shown(text)
+    if text in venue.current().options.labels.values():
+        return text
+    return venue.shown(text)
 
 
 def _choose_fonts(canvas: Canvas, name: str) -> None:
     """Give every text the fonts that its characters need, and warn of those that have none."""
+    for panel in canvas.axes:
+        # Ticks get their labels only when they are asked for.
+        panel.get_xticklabels()
+        panel.get_yticklabels()
     texts = canvas.findobj(Text)
     for text in texts:
         text.set_fontfamily(fonts.families(text.get_text()))

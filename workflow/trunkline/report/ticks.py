@@ -17,6 +17,8 @@ UNITS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (1, ""))
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 MINUS, TIMES = "\N{MINUS SIGN}", "\N{MULTIPLICATION SIGN}"
 MOST_TICKS = 7
+# The ticks within each power of ten, with the greatest ratio of an axis's ends that they suit.
+FACTORS = {(1, 2, 3, 5): 15, (1, 2, 5): 1000, (1, 3): 1000, (1,): math.inf}
 # The least space between two labels, in inches at the usual font size.
 GAP_INCHES = 0.09
 
@@ -63,15 +65,16 @@ def decimals(values: Sequence[float]) -> list[str]:
 
 
 def _even_choices(low: float, high: float, whole: bool) -> Iterator[list[float]]:
-    for bins in range(MOST_TICKS, 0, -1):
+    for bins in (12, 8, 6, 4, 3, 2, 1):
         locator = MaxNLocator(bins, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1)
         yield list(locator.tick_values(low, high))
 
 
 def _logarithmic_choices(low: float, high: float) -> Iterator[list[float]]:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    for factors in ((1, 2, 5), (1, 3), (1,)):
-        yield [float(f"{factor}e{power}") for power in powers for factor in factors]
+    for factors, widest in FACTORS.items():
+        if high / low < widest:
+            yield [float(f"{factor}e{power}") for power in powers for factor in factors]
     for every in range(2, len(powers)):
         yield [float(f"1e{power}") for power in powers if power % every == 0]
 
@@ -79,8 +82,11 @@ def _logarithmic_choices(low: float, high: float) -> Iterator[list[float]]:
 class RoundTicks(Locator):
     """The most ticks at round values whose labels do not touch."""
 
-    def __init__(self, labeller: Labeller, whole: bool = False) -> None:
-        self.labeller, self.whole = labeller, whole
+    def __init__(
+        self, labeller: Labeller, whole: bool = False, tried: Sequence[float] = ()
+    ) -> None:
+        """`tried` has round values that the runs stand at, which make the best ticks if they fit."""
+        self.labeller, self.whole, self.tried = labeller, whole, list(tried)
         self._found: dict[tuple[float, ...], list[float]] = {}
 
     def __call__(self) -> list[float]:
@@ -109,17 +115,22 @@ class RoundTicks(Locator):
         if axis.get_scale() == "log":
             spread = within(_logarithmic_choices(low, high))
             # Within one power of ten, evenly spaced values may be the only round ones.
-            choices = spread + choices if len(spread[0]) > 2 else choices + spread
-        fitting = [ticks for ticks in choices if ticks and self._fit(axis, ticks)]
-        several = [ticks for ticks in fitting if len(ticks) > 1]
-        if several:
-            return several[0]
+            choices = spread + choices if high < 10 * low else spread
         ends = [[ticks[0], ticks[-1]] for ticks in choices if len(ticks) > 2]
-        fitting = [ticks for ticks in ends if self._fit(axis, ticks)] + fitting
-        return fitting[0] if fitting else choices[0][:1]
-
-    def _fit(self, axis: Axis, ticks: list[float]) -> bool:
-        return len(ticks) <= MOST_TICKS and have_room(axis, ticks, self.labeller(ticks))
+        single = [ticks[len(ticks) // 2 :][:1] for ticks in reversed(choices)]
+        # In the order of preference: each group with the least and the most ticks that it may have.
+        groups = [
+            (within([self.tried]), 1, MOST_TICKS),
+            (choices, 3, MOST_TICKS),
+            (choices[::-1], 3, 2 * MOST_TICKS),
+            ([*choices, *ends], 2, 2),
+            (single, 1, 1),
+        ]
+        for group, least, most in groups:
+            for ticks in group:
+                if least <= len(ticks) <= most and have_room(axis, ticks, self.labeller(ticks)):
+                    return ticks
+        return []
 
 
 def have_room(axis: Axis, ticks: Sequence[float], labels: Sequence[str]) -> bool:
@@ -188,7 +199,11 @@ def log_axis(panel: Axes, values: Iterable[float], labeller: Labeller = numbers)
     margin = max(1.2, (most / least) ** 0.06)
     panel.set_xscale("log")
     panel.set_xlim(least / margin, most * margin)
-    round_ticks(panel.xaxis, labeller)
+    # A run's tokens are its budget rounded to whole batches, so they are round only nearly.
+    rounded = {value: float(f"{value:.0e}") for value in known}
+    are_round = all(math.isclose(*pair, rel_tol=0.02) for pair in rounded.items())
+    tried = sorted(set(rounded.values())) if are_round else []
+    _set_ticks(panel.xaxis, RoundTicks(labeller, tried=tried))
 
 
 def token_axis(panel: Axes, tokens: Iterable[float]) -> None:

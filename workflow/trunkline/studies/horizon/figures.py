@@ -69,7 +69,7 @@ def draw_horizon(
     labels = {
         "loss": loss_label(runs),
         "gap": f"Gap to {base} ({unit_in(runs)})",
-        "residual": f"Distance from the fit ({unit_in(runs)})",
+        "residual": f"Residual ({unit_in(runs)})",
     }
     with figure(stem, table=runs) as canvas:
         groups = _rows(canvas, kinds, palette) if by_size else {"": _mosaic(canvas, kinds)}
@@ -87,6 +87,8 @@ def draw_horizon(
                 token_axis(panel, own_runs["tokens"])
                 panel.set_ylabel(labels[kind])
             token_axis(panels["loss"], [*own_runs["tokens"], *outside["tokens"]])
+
+        canvas.align_ylabels()
 
         shades = [] if by_size else palette.shade_entries()
         legend(canvas, [*palette.entries(), *shades, *imported_entries], "upper")
@@ -114,7 +116,7 @@ def draw_fits(
                 panel.set_xlabel("Compute (FLOPs)")
             else:
                 token_axis(panel, reach)
-            panel.set_ylabel("Loss" if kind == "loss" else "Distance from the fit")
+            panel.set_ylabel("Loss" if kind == "loss" else "Residual")
         legend(canvas, palette.entries(), "upper")
         legend(canvas, fitted.key(), notes=fitted.notes())
 

@@ -11,10 +11,11 @@ from matplotlib.axes import Axes
 
 from trunkline.report import venue
 from trunkline.report.axes import columns, facets, legend, say, symbol
+from trunkline.report.lettering import SMALL, wrap
 from trunkline.report.looks import GREY, SIZE, Look, Palette, shades
 from trunkline.report.marks import dodge, draw_intervals, draw_lines, draw_seeds, interval_entry
 from trunkline.report.style import figure
-from trunkline.report.ticks import counts, given_ticks, log_axis, power_words, round_ticks
+from trunkline.report.ticks import counts, log_axis, power_words, round_ticks
 from trunkline.stats import isoflop
 from trunkline.stats.isoflop import Profile
 from trunkline.studies.horizon.analysis.comparison import against_the_baseline
@@ -43,8 +44,7 @@ def _shown_speedups(runs: pd.DataFrame, rows: pd.DataFrame, palette: Palette) ->
     rows = rows.assign(size=rows["b"].map(size_of))
     of_one_size = rows[rows["a"].map(size_of) == rows["size"]]
     rows = of_one_size if len(of_one_size) else rows
-    rows = rows[rows["a"] == rows.groupby("b")["a"].transform("first")]
-    return rows.dropna(subset="token_speedup")
+    return rows[rows["a"] == rows.groupby("b")["a"].transform("first")]
 
 
 def _draw_speedups(panel: Axes, rows: pd.DataFrame, looks: dict[str, Look], joined: bool) -> None:
@@ -67,7 +67,9 @@ def _draw_pooled(panel: Axes, rows: pd.DataFrame, looks: dict[str, Look], sizes:
     panel.set_xlim(-0.5, len(sizes) - 0.5)
     panel.set_xlabel("")
     if len(sizes) > 1:
-        given_ticks(panel.xaxis, dict(enumerate(map(venue.shown, sizes))))
+        # The panel is about this wide, or wider.
+        names = [wrap(venue.shown(size), 1.3 / len(sizes), SMALL) for size in sizes]
+        panel.set_xticks(range(len(sizes)), names)
     else:
         panel.set_xticks([])
 
@@ -75,7 +77,8 @@ def _draw_pooled(panel: Axes, rows: pd.DataFrame, looks: dict[str, Look], sizes:
 def speedup_figure(tables: TableFolder, stem: Path) -> None:
     runs = tables("horizon_runs")
     palette = palette_of(runs)
-    rows = _shown_speedups(runs, tables("horizon_comparison"), palette)
+    compared = _shown_speedups(runs, tables("horizon_comparison"), palette)
+    rows = compared.dropna(subset="token_speedup")
     with figure(stem, table=runs) as canvas:
         if rows.empty:
             say(canvas, "No line's losses reach another's, so there is no speed-up to show.")
@@ -85,6 +88,10 @@ def speedup_figure(tables: TableFolder, stem: Path) -> None:
         pairs = rows[["a", "b", "size"]].drop_duplicates()
         pooled = pairs.merge(tables("horizon_speedup")).dropna(subset="token_speedup")
         base, notes = palette.against([(names[a], names[b]) for a, b, _ in pairs.to_numpy()])
+        missing = compared.loc[~compared["b"].isin(rows["b"]), "b"].unique()
+        if len(missing):
+            labels = "; ".join(palette.label(names[line]) for line in missing)
+            notes.append(f"No speed-up can be read off the losses of: {labels}.")
         sizes = [size for size in palette.sizes if size in set(rows["size"])]
         titles = [size_title(palette, size) for size in sizes]
         if len(pooled):
@@ -102,7 +109,7 @@ def speedup_figure(tables: TableFolder, stem: Path) -> None:
             lines = list(own["b"].unique())
             shifts = own["b"].map({b: dodge(n, len(lines)) for n, b in enumerate(lines)})
             _draw_speedups(panel, own.assign(x=own["tokens_a"] * shifts), looks, True)
-            log_axis(panel, own["tokens_a"], counts)
+            log_axis(panel, compared.loc[compared["size"] == size, "tokens_a"], counts)
         if len(pooled):
             _draw_pooled(panels[-1], pooled, looks, sizes)
         grid = panels[0].get_gridspec()

@@ -36,14 +36,13 @@ def curves_figure(tables: TableFolder, stem: Path) -> None:
         groups.setdefault(tuple(names[kind] for kind in apart), []).append(names)
     with figure(stem, table=runs) as canvas:
         titles, across = list(map(joined, groups)), columns(len(groups), 2.2)
-        panels = facets(canvas, titles, across, x="Training tokens", y="Loss (nats)", share_y=True)
+        panels = facets(canvas, titles, across, x="Training tokens", y="Loss (nats)")
         for panel, lines in zip(panels, groups.values(), strict=True):
             for names in lines:
                 _draw_chain(panel, matching(curves, names), runs, palette.look(names))
+            _frame(panel, pd.concat(matching(curves, names) for names in lines), runs)
             panel.set_xlim(0, None)
             step_axis(panel)
-        if len(curves):
-            _frame(panels[0], curves, runs)
         legend(canvas, palette.entries(), "upper")
         key = [
             symbol("trunk (training loss)", linestyle="-", color=BLACK, **TRUNK),
@@ -74,6 +73,8 @@ def _ends(curves: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
 
 def _frame(panel: Axes, curves: pd.DataFrame, runs: pd.DataFrame) -> None:
     """Set the loss axis without the first steps, which would flatten the decays."""
+    if curves.empty:
+        return
     ends = _ends(curves, runs)
     later = curves.loc[curves["tokens"] >= ends["tokens"].min() / 2, "train_loss"]
     low, high = min(later.min(), ends["loss"].min()), max(later.max(), ends["loss"].max())
@@ -88,5 +89,5 @@ def _draw_chain(panel: Axes, curves: pd.DataFrame, runs: pd.DataFrame, look: Loo
     for run in _ends(curves, runs).to_dict("records"):
         decay = matching(curves, {"part": "decay", "horizon": run["horizon"]})
         points = pd.concat([trunk[trunk["tokens"] <= run["fork_tokens"]].tail(1), decay])
-        panel.plot(points["tokens"], points["train_loss"], color=look.colour, **DECAY)
+        panel.plot(points["tokens"], points["train_loss"], **look.stroke | DECAY)
         panel.plot(run["tokens"], run["loss"], **look.points | END)

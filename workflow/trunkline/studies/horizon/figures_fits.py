@@ -17,10 +17,8 @@ HELD_OUT: dict[str, Any] = {"marker": "D", "markersize": 5.5, "mfc": "none", "me
 PREDICTION: dict[str, Any] = {"marker": "*", "markersize": 8}
 DOUBTFUL: dict[str, Any] = {"linewidth": 0.6}
 UNFITTED: dict[str, Any] = {"linewidth": 0.6, "alpha": 0.6}
-# A band that is wider anywhere than this share of its panel's losses would hide the other lines.
-WIDEST_BAND = 0.3
-# Up to this many bands in a panel can be told apart.
-MOST_BANDS = 4
+# Bands whose widths add up to more than this share of their panel's height would flood it.
+MOST_COVERED = 0.35
 
 
 class FittedLines:
@@ -41,21 +39,17 @@ class FittedLines:
         # The curves set the scale, so that no interval can flatten them.
         low, high = losses.get_ylim()
         losses.set_ylim(low, high)
-        sound = [line for line in lines if line.fit and not line.doubtful]
-        for line in sound:
-            self._draw_band(losses, line, WIDEST_BAND * (high - low), len(sound) <= MOST_BANDS)
+        self._draw_intervals(losses, lines, MOST_COVERED * (high - low))
         if residuals:
             self._draw_residuals(residuals, [line for line in lines if line.fit])
 
-    def _grid(self, line: Scaling, count: int) -> Array:
-        ends = [line.tokens[0], line.tokens[-1], self.budget or line.tokens[0]]
-        return np.geomspace(min(ends), max(ends), count)
-
     def _draw_curve(self, panel: Axes, line: Scaling) -> None:
-        look, grid = self.looks[line], self._grid(line, 80)
+        look = self.looks[line]
         if not line.fit:
             panel.plot(line.tokens, line.mean, **look.stroke | UNFITTED)
             return
+        ends = [*line.tokens, self.budget or line.tokens[0]]
+        grid = np.geomspace(min(ends), max(ends), 80)
         panel.plot(grid, line.fit.curve(grid), **look.stroke | (DOUBTFUL if line.doubtful else {}))
         if self.budget:
             predicted = line.fit.curve(np.array(self.budget))
@@ -70,20 +64,23 @@ class FittedLines:
             predicted = line.without_longest.curve(line.tokens[-1:]) - base[-1]
             panel.plot(places[-1:], predicted, color=look.colour, **HELD_OUT)
 
-    def _draw_band(self, panel: Axes, line: Scaling, widest: float, is_filled: bool) -> None:
-        """Draw a fit's 95% interval as a band, or among many lines as a bar at each horizon."""
-        assert line.fit
-        look, grid = self.looks[line], self._grid(line, 60)
-        low, high = line.fit.band(line.tokens)
-        if not np.isfinite(low).all():
-            return
-        self._has_intervals = True
-        if is_filled and (high - low).max() <= widest:
-            panel.fill_between(grid, *line.fit.band(grid), color=look.colour, alpha=0.18, lw=0)
-        else:
-            draw_intervals(panel, line.tokens, low, high, look)
-        if self.budget:
-            draw_intervals(panel, self.budget, *line.fit.band(np.array([self.budget])), look)
+    def _draw_intervals(self, panel: Axes, lines: Sequence[Scaling], room: float) -> None:
+        """Draw the sound fits' 95% intervals: as bands if there is room, and else as bars."""
+        fits = {line: line.fit for line in lines if line.fit and not line.doubtful}
+        ends = {line: fit.band(line.tokens) for line, fit in fits.items()}
+        ends = {line: band for line, band in ends.items() if np.isfinite(band).all()}
+        have_room = sum((high - low).max() for low, high in ends.values()) <= room
+        for line, (low, high) in ends.items():
+            look, fit = self.looks[line], fits[line]
+            if have_room:
+                grid = np.geomspace(line.tokens[0], line.tokens[-1], 40)
+                panel.fill_between(grid, *fit.band(grid), color=look.colour, alpha=0.18, lw=0)
+            else:
+                draw_intervals(panel, line.tokens, low, high, look)
+            if self.budget:
+                (low,), (high,) = fit.band(np.array([self.budget]))
+                draw_intervals(panel, self.budget, low, high, look)
+            self._has_intervals = True
 
     def _draw_residuals(self, panel: Axes, lines: Sequence[Scaling]) -> None:
         panel.axhline(0, color=GREY, linewidth=0.6)
@@ -98,7 +95,9 @@ class FittedLines:
     def key(self, has_intervals: bool = False) -> list[Artist]:
         """The entries for the marks that were drawn."""
         fitted = [line for line in self.looks if line.fit]
-        key: list[Artist] = [symbol("one seed", **SEED), symbol("mean", marker="o")]
+        key: list[Artist] = []
+        if any(line.by_seed.shape[1] > 1 for line in self.looks):
+            key += [symbol("one seed", **SEED), symbol("mean", marker="o")]
         if any(not line.doubtful for line in fitted):
             key.append(symbol("fit of E + A / D^α", linestyle="-"))  # noqa: RUF001
         if any(line.doubtful for line in fitted):
@@ -114,15 +113,17 @@ class FittedLines:
     def notes(self) -> list[str]:
         """Which lines have a doubtful fit, and which have none or are missing."""
         lines = list(self.looks)
+        doubtful = [line for line in lines if line.fit and line.doubtful]
         kinds = {
-            "Doubtful fit": [line for line in lines if line.fit and line.doubtful],
+            # If all are doubtful, the legend says so.
+            "Doubtful fit": doubtful if len(doubtful) < len(lines) else [],
             "No fit": [line for line in lines if len(line.tokens) and not line.fit],
             "No winner": [line for line in lines if not len(line.tokens)],
         }
         notes = []
         for kind, found in kinds.items():
             if len(found) == len(lines):
-                notes.append(f"{kind} for every line." if len(lines) > 1 else f"{kind}.")
+                notes.append(f"{kind} for any line." if len(lines) > 1 else f"{kind}.")
             elif found:
                 names = "; ".join(self.palette.label(line.names) for line in found)
                 notes.append(f"{kind}: {names}.")

@@ -34,11 +34,12 @@ def horizon_title(stage: pd.DataFrame) -> str:
     # The table does not name the unit, but only a horizon in tokens comes near a run's tokens.
     if horizon > tokens / 100:
         return f"{count_words(horizon)} tokens"
-    return f"{horizon:g} tokens per parameter"
+    return f"{horizon:g} tokens/param"
 
 
 def titled(*parts: str) -> str:
-    return ", ".join(filter(None, parts))
+    """A panel's title, with a line for each part that is not empty."""
+    return "\n".join(filter(None, parts))
 
 
 def loss_label(runs: pd.DataFrame) -> str:

@@ -77,7 +77,10 @@ def rates_figure(tables: TableFolder, stem: Path) -> None:
     longest_row = max(of_size(runs, size)["horizon"].nunique() for size in palette.sizes)
     across = columns(longest_row, 1.6 if others else 1.35)
     with figure(stem, table=runs) as canvas:
-        panels = facets(canvas, titles, across, x="Peak learning rate", y=loss_label(runs))
+        height = _row_inches(math.ceil(len(stages) / across), len(palette.rivals))
+        panels = facets(
+            canvas, titles, across, x="Peak learning rate", y=loss_label(runs), row_inches=height
+        )
         marks: set[str] = set()
         for panel, (size, stage) in zip(panels, stages, strict=True):
             for names, line in by_line(stage):
@@ -92,6 +95,13 @@ def rates_figure(tables: TableFolder, stem: Path) -> None:
         if palette.compared and others:
             notes.append("The strong curve has the winner's other settings.")
         legend(canvas, key, notes=notes)
+
+
+def _row_inches(rows: int, lines: int) -> float:
+    """The height of a row of panels: more for many lines, and less to keep many rows on a page."""
+    if lines > 6:
+        return 2.5
+    return 1.75 if rows <= 4 else 1.4
 
 
 def _were_pruned(runs: pd.DataFrame) -> "pd.Series[bool]":

@@ -70,12 +70,14 @@ def _notes(table: pd.DataFrame, pairs: pd.DataFrame) -> list[str]:
     for name, seeds in table.groupby("variant", sort=False):
         causes = dict.fromkeys(c for pair in seeds.to_dict("records") for c in trouble(pair))
         if causes:
-            failed.append(f"{shown(name)} did not finish ({', '.join(causes)}).")
+            failed.append(f"{shown(name)} ({', '.join(causes)})")
         elif name not in set(pairs["variant"]):
             silent.append(shown(name))
+    if failed:
+        found.append(f"Incomplete: {'; '.join(failed)}.")
     if silent:
-        failed.append(f"Finished, with no published figures: {', '.join(silent)}.")
-    return found + failed
+        found.append(f"Finished, with no published figures: {', '.join(silent)}.")
+    return found
 
 
 def _draw_pairs(part: Part, pairs: pd.DataFrame) -> list[Artist]:
