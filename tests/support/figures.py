@@ -8,14 +8,14 @@ import pandas as pd
 from matplotlib.text import Text
 
 from trunkline.studies import results
-from trunkline.studies.kinds import KINDS
+from trunkline.studies.horizon.analysis.winners import winners
 
 SIZES = {"small": 21_300_000, "medium": 84_600_000, "large": 338_000_000}
 RATES = (0.001, 0.003, 0.01)
 
 
 def made_up_sweep(folder, optimizers, sizes=SIZES, horizons=(10, 20, 40, 80), seeds=(1, 2, 3)):
-    """Write a sweep's tables, with losses that follow a known law and a little noise."""
+    """Write a sweep's runs and winners, with losses that follow a known law and a little noise."""
     noise, runs, curves = np.random.default_rng(0), [], []
     for (model, params), (number, optimizer) in itertools.product(
         sizes.items(), enumerate(optimizers)
@@ -40,10 +40,8 @@ def made_up_sweep(folder, optimizers, sizes=SIZES, horizons=(10, 20, 40, 80), se
         for horizon in horizons:
             point = {"part": "decay", "tokens": horizon * params}
             curves.append(won | point | {"horizon": horizon, "train_loss": law(horizon * params)})
-    results.write(
-        folder, {"horizon_runs": pd.DataFrame(runs), "horizon_curves": pd.DataFrame(curves)}
-    )
-    results.analyse(KINDS["horizon"], folder)
+    tables = {"horizon_runs": pd.DataFrame(runs), "horizon_curves": pd.DataFrame(curves)}
+    results.write(folder, tables | {"horizon_best": winners(tables["horizon_runs"])})
     return folder
 
 

@@ -12,7 +12,7 @@ MAIN = "DejaVu Sans"
 
 
 def _packaged_files() -> list[str]:
-    """The Japanese font that is installed with us. Importing its package would restyle all plots."""
+    """The Japanese font that comes with us. Importing its package would restyle all plots."""
     package = importlib.util.find_spec("matplotlib_fontja")
     folders = package.submodule_search_locations if package else None
     return [str(path) for folder in folders or [] for path in Path(folder).glob("fonts/*.ttf")]
@@ -81,5 +81,5 @@ def missing_characters(text: str) -> frozenset[str]:
 
 
 def pdf_font_type(text: str) -> int:
-    """How a PDF embeds this text's fonts: as TrueType (42) if they all are, else as outlines (3)."""
+    """How a PDF embeds a text's fonts: as TrueType (42) if they all are, else as Type 3."""
     return 42 if all(file.lower().endswith(".ttf") for file in fallback_files(text)) else 3

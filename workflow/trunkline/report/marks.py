@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from trunkline.report import venue
 from trunkline.report.axes import symbol
-from trunkline.report.looks import GREY, RED, Look
+from trunkline.report.looks import RED, Look
 
 SEED: dict[str, Any] = {"marker": ".", "markersize": 4, "markeredgewidth": 0, "alpha": 0.5}
 WINNER: dict[str, Any] = {"marker": "o", "markersize": 8, "mfc": "none", "color": "black"}

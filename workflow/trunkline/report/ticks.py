@@ -85,7 +85,7 @@ class RoundTicks(Locator):
     def __init__(
         self, labeller: Labeller, whole: bool = False, tried: Sequence[float] = ()
     ) -> None:
-        """`tried` has round values that the runs stand at, which make the best ticks if they fit."""
+        """`tried` has round values that runs stand at. They make the best ticks if they fit."""
         self.labeller, self.whole, self.tried = labeller, whole, list(tried)
         self._found: dict[tuple[float, ...], list[float]] = {}
 
