@@ -11,6 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 
 from trunkline.report import fonts, venue
 from trunkline.report.lettering import LINE_INCHES, SMALL, text_width, wrap
@@ -84,10 +85,12 @@ def row_labels(names: Iterable[str], share: float = 0.36) -> list[str]:
     return [wrap(name, share * venue.width(), SMALL, most_lines=4) for name in names]
 
 
-def rows_height(labels: Sequence[str], least_inches: float = 0.22) -> float:
+def rows_height(labels: Sequence[str], least_inches: float = 0.2) -> float:
     """The height that a row for each of these labels takes."""
-    lines = max((label.count("\n") + 1 for label in labels), default=1)
-    return len(labels) * max(least_inches, LINE_INCHES * lines + 0.05)
+    lines = [label.count("\n") + 1 for label in labels]
+    # Two neighbours each reach half their own height towards the other.
+    apart = max(((a + b) / 2 for a, b in itertools.pairwise(lines)), default=sum(lines))
+    return len(labels) * max(least_inches, LINE_INCHES * apart + 0.02)
 
 
 def name_rows(panel: Axes, labels: Sequence[str]) -> None:
@@ -96,11 +99,11 @@ def name_rows(panel: Axes, labels: Sequence[str]) -> None:
     panel.set_ylim(len(labels) - 0.5, -0.5)
 
 
-def row_text(panel: Axes, at: float, row: float, text: str, colour: str = "black") -> None:
+def row_text(panel: Axes, at: float, row: float, text: str, colour: str = "black") -> Text:
     """Write in one of a panel's rows. `at` runs from 0 at its left edge to 1 at its right."""
     size = SMALL * venue.current().options.font_size
     place = panel.get_yaxis_transform()
-    panel.text(at, row, text, transform=place, va="center", color=colour, size=size)
+    return panel.text(at, row, text, transform=place, va="center", color=colour, size=size)
 
 
 def symbol(label: str, **look: Any) -> Line2D:

@@ -77,6 +77,6 @@ def _frame(panel: Axes, points: pd.DataFrame, log_x: bool) -> None:
         panel.set(yticks=[], xlim=(0, max(1, points["x"].max())))
     positive = points.loc[points["x"] > 0, "x"]
     if log_x and len(positive):
-        log_axis(panel, [positive.min(), positive.max()], counts)
+        log_axis(panel, positive.unique(), counts)
     else:
         step_axis(panel)

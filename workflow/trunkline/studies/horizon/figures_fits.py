@@ -36,10 +36,11 @@ class FittedLines:
         for line in lines:
             self._draw_curve(losses, line)
             self._draw_points(losses, line, line.tokens, np.zeros(len(line.tokens)))
-        # The curves set the scale, so that no interval can flatten them.
         low, high = losses.get_ylim()
-        losses.set_ylim(low, high)
-        self._draw_intervals(losses, lines, MOST_COVERED * (high - low))
+        room = MOST_COVERED * (high - low)
+        self._draw_intervals(losses, lines, room)
+        # An interval that would flatten the curves runs off the axis instead.
+        losses.set_ylim(*np.clip(losses.get_ylim(), low - room, high + room))
         if residuals:
             self._draw_residuals(residuals, [line for line in lines if line.fit])
 

@@ -1,5 +1,6 @@
 """Loss against tokens for each model size, and against compute with the best split's frontier."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,13 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from trunkline.report.axes import columns, facets, legend, say, symbol
 from trunkline.report.looks import Look, Palette, shades
 from trunkline.report.style import figure
 from trunkline.report.ticks import count_words, log_axis, token_axis
+from trunkline.stats.fit import Array
 from trunkline.studies.horizon.analysis.sizes import Sizes, sizes
 from trunkline.studies.horizon.columns import matching
 from trunkline.studies.horizon.figures_fits import HELD_OUT
@@ -52,12 +55,16 @@ def draw_sizes(lines: Sequence[Sizes], stem: Path, table: pd.DataFrame | None = 
         log_axis(by_compute, [flops for line in lines for flops in line.flops])
         by_compute.set_xlabel("Compute, 6 N D (FLOPs)")
 
-        names = None if table is not None else [count_words(float(f"{n:.2g}")) for n in all_params]
-        ramp = palette.shade_entries(names)
-        named = np.unique(np.linspace(0, len(ramp) - 1, MOST_NAMED_SIZES).round().astype(int))
-        legend(canvas, [*palette.entries(), *(ramp[n] for n in named if ramp)], "upper")
+        ramp = _size_entries(palette, all_params) if table is None else palette.shade_entries()
+        legend(canvas, [*palette.entries(), *ramp], "upper")
         notes = [] if table is None else measure_notes(table)
         legend(canvas, _key(lines), notes=[*notes, *_fit_notes(lines, palette)])
+
+
+def _size_entries(palette: Palette, all_params: Array) -> list[Line2D]:
+    """The legend's entries for sizes that have no names. Of many, it has an even selection."""
+    entries = palette.shade_entries([f"N = {count_words(float(f'{n:.2g}'))}" for n in all_params])
+    return entries[:: math.ceil(len(all_params) / MOST_NAMED_SIZES)]
 
 
 def _model_shades(line: Sizes, runs: pd.DataFrame, palette: Palette) -> dict[float, str]:

@@ -1,12 +1,14 @@
 """The parts of the oom figure that show its searches: the boundary, and the settings that fit."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 from matplotlib.patches import Patch
 
+from trunkline.report import venue
 from trunkline.report.axes import (
     Part,
     facets,
@@ -17,7 +19,7 @@ from trunkline.report.axes import (
     rows_height,
     symbol,
 )
-from trunkline.report.looks import GREEN, GREY, RED, SKY
+from trunkline.report.looks import GREEN, GREY, RED, SKY, joined
 from trunkline.report.venue import shown
 from trunkline.studies.oom.figures_pairs import ARM_COLOURS, CAP, Drawer
 
@@ -85,10 +87,20 @@ def _failure_words(row: dict[Any, Any]) -> str:
     return f"fails in {shown(row['failed_phase'])}" if row["tried"] else "must fail: not tried"
 
 
+def _case_names(settings: list[str]) -> tuple[list[str], list[str]]:
+    """Each case's name, and notes. A narrow figure has the keys once, in a note."""
+    split = [re.split(r"(?:^| )([\w.]+)=", text) for text in settings]
+    keys = {tuple(pieces[1::2]) for pieces in split}
+    if not venue.is_narrow() or len(keys) > 1 or not all(keys):
+        return list(map(shown, settings)), []
+    return [joined(pieces[2::2]) for pieces in split], [f"Each row: {joined(keys.pop())}."]
+
+
 def _draw_cases(cases: pd.DataFrame, total: int, part: Part) -> None:
     rows = cases.to_dict("records")
-    names = row_labels((shown(row["settings"]) for row in rows), 0.45)
-    failures = row_labels(map(_failure_words, rows), 0.24)
+    settings, notes = _case_names([row["settings"] for row in rows])
+    names = row_labels(settings, 0.45)
+    failures = row_labels(map(_failure_words, rows), 0.36 if notes else 0.24)
     height = max(rows_height(names, 0.17), rows_height(failures, 0.17))
     room, speed = facets(part, ["", ""], 2, share_y=True, row_inches=0.6 + height)
     for at, (row, words) in enumerate(zip(rows, failures, strict=True)):
@@ -106,4 +118,4 @@ def _draw_cases(cases: pd.DataFrame, total: int, part: Part) -> None:
         title += f" ({len(rows)} of {total} cases)"
     kinds = {"fastest safe": GREEN, "safe": SKY, "fits, but tight or growing": GREY}
     key = [Patch(color=colour, label=label) for label, colour in kinds.items()]
-    legend(part, [*key, symbol("safe margin", **MARGIN)], "upper", notes=[title])
+    legend(part, [*key, symbol("safe margin", **MARGIN)], "upper", notes=[title, *notes])

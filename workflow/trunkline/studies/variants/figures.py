@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 from trunkline.report import venue
 from trunkline.report.axes import (
     Part,
-    columns,
     facets,
     legend,
     name_rows,
@@ -33,7 +32,7 @@ from trunkline.studies.variants.over_seeds import by_variant
 from trunkline.studies.variants.words import longest_words, notes, trouble
 from trunkline.tables.folder import TableFolder
 
-RATIOS = {"peak_ratio": "Peak memory, b / a", "time_ratio": "Time per step, b / a"}
+RATIOS = {"peak_ratio": "Peak memory (b / a)", "time_ratio": "Time per step (b / a)"}
 GAPS: dict[str, dict[str, Any]] = {
     "max_loss_gap": {"label": "largest gap", "marker": "o", "ms": 6, "color": BLUE},
     "median_loss_gap": {"label": "median gap", "marker": "o", "ms": 4, "color": BLUE, "mfc": "w"},
@@ -80,6 +79,13 @@ def _notes(table: pd.DataFrame, pairs: pd.DataFrame) -> list[str]:
     return found
 
 
+def _panels_across(count: int, variants: int) -> int:
+    """All panels in a row. A narrow figure has one, or two if it would outgrow a page."""
+    if not venue.is_narrow():
+        return count
+    return 2 if variants > 6 and venue.width() > 3 else 1
+
+
 def _draw_pairs(part: Part, pairs: pd.DataFrame) -> list[Artist]:
     """Draw a panel for each measure, and return the entries that explain their marks."""
     names, together = list(pairs["variant"].unique()), by_variant(pairs)
@@ -90,8 +96,7 @@ def _draw_pairs(part: Part, pairs: pd.DataFrame) -> list[Artist]:
         (shown(name) + "".join(f" [{n}]" for n, on in marks if name in on) for name in names), 0.3
     )
     count = 4 if repeated else 3
-    # The names take about one panel's room.
-    across = columns(count, 1.4 if repeated or not venue.is_narrow() else venue.width())
+    across = _panels_across(count, len(names))
     panels = facets(part, [""] * count, across, share_y=True, row_inches=0.55 + rows_height(labels))
     name_rows(panels[0], labels)
     for panel, (column, label) in zip(panels, RATIOS.items(), strict=False):
@@ -104,7 +109,9 @@ def _draw_pairs(part: Part, pairs: pd.DataFrame) -> list[Artist]:
     key += _draw_gaps(panels[-1], pairs)
     if (pairs["verdict"] != "incomplete").any():
         for row, verdict in enumerate(together["verdict"]):
-            row_text(panels[-1], 1.03, row, verdict, "black" if verdict == "agrees" else RED)
+            text = row_text(panels[-1], 1.03, row, verdict, "black" if verdict == "agrees" else RED)
+            # Where the last row of panels has an empty place, that is room enough.
+            text.set_in_layout(count % across == 0)
     return key
 
 
@@ -130,7 +137,7 @@ def _draw_ratios(panel: Axes, pairs: pd.DataFrame, together: pd.DataFrame, colum
     # An interval from two seeds could flatten every bar, and runs off the axis instead.
     seen = max([1.0, *pairs[column].dropna()])
     reach = min(2 * seen, max([seen, *together[f"{column}_high"].dropna()]))
-    panel.set_xlim(0, 1.4 * reach)
+    panel.set_xlim(0, 1.45 * reach)
     for row, mean in zip(means.index, means, strict=True):
         ends = pd.Series([together[f"{column}_high"][row], *pairs[column][pairs["row"] == row]])
         panel.annotate(

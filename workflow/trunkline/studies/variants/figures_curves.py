@@ -29,7 +29,9 @@ def curves_figure(tables: TableFolder, stem: Path) -> None:
     names = list(pairs["variant"].unique())
     with figure(stem, table=pairs) as canvas:
         titles, across = list(map(venue.shown, names)), columns(len(names))
-        panels = facets(canvas, titles, across, x="Step", y=LOSS, row_inches=1.6)
+        # Many rows have to be low to fit on a page, and then have no room for a long label.
+        height, label = (1.6, LOSS) if len(names) <= 5 * across else (1.05, "Loss (nats)")
+        panels = facets(canvas, titles, across, x="Step", y=label, row_inches=height)
         for panel, name in zip(panels, names, strict=True):
             own_pairs = pairs[pairs["variant"] == name]
             _draw_variant(panel, own_pairs, steps[steps["variant"] == name])
