@@ -18,6 +18,12 @@ LINE_INCHES = 0.125
 MOST_CHARACTERS = 1500
 
 
+class _Wrapper(textwrap.TextWrapper):
+    """Breaks a line at spaces, and within a name after a hyphen or an underscore."""
+
+    wordsep_re = re.compile(r"( +)|(?<=\w[-_])")
+
+
 @functools.lru_cache(maxsize=4096)
 def _ems(line: str) -> float:
     font = FontProperties(family=fonts.families(line), size=1)
@@ -40,7 +46,7 @@ def _lines(paragraph: str, inches: float, size: float) -> list[str]:
         return at_the_unit
     characters = max(1, round(1.1 * len(paragraph) * inches / needed))
     while True:
-        lines = textwrap.wrap(paragraph, characters)
+        lines = _Wrapper(characters).wrap(paragraph)
         if characters == 1 or text_width("\n".join(lines), size) <= inches:
             return lines
         characters -= 1

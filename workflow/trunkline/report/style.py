@@ -13,6 +13,7 @@ import seaborn as sns
 from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
 from matplotlib.ticker import AutoLocator
 
@@ -36,7 +37,7 @@ def theme() -> dict[str, Any]:
         **dict.fromkeys(["xtick.major.size", "ytick.major.size"], 3),
         **dict.fromkeys(["axes.linewidth", "xtick.major.width", "ytick.major.width"], 0.7),
         **dict.fromkeys(["axes.spines.top", "axes.spines.right", "legend.frameon"], False),
-        "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+        "axes.prop_cycle": cycler(color=COLOURS),
         "axes.titlepad": 4,
         "legend.columnspacing": 1.2,
         "legend.handletextpad": 0.5,

@@ -157,8 +157,10 @@ def _draw_imported(panel: Axes, runs: pd.DataFrame) -> list[Artist]:
     entries: list[Artist] = []
     for number, (name, rows) in enumerate(runs.groupby("method", sort=False)):
         label = f"{venue.shown(str(name).removesuffix(MARK))}{MARK}: lowest run"
-        look = Look(GREY).restyled(number).points | {"linestyle": ":", "mfc": "white", "ms": 5}
-        entries += panel.plot(rows.groupby("tokens")["loss"].min(), label=label, **look)
+        look, lowest = Look(GREY).restyled(number), rows.groupby("tokens")["loss"].min()
+        entries += panel.plot(
+            lowest, ":", color=GREY, marker=look.marker, mfc="white", ms=5, label=label
+        )
     return entries
 
 

@@ -131,9 +131,9 @@ def _draw_profile(by_size: Axes, by_compute: Axes, profile: Profile, look: Look)
     draw_seeds(by_size, params, losses, look)
     by_size.plot(params, mean, **look.points)
     by_size.plot(*isoflop.curve(params, mean), linewidth=0.9, **look.stroke)
-    star = STAR | {"color": look.colour, "mfc": "white" if best.edge else look.colour}
-    by_size.plot(best.params, best.loss, **star)
-    by_compute.plot(flops, best.params, **star)
+    fill = "white" if best.edge else look.colour
+    by_size.plot(best.params, best.loss, color=look.colour, mfc=fill, **STAR)
+    by_compute.plot(flops, best.params, color=look.colour, mfc=fill, **STAR)
 
 
 def _label_best_sizes(panel: Axes, budgets: Sequence[float]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -112,7 +113,7 @@ def _were_pruned(runs: pd.DataFrame) -> "pd.Series[bool]":
         for stage, following in itertools.pairwise(stages):
             going_on = set(zip(following["curve"], following["lr"], strict=True))
             configs = zip(stage["curve"], stage["lr"], strict=True)
-            pruned[stage.index] = [config not in going_on for config in configs]
+            pruned[stage.index] = np.array([config not in going_on for config in configs])
     return pruned
 
 
@@ -167,8 +168,8 @@ def _draw_line(
     draw_lines(panel, means[~is_strong], "lr", "loss", looks, by="curve", **FAINT)
     draw_lines(panel, means[is_strong], "lr", "loss", looks, by="curve", linewidth=1)
     for curve, pruned in means[means["pruned"]].groupby("curve"):
-        hollow = {"mfc": "white", "mew": 0.7} if curve in strong else {"mfc": "white", "mew": 0.3}
-        panel.plot(pruned["lr"], pruned["loss"], **looks[str(curve)].points | hollow)
+        edge = 0.7 if curve in strong else 0.3
+        panel.plot(pruned["lr"], pruned["loss"], mfc="white", mew=edge, **looks[str(curve)].points)
         yield "then pruned"
     if runs["seed"].nunique() > 1:
         for curve, seeds in runs[runs["curve"].isin(strong)].groupby("curve"):
