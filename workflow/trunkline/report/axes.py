@@ -24,7 +24,7 @@ Part = Figure | SubFigure
 # What a legend's symbol takes with the space around it, and what a legend leaves at its sides.
 SYMBOL_INCHES, MARGIN_INCHES = 0.365, 0.25
 MOST_NOTE_LINES = 30
-MANY_ENTRIES = 8
+MANY_ENTRIES = 6
 
 
 def grow(part: Part, inches: float) -> None:
@@ -134,8 +134,9 @@ def legend(
     room = venue.width() - MARGIN_INCHES
     # Passed by themselves, since matplotlib leaves out a handle's label that starts with "_".
     labels = [relabelled(str(entry.get_label())) for entry in entries]
-    # Among many entries, one long name must not force them all into one column.
-    longest = room / 2 if len(labels) > MANY_ENTRIES else room
+    # Among many short entries, one long name must not force them all into one column.
+    short = [label for label in labels if text_width(label, SMALL) < room / 2 - SYMBOL_INCHES]
+    longest = room / 2 if len(short) > MANY_ENTRIES else room
     labels = [wrap(label, longest - SYMBOL_INCHES, SMALL, most_lines=4) for label in labels]
     title = "\n".join(wrap(relabelled(note), room, SMALL, MOST_NOTE_LINES) for note in notes)
     place: Any = f"outside {side} center"

@@ -85,6 +85,7 @@ class FittedLines:
 
     def _draw_residuals(self, panel: Axes, lines: Sequence[Scaling]) -> None:
         panel.axhline(0, color=GREY, linewidth=0.6)
+        panel.margins(y=0.1)
         for number, line in enumerate(lines):
             assert line.fit
             places, curve = line.tokens * dodge(number, len(lines)), line.fit.curve(line.tokens)

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from trunkline.report.axes import columns, facets, legend, symbol
-from trunkline.report.looks import GREY, Look, Palette, distinct_looks
+from trunkline.report.looks import GREY, MARKERS, Look, Palette, distinct_looks
 from trunkline.report.marks import (
     DIVERGED,
     OFF_SCALE,
@@ -123,13 +123,16 @@ def _curve_looks(palette: Palette, names: Names, curves: list[str]) -> dict[str,
         return {curves[0]: palette.look(names)}
     if not palette.compared:
         return distinct_looks(curves)
+    if len(curves) > len(MARKERS):
+        # Markers that came again would name the wrong settings, so these curves go unnamed.
+        return dict.fromkeys(curves, palette.look(names))
     # The dashes stay the line's own, since they may be what tells it from another.
     look = palette.look(names)
     return {c: replace(look, marker=look.restyled(n).marker) for n, c in enumerate(curves)}
 
 
 def _entries(palette: Palette, curves: list[str]) -> list[Line2D]:
-    if len(curves) == 1:
+    if len(curves) == 1 or (palette.compared and len(curves) > len(MARKERS)):
         return palette.entries()
     looks = _curve_looks(palette, dict(palette.lines[0]), curves)
     if not palette.compared:
