@@ -18,7 +18,7 @@ LINE_INCHES = 0.125
 MOST_CHARACTERS = 1500
 
 
-class _Wrapper(textwrap.TextWrapper):
+class _NameWrapper(textwrap.TextWrapper):
     """Breaks a line at spaces, and within a name after a hyphen or an underscore."""
 
     wordsep_re = re.compile(r"( +)|(?<=\w[-_])")
@@ -45,8 +45,11 @@ def _lines(paragraph: str, inches: float, size: float) -> list[str]:
     if text_width("\n".join(at_the_unit), size) <= inches:
         return at_the_unit
     characters = max(1, round(1.1 * len(paragraph) * inches / needed))
+    names_fit = all(text_width(word, size) <= inches for word in paragraph.split())
+    wrapper = textwrap.TextWrapper(break_on_hyphens=False) if names_fit else _NameWrapper()
     while True:
-        lines = _Wrapper(characters).wrap(paragraph)
+        wrapper.width = characters
+        lines = wrapper.wrap(paragraph)
         if characters == 1 or text_width("\n".join(lines), size) <= inches:
             return lines
         characters -= 1

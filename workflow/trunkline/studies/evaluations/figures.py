@@ -77,7 +77,8 @@ class Lines:
 
 
 def _dodged(rows: pd.DataFrame, column: str, looks: Mapping[str, Look]) -> pd.DataFrame:
-    shifts = {line: dodge(number, len(looks)) for number, line in enumerate(looks)}
+    lines = [line for line in looks if line in set(rows[column])]
+    shifts = {line: dodge(number, len(lines)) for number, line in enumerate(lines)}
     return rows.assign(tokens=rows["tokens"] * rows[column].map(shifts))
 
 
