@@ -72,7 +72,8 @@ def _draw_outcomes(pairs: pd.DataFrame, labels: dict[str, str], part: Part) -> N
 
 def _draw_phases(phases: pd.DataFrame, labels: dict[str, str], part: Part) -> None:
     names = list(phases["phase"].unique())
-    names = list(PHASES) if set(names) <= set(PHASES) else names
+    if set(names) <= set(PHASES):
+        names.sort(key=PHASES.index)
     rows = row_labels(map(shown, names), 0.3)
     panels = facets(
         part,
