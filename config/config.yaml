@@ -1,5 +1,6 @@
-# The default study: all three kinds, sized for a laptop's CPU, with no network.
-# config/README.md describes every key.
+# The default study: a pretraining sweep, variants of a fine-tune and OOM trials. It is sized for a
+# laptop's CPU, and needs no network.
+# config/README.md describes every key, and docs/own-study.md walks through a study of your own.
 store: results/store
 device: cpu
 hardware: cpu

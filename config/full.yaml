@@ -36,7 +36,7 @@ horizon:
     beta1: [0.9, 0.95]
     beta2: [0.9, 0.98, 0.999]
   seeds: [42, 43, 44]
-  prune: lr_ceiling # the source's rule; model takes a sixth of its tokens
+  prune: lr_ceiling # the source's rule; `prune: model` needs a sixth of the tokens
 
 # The chunked loss, from TRL's pull requests 5575 and 5676. The batch, the decay, the clip, and most
 # variants' settings are inferred from the runs' names and TRL's defaults.

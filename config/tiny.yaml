@@ -1,4 +1,5 @@
-# A small study of all three kinds. CI runs it.
+# The default study's three sections, made small enough to run in about three minutes. It shows that
+# an install works, and the tests run it.
 demonstration: true
 published: true
 

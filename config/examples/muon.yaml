@@ -1,4 +1,4 @@
-# AdamW against an optimizer of your own, over horizons, on a CPU:
+# AdamW against an optimizer of your own, over horizons, on a CPU. See docs/own-code.md.
 #   snakemake --configfile config/examples/muon.yaml
 demonstration: true
 

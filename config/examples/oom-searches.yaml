@@ -1,4 +1,5 @@
-# Both searches on the tiny study's model, with no network:
+# How much memory does GRPO need, and which settings fit under a cap? This runs both searches on the
+# tiny study's model, with no network. docs/oom.md explains them.
 #   snakemake --configfile config/examples/oom-searches.yaml
 demonstration: true
 
