@@ -70,6 +70,7 @@ FILES = {
     "distil.py": ROOT / "config/examples/hf_trainer.py",
     "runs.csv": isoflop_runs,
     "old/sweep.csv": PUBLISHED / "horizon_runs.csv",
+    "odd.log": "".join(f"<{n}> nll~{5 - n / 9:.3f} held~{6 - n / 9:.3f}\n" for n in range(1, 21)),
     "logs/a.log": "".join(f"s:{step} trl:{5 - step / 50:.4f}\n" for step in range(1, 101)),
     # verl.yaml is only planned, which reads no row of these.
     "data/gsm8k/train.parquet": "",
