@@ -47,6 +47,8 @@ def completed(part):
 
 def study_of(block, folder):
     """The study that a block stands for. The page's files are written into the folder."""
+    # A page may change the reader's own study, which is not the clone's default one.
+    write(completed({}), folder / "config/config.yaml")
     for other in blocks(block.page):
         is_earlier_study = other.is_study and other.line <= block.line
         if other.file and (other.language == "python" or is_earlier_study):
