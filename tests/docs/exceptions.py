@@ -51,6 +51,9 @@ STAND_INS = [
     ),
 ]
 
+# Python that has one of these lines is only compiled, for the reason given.
+ONLY_COMPILED = {"import wandb": "it needs an account with W&B, and a network"}
+
 # `make test` follows the walk-through with this laid over its study, and the other pages go on
 # from there. They need a budget to be possible, which rules out `extend`.
 SHORT_WALK = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.docs.exceptions import stand_in_for
+from tests.docs.exceptions import ONLY_COMPILED, stand_in_for
 from tests.docs.inputs import placeholders
 from tests.docs.pages import blocks
 from tests.support.studies import ROOT, write
@@ -54,6 +54,8 @@ class Reader:
     def run_block(self, block):
         if block.file and (block.is_study or block.language == "python"):
             self._write(block)
+        elif block.language == "python" and ONLY_COMPILED.keys() & block.text.splitlines():
+            compile(block.text, str(block), "exec")
         elif block.language == "python":
             self._run(block, f"{shlex.quote(sys.executable)} - <<'END'\n{block.text}END\n")
         elif block.commands:
