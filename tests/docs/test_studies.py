@@ -42,6 +42,8 @@ def completed(part):
     study = study | {name: USUAL[name] | study[name] for name in USUAL if name in study}
     if "corpora" in study.get("horizon", {}):
         del study["horizon"]["data"]
+    if "epochs" in study.get("finetune", {}):
+        del study["finetune"]["steps"]
     return study
 
 
