@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from tests.inputs.test_hub import SMOL
+
 
 class StandIn(NamedTuple):
     """What runs in place of the commands that match. In `instead`, {} is the command."""
@@ -88,7 +90,7 @@ CUTS = [
         TAKES_HOURS,
     ),
     Cut(
-        "upgraded/bin/python",
+        f"base:\n    model: {{hub: {SMOL}}}",
         {"variants": {"base": {"steps": 3, "batch_size": 1, "max_length": 64}, "seeds": [1]}},
         TAKES_HOURS,
     ),

@@ -99,7 +99,7 @@ class Reader:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=7200,
+            timeout=900 if self.quick else 7200,
         )
         assert done.returncode == 0, f"{block} exited with {done.returncode}:\n{done.stdout}"
         self.outputs.append(done.stdout)
