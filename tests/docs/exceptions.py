@@ -95,6 +95,11 @@ CUTS = [
         TAKES_HOURS,
     ),
     Cut(
+        "extend: [lr, batch_size]",
+        {"horizon": {"horizons": [10, 20], "extend": ["lr"]}},
+        "its model is so small that the search walks down to batches that take very long",
+    ),
+    Cut(
         "vocab_size: 50257",
         {"horizon": {"horizons": {"tokens": ["25k"]}, "seeds": [1], "evaluation_tokens": "2k"}},
         TAKES_HOURS,
