@@ -49,7 +49,7 @@ def _write_section(plan: Plan, kind: Kind) -> None:
     results.write(folder, {name: made[name].assign(partial=share) for name in kind.tables.tables})
     results.analyse(kind, folder)
     for figure in kind.figures_for(plan.study.section(kind)):
-        results.draw(figure, folder)
+        results.draw(figure, folder, plan.study.figures)
 
 
 def counts(shares: dict[str, str]) -> str:

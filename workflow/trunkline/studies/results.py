@@ -58,9 +58,9 @@ def _draw(
         figure.draw(tables, folder / "figures" / figure.name)
 
 
-def draw(figure: Figure, folder: Path) -> None:
-    """Write a figure into the folder's `figures`, as its study sets it."""
-    _draw(figure, folder, figure_options(folder))
+def draw(figure: Figure, folder: Path, options: FigureOptions | None = None) -> None:
+    """Write a figure into the folder's `figures`, by default as the folder's study sets it."""
+    _draw(figure, folder, options or figure_options(folder))
     for drawn in folder.glob(f"figures/{figure.name}.*"):
         note_written(drawn)
 

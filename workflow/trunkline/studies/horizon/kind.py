@@ -22,7 +22,7 @@ def _is_isoflop(study: HorizonStudy) -> bool:
 
 HORIZON = Kind(
     name="horizon",
-    description="A sweep over growing token budgets.",
+    description="Pretraining runs of growing length, with their settings tuned at each length.",
     spec=HorizonStudy,
     plan=later(f"{__package__}.plan:plan_horizon"),
     tables=TableRule(

@@ -5,7 +5,7 @@ from trunkline.studies.oom.spec import OomStudy
 
 OOM = Kind(
     name="oom",
-    description="Paired GRPO trials under a memory cap.",
+    description="Short GRPO runs under a memory cap, with rollout memory released or kept.",
     spec=OomStudy,
     plan=later(f"{__package__}.plan:plan_oom"),
     tables=TableRule(

@@ -6,7 +6,7 @@ from trunkline.studies.variants.spec import VariantsStudy
 
 VARIANTS = Kind(
     name="variants",
-    description="One change, compared pairwise under many set-ups.",
+    description="Short fine-tunes with and without one change, under each of several set-ups.",
     spec=VariantsStudy,
     plan=later(f"{__package__}.plan:plan_variants"),
     tables=TableRule(
