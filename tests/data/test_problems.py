@@ -9,7 +9,7 @@ from tests.support.checkpoints import checkpoint
 from tests.support.studies import OUTSIDE, grpo_arm, oom, plan, with_problems
 from trunkline.base.errors import InputError
 from trunkline.data.answers import is_right
-from trunkline.data.problems import read_problem
+from trunkline.data.problem_rows import read_problem
 from trunkline.spec.recipes import RowChoice
 
 GSM8K = OUTSIDE / "gsm8k"

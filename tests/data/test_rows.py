@@ -139,8 +139,12 @@ def test_a_choice_of_rows_depends_on_their_content_alone(model):
     )
     assert first == second
     assert len(first) == 5
-    choices = [{}, {"max_rows": 5}, {"text_field": "a"}, {"messages_field": "a"}]
-    assert len({identities(finetune(data=choice))[0] for choice in choices}) == 4
+    more = [json.loads(row) for row in rows]
+    more = [row | {"a": "some text", "b": row["messages"]} for row in more]
+    Path("more.jsonl").write_text("\n".join(map(json.dumps, more)))
+    choices = [{}, {"max_rows": 5}, {"text_field": "a"}, {"messages_field": "b"}]
+    studies = (finetune(data={"files": "more.jsonl", **choice}) for choice in choices)
+    assert len({identities(study)[0] for study in studies}) == 4
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,7 @@ def test_changed_figure_code_redraws(project):
     project.run(FIGURE)
     before = (project.root / FIGURE).read_bytes()
     style = project.copy_package() / "report" / "style.py"
-    style.write_text(style.read_text().replace("WIDTH = 7.0", "WIDTH = 8.0"))
+    style.write_text(style.read_text().replace('.width"], 0.7)', '.width"], 1.4)'))
     assert project.run(FIGURE) == []
     assert (project.root / FIGURE).read_bytes() != before
 

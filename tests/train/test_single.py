@@ -68,21 +68,22 @@ def test_two_ranks_survive_a_dead_rank_and_a_damaged_shard_bit_for_bit(gate, cap
     assert {problem for _, problem in check_store(store)} == {None}
 
 
-def test_killed_in_its_second_epoch_it_keeps_its_best_step_and_ends_with_the_same_bits(gate):
+@pytest.mark.parametrize("killed_at", [10, 16], ids=["in its second epoch", "after its best step"])
+def test_a_killed_run_keeps_its_best_step_and_ends_with_the_same_bits(gate, killed_at):
     data = {"files": str(CHAT), "max_rows": 8, "validation_fraction": 0.25}
     keys = {"epochs": 3, "steps": None, "batch_size": 1, "optimizer": {"lr": 0.3}, "data": data}
     keys |= {"schedule": {"kind": "constant", "warmup_steps": 2}, "validations": 9, "lora": {}}
     study = finetune(**from_folder(checkpoint("model", "qwen3", attention_dropout=0.1), **keys))
     planned = prepared(study | {"checkpoint_seconds": 0})
     job = planned.runs[0].job
-    running = gate.run_to(10, command("run", job_file(job)))
+    running = gate.run_to(killed_at, command("run", job_file(job)))
     psutil.Process(running.pid).children()[0].kill()
-    gate.open_at(10)
+    gate.open_at(killed_at)
     running.communicate(timeout=60)
     run_job(job_file(job))
     resumed, (whole,) = planned.store.read(job.identity), train(study, store="other")
-    assert 6 < resumed.result["resumed_from"] < 12
-    assert best_validation(whole.result["validation"]).step < resumed.result["resumed_from"]
+    assert resumed.result["resumed_from"] == killed_at
+    assert 10 < best_validation(whole.result["validation"]).step < 16
     for key in ("losses", "validation"):
         assert resumed.result[key] == whole.result[key]
     (ours,), (theirs,) = (

@@ -7,7 +7,7 @@ from trunkline.base.startup import large_imports
 from trunkline.launch import conda, internals, plugin, resources as slurm
 from trunkline.launch.cluster import ClusterLaunch, JobSide
 from trunkline.launch.head import LAUNCHES, HeadLaunch
-from trunkline.launch.outputs import SUMMARY
+from trunkline.launch.outputs import LOOK, SUMMARY
 from trunkline.launch.site import first_site
 from trunkline.studies.kinds import FIGURES, KINDS
 from trunkline.studies.planner import make_plan, read_study
@@ -113,6 +113,11 @@ def receipts(kind):
 @exit_on_error()
 def figure_tables(wildcards):
     return outputs.figure_inputs(Path(wildcards.folder), wildcards.figure)
+
+
+def figure_look(wildcards):
+    """The study's settings for its figures. The published results have none."""
+    return [outputs.manifest(LOOK)] if Path(wildcards.folder) == RESULTS else []
 
 
 def category(name, folder):

@@ -8,6 +8,7 @@ localrules:
 rule figure:
     input:
         figure_tables,
+        figure_look,
     output:
         pdf="{folder}/figures/{figure}.pdf",
         png=report(

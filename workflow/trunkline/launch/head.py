@@ -22,7 +22,7 @@ from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.base.folders import WORK
 from trunkline.launch.manifests import Manifests, edited_files, manifests, outdated_parts
 from trunkline.launch.outdated import Outdated
-from trunkline.launch.outputs import SUMMARY, Outputs
+from trunkline.launch.outputs import LOOK, SUMMARY, Outputs
 from trunkline.plan.section import Run, chains, scoring_bundles
 from trunkline.spec.jobs import CheckJob, FinetuneJob, Job, PretrainJob, ScoringJob, write_job
 from trunkline.store.entries import write_json
@@ -89,7 +89,7 @@ class HeadLaunch:
         self.outdated = outdated_parts(plan, parts)
         atexit.register(shutil.rmtree, self.folder.absolute(), ignore_errors=True)
         self._propose(parts)
-        for part in self.outdated:
+        for part in {*self.outdated, LOOK}:
             # Snakemake compares time stamps, and this one may lie in the future. It ignores zero.
             with contextlib.suppress(FileNotFoundError):
                 os.utime(self.outputs.manifest(part), (1, 1))

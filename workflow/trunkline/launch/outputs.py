@@ -47,13 +47,12 @@ class Outputs:
         return self.tables(kind, step.tables) + [self.folder(kind) / text for text in step.texts]
 
     def figure_inputs(self, folder: Path, name: str) -> list[Path]:
-        """The files that the figure of this name in this folder is drawn from."""
+        """The tables that the figure of this name in this folder is drawn from."""
         for kind in KINDS.values():
             for figure in kind.figures:
                 if (self.folder(kind), figure.name) == (folder, name):
                     optional = [t for t in figure.optional_tables if t in kind.table_names]
-                    look = [] if kind.stands_alone else [self.manifest(LOOK)]
-                    return self.tables(kind, [*figure.tables, *optional]) + look
+                    return self.tables(kind, [*figure.tables, *optional])
         raise InputError(f'{folder}: its tables are not enough for the figure "{name}"')
 
     def _figures(self, kind: Kind, figures: Iterable[Figure]) -> list[Path]:
