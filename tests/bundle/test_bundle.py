@@ -74,6 +74,15 @@ def test_a_bundle_gives_the_same_tables_and_says_what_training_would_need(tmp_pa
     assert (more.returncode != 0, "Traceback" in more.stdout) == (True, False)
     assert '"elsewhere/1/scratch.jsonl" does not exist' in more.stdout
     assert "cannot be done here" in more.stdout
+
+    # Trying a corpus that is not quite the same costs the bundle nothing.
+    nearly = home.root / "elsewhere/1/scratch.jsonl"
+    nearly.parent.mkdir(exist_ok=True)
+    nearly.write_bytes(CORPUS.read_bytes() + b"\n")
+    home.run("-n")
+    assert '"elsewhere/1/scratch.jsonl" is not what the bundle' in home.output
+    nearly.unlink()
+    assert home.run() == []
     assert tables(home) == tables(cluster)
 
 

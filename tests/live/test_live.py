@@ -20,10 +20,12 @@ from tests.support.studies import (
     outcome,
     prepared,
     train,
+    trunkline,
     variants,
 )
 from tests.trial.test_commands import outside
 from tests.worker.test_own_code import TRAINER
+from trunkline.base.errors import InputError
 from trunkline.studies.horizon.analysis.curves import read_history
 
 LIVE = {"tensorboard": "live"}
@@ -161,3 +163,12 @@ def test_watching_shows_progress_time_left_and_leaders_until_the_end(gate):
     assert "3,072 tokens with lr 0.01, the best of 2 run(s)" in first
     assert f"validation loss {record.result['loss']:.4f} after 6,144 tokens with lr 0.01" in last
     assert watcher.returncode == 0
+
+
+def test_a_switch_in_place_of_a_folder_is_refused():
+    with pytest.raises(InputError, match="tensorboard: expected a folder"):
+        identities(horizon() | {"tensorboard": True})
+
+
+def test_status_in_a_folder_without_a_study_says_whose_it_shows():
+    assert "so this is Trunkline's default study" in trunkline("status").stderr

@@ -27,7 +27,8 @@ shell.prefix("{PREFIX}")
 
 def start_launch():
     plan = make_plan(*read_study(*internals.take_config(workflow)))
-    if not internals.is_dry_run(workflow):
+    # With nothing to do, no launch begins. Otherwise that saves them, which a dry run never does.
+    if plan.is_finished:
         plan.context.known.save()
     site = first_site(internals.profile_folders())
     started = ClusterLaunch(plan, site) if site else HeadLaunch(plan)

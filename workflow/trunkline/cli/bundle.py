@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trunkline.base.errors import InputError, warn
-from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json, size
+from trunkline.cli.options import AsJson, ConfigFiles, Overrides, print_json, size, study_in_hand
 from trunkline.spec.load import parse_overrides
 from trunkline.studies.planner import make_plan, study_files
 from trunkline.studies.study import study_content
@@ -28,12 +28,15 @@ def bundle(
         raise InputError(f"{output}: a bundle's name must end in .zip")
     if not output.parent.is_dir():
         raise InputError(f"{output}: there is no folder {output.parent}")
-    plan = make_plan(*chosen_study(configfile, config))
+    plan = make_plan(*study_in_hand(configfile, config))
     content = study_content(study_files(configfile or []), parse_overrides(config or []))
     names = write_bundle(plan, content, output, as_is)
     runs, written = sum(run.cached for run in plan.runs), output.stat().st_size
-    if not all(section.is_finished for section in plan.parts.values()):
-        warn("the study is not finished, so only `trunkline partial` can draw this bundle")
+    if not plan.is_finished:
+        warn(
+            "the study is not finished, so only `trunkline partial` can draw this bundle. It has "
+            "the stored runs that the study asks for now, and none that a later stage may choose."
+        )
     if as_json:
         print_json({"bundle": str(output), "bytes": written, "runs": runs, "files": names})
     else:

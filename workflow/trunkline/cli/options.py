@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import InputError, warn
 from trunkline.spec.load import parse_overrides
-from trunkline.studies.planner import read_study
+from trunkline.studies.planner import LOCAL_STUDY, read_study
 from trunkline.studies.study import Study
 
 ConfigFiles = Annotated[
@@ -26,6 +26,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs."
 
 def chosen_study(configfiles: list[Path] | None, overrides: list[str] | None) -> tuple[Study, str]:
     return read_study(configfiles or [], parse_overrides(overrides or []))
+
+
+def study_in_hand(configfiles: list[Path] | None, overrides: list[str] | None) -> tuple[Study, str]:
+    """As `chosen_study`, for a command that a user would mean for a study of their own."""
+    if not (configfiles or LOCAL_STUDY.exists()):
+        warn(f"there is no {LOCAL_STUDY} in {Path.cwd()}, so this is Trunkline's default study")
+    return chosen_study(configfiles, overrides)
 
 
 def only_match(prefix: str, identities: list[str]) -> str | None:

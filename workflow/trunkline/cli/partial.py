@@ -1,6 +1,6 @@
 """`trunkline partial`."""
 
-from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
+from trunkline.cli.options import AsJson, ConfigFiles, Overrides, print_json, study_in_hand
 from trunkline.studies.planner import make_plan
 
 
@@ -10,7 +10,7 @@ def partial(
     """Make tables and figures from the runs that have finished so far, marked as partial."""
     from trunkline.studies.partial import counts, partial_folder, write_partial
 
-    plan = make_plan(*chosen_study(configfile, config))
+    plan = make_plan(*study_in_hand(configfile, config))
     shares = write_partial(plan)
     if as_json:
         print_json({"folder": str(partial_folder(plan)), "finished": shares})

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from trunkline.base.errors import InputError, warn
-from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json, size
+from trunkline.cli.options import AsJson, ConfigFiles, Overrides, print_json, size, study_in_hand
 from trunkline.plan.cost import section_cost
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan, make_plan
@@ -21,7 +21,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show what is cached, and what the rest will cost. Trains nothing."""
-    planned = make_plan(*chosen_study(configfile, config), replan)
+    planned = make_plan(*study_in_hand(configfile, config), replan)
     costs = {name: section_cost(planned.store, part) for name, part in planned.sections.items()}
     if replan and not any(section.budget for section in planned.sections.values()):
         raise InputError(f'{planned.origin}: --replan needs a "budget" in the "horizon" section')

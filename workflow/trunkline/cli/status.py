@@ -9,7 +9,7 @@ import typer
 
 from trunkline.base.errors import InputError
 from trunkline.base.progress import time_left
-from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
+from trunkline.cli.options import AsJson, ConfigFiles, Overrides, print_json, study_in_hand
 from trunkline.plan.cost import estimate
 from trunkline.plan.section import Section
 from trunkline.spec.jobs import Job, PretrainJob
@@ -131,7 +131,7 @@ def _section_lines(name: str, section: SectionStatus, unit: str) -> Iterator[str
     yield (
         f"{name}: {section['done']:,} done, {section['running']:,} running, "
         f"{section['failed']:,} failed, {section['waiting']:,} waiting; "
-        f"{section['device_hours']:.3g} {unit}-hours in all attempts"
+        f"{round(section['device_hours'], 4):.3g} {unit}-hours in all attempts"
     )
     if section["seconds_left"] is not None:
         yield f"  about {time_left(section['seconds_left'])}, with as many jobs as run now"
@@ -158,6 +158,8 @@ def _text(plan: Plan, report: Report, with_leaders: bool = False) -> str:
     lines: list[str] = []
     for name, section in report.items():
         lines += _section_lines(name, section, "GPU" if plan.study.device == "cuda" else "CPU")
+        if not plan.sections[name].decided:
+            lines.append("  further runs will be chosen from these, and some may be stored already")
         if with_leaders:
             lines += [f"  leading {leader}" for leader in _leaders(plan, name)]
     return "\n".join(lines)
@@ -181,7 +183,7 @@ def _watch(study: Study, origin: str, seconds: float) -> Report:
         print(f"{origin} at {time.strftime('%H:%M:%S')}\n{text}\n", flush=True)
         # A failure from before the watch may be about to be tried again.
         has_stopped = has_run and _has(report, "failed") and not _has(report, "running")
-        if has_stopped or all(section.is_finished for section in plan.sections.values()):
+        if has_stopped or plan.is_finished:
             return report
         has_run |= _has(report, "running")
         time.sleep(seconds)
@@ -197,7 +199,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show what is done, running, failed and waiting. Exits with 1 if anything has failed."""
-    study, origin = chosen_study(configfile, config)
+    study, origin = study_in_hand(configfile, config)
     if watch and as_json:
         raise InputError("give --watch or --json, not both")
     if watch:

@@ -86,6 +86,12 @@ class Known:
             self.used[key] = fact
         return fact
 
+    def unlike_the_bundles(self) -> list[str]:
+        """The names of the inputs that are here with another content than the bundle notes."""
+        carried = self._notes.get(BUNDLE, {})
+        keys = (key for key, fact in self.used.items() if carried.get(key, fact) != fact)
+        return [json.dumps(json.loads(key)[1], ensure_ascii=False).strip("[]") for key in keys]
+
     def save(self) -> None:
         """Note the facts in the store, if there is one that we may write to."""
         noted = self._notes.setdefault(self._project, {})

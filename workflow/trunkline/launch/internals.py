@@ -23,10 +23,6 @@ def is_head(workflow: Any) -> bool:
     return bool(workflow.is_main_process)
 
 
-def is_dry_run(workflow: Any) -> bool:
-    return bool(workflow.dryrun)
-
-
 def uses_conda(workflow: Any) -> bool:
     """Whether jobs run under `--sdm conda`."""
     return "conda" in {str(method) for method in workflow.deployment_settings.deployment_method}

@@ -55,6 +55,12 @@ class Budget(Spec):
         return f"{amount:,.0f} tokens" if self.tokens else f"{amount:,.4g} GPU-hours"
 
 
+def _no_switch(text: str) -> str:
+    if text.lower() in ("true", "false", "yes", "no", "on", "off"):
+        raise ValueError(f'expected a folder such as "results/live", not "{text}"')
+    return text
+
+
 def _results_folder(text: str) -> str:
     """A folder's name in the one form that Snakemake's targets have."""
     path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
@@ -92,7 +98,7 @@ class StudyOptions(Spec):
     """• The summary says that the study was sized for show."""
     trackio: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """• A Trackio project that shows every run while it trains. It needs the `trackio` extra."""
-    tensorboard: Text | None = None
+    tensorboard: Annotated[Text, AfterValidator(_no_switch)] | None = None
     """• A folder in which TensorBoard sees every run while it trains. It needs the `logs` extra."""
     figures: FigureOptions = FigureOptions()
     """• The width, the font size and the labels of the figures."""

@@ -55,6 +55,10 @@ class Plan:
         return not self.undecided
 
     @property
+    def is_finished(self) -> bool:
+        return all(part.is_finished for part in self.parts.values())
+
+    @property
     def runs(self) -> list[Run]:
         return [run for part in self.parts.values() for run in part.runs]
 
@@ -98,6 +102,8 @@ class Plan:
         """What the user should hear before anything starts."""
         if self.context.known.lacking:
             yield self.shortage() or _from_notes(self)
+        for name in self.context.known.unlike_the_bundles():
+            yield f"{self.origin}: {name} is not what the bundle's runs read, so they do not count"
         for name, section in self.parts.items():
             yield from section.warnings
             if section.retraining:

@@ -81,7 +81,7 @@ def speedup_figure(tables: TableFolder, stem: Path) -> None:
     rows = compared.dropna(subset="token_speedup")
     with figure(stem, table=runs) as canvas:
         if rows.empty:
-            say(canvas, "No line's losses reach another's, so there is no speed-up to show.")
+            say(canvas, "The ranges of the losses do not overlap enough to measure a speed-up.")
             return
         names = {line_label(dict(line)): line for line in palette.lines}
         looks = {label: palette.look(line) for label, line in names.items()}

@@ -81,6 +81,11 @@ def _winner_blocks(sweep: SweepResults) -> Iterator[str]:
         f"{sweep.measure}, among those that completed with every seed. Every loss, "
         f"fit and gap in this part is in {unit_in(runs)}."
     )
+    if "winner_seed" in runs and runs["winner_seed"].any():
+        words += (
+            " The `seeds` alone chose the winners. The means here also take in the `winner_seeds`,"
+            " and gaps take only those, so a gap is not the difference of two of these means."
+        )
     if best["at_grid_edge"].any():
         words += " A value marked (edge) is the lowest or highest that was tried."
     yield words

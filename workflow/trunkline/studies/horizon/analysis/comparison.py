@@ -88,8 +88,10 @@ def log_speedups(won: pd.DataFrame, a: Scaling, b: Scaling) -> pd.DataFrame:
 def _bound(b: Scaling, tokens: float, loss: float) -> str:
     """What is known of the speed-up where a's loss lies outside b's."""
     if loss > b.mean.max():
-        return f"the speed-up is over {tokens / b.tokens[0]:.2f}"
-    return f"the speed-up is under {tokens / b.tokens[-1]:.2f}" if loss < b.mean.min() else ""
+        return f"by the mean losses, the speed-up is over {tokens / b.tokens[0]:.2f}"
+    if loss < b.mean.min():
+        return f"by the mean losses, the speed-up is under {tokens / b.tokens[-1]:.2f}"
+    return ""
 
 
 def tokens_to_match(a: Scaling, b: Scaling, tokens: float, loss: float) -> tuple[float, str]:

@@ -75,7 +75,9 @@ class Scaling:
             notes.append("the loss does not fall at every horizon")
         if self.fit and not self.fit.degrees_of_freedom:
             points = "two" if self.hold else "three"
-            notes.append(f"{points} points fit exactly and prove nothing")
+            # At a bound the curve can miss them.
+            verdict = "prove nothing" if self.fit.at_bound else "fit exactly and prove nothing"
+            notes.append(f"{points} points {verdict}")
         if self.fit and self.fit.at_bound:
             notes.append(f"{'alpha' if self.fit.curve.E else 'E'} is at its bound")
         if self.without_longest and abs(self.holdout_error) > POOR_PREDICTION * abs(
