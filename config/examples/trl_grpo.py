@@ -8,6 +8,7 @@ freed after each generation or kept.
 import argparse
 import os
 import random
+import time
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ def mark(phase: str) -> None:
     if name := os.environ.get("TRUNKLINE_PHASES"):
         with Path(name).open("a") as file:
             print(phase, file=file)
+        # Trunkline looks for markers twenty times a second. Until it has seen this one, new memory
+        # would count for the phase before.
+        time.sleep(0.25)
 
 
 class MarkedTrainer(GRPOTrainer):

@@ -30,9 +30,10 @@ def chosen_study(configfiles: list[Path] | None, overrides: list[str] | None) ->
 
 def study_in_hand(configfiles: list[Path] | None, overrides: list[str] | None) -> tuple[Study, str]:
     """As `chosen_study`, for a command that a user would mean for a study of their own."""
+    chosen = chosen_study(configfiles, overrides)
     if not (configfiles or LOCAL_STUDY.exists()):
         warn(f"there is no {LOCAL_STUDY} in {Path.cwd()}, so this is Trunkline's default study")
-    return chosen_study(configfiles, overrides)
+    return chosen
 
 
 def only_match(prefix: str, identities: list[str]) -> str | None:
