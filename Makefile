@@ -3,6 +3,8 @@ PYTHON ?= python3
 # version, and TORCH_INDEX=URL another build.
 TORCH ?= 2.13.0
 TORCH_INDEX ?=
+# The one that PyPI's build of that torch brings.
+TRITON := 3.7.1
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -106,8 +108,8 @@ $(VENV)/.installed: pyproject.toml envs/constraints.txt | $(VENV)/.torch
 	touch $@
 
 # A CUDA build of torch brings its own. Beside any other, it tests the kernel without a GPU.
-$(VENV)/.triton: $(VENV)/.installed
-	[ "$$(uname)" != Linux ] || $(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.6.0
+$(VENV)/.triton: Makefile $(VENV)/.installed
+	[ "$$(uname)" != Linux ] || $(BIN)/python -c 'import torch, triton; assert torch.version.cuda' 2>/dev/null || $(PIP) triton==$(TRITON)
 	touch $@
 
 $(VENV)/.linters: $(VENV)/.installed

@@ -16,7 +16,7 @@ from trunkline.train.loss import chunked_nll
 
 triton = pytest.importorskip("triton")
 
-VOCABULARIES = (257, 32_000, 151_936)
+VOCABULARIES = (257, 32_000, 50_257, 151_936)
 # Triton reads this as it is imported, so the interpreter needs a process of its own.
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -92,7 +92,7 @@ def test_the_values_in_the_interpreter():
     command += ["-p", "no:cacheprovider", "--confcutdir", Path(__file__).parent]
     variables = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert re.search(r"^18 passed(, \d+ warnings?)? in", done.stdout, re.MULTILINE), done.stdout
+    assert re.search(r"^24 passed(, \d+ warnings?)? in", done.stdout, re.MULTILINE), done.stdout
 
 
 @needs_a_gpu
@@ -110,12 +110,12 @@ def compiled_for(architecture, vocab_size, kind="bf16"):
 
     from trunkline.train.softmax_kernel import cross_entropy_kernel, launch_shape
 
-    block, warps = launch_shape(vocab_size)
-    types = [f"*{kind}", "*i64", "*fp32", "*fp32", "*i1", "i32", *["constexpr"] * 3]
+    (block, warps), width = launch_shape(vocab_size), softmax.padded_width(vocab_size)
+    types = [f"*{kind}", "*i64", "*fp32", "*fp32", "*i1", "i32", *["constexpr"] * 4]
     source = triton.compiler.ASTSource(
         cross_entropy_kernel,
         dict(zip(cross_entropy_kernel.arg_names, types, strict=True)),
-        {"vocab_size": vocab_size, "block": block, "with_gradient": True},
+        {"vocab_size": vocab_size, "width": width, "block": block, "with_gradient": True},
         {(number,): [["tt.divisibility", 16]] for number in range(6)},
     )
     return triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": warps})
@@ -128,6 +128,24 @@ def test_it_compiles_without_spills(architecture, vocab_size):
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "kernel.cubin"]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert re.search(r"REG:\d+ STACK:0 SHARED:\d+ LOCAL:0", usage), usage
+
+
+@pytest.mark.parametrize("vocab_size", VOCABULARIES)
+def test_rows_of_any_vocabulary_are_moved_sixteen_bytes_at_a_time(vocab_size):
+    code = compiled_for(90, vocab_size).asm["ptx"]
+    assert "ld.global.v4" in code
+    assert "st.global.v4" in code
+    # The one is the target's logit.
+    assert code.count("ld.global.b16") <= 1
+
+
+def test_only_padding_that_every_row_has_is_touched():
+    from trunkline.train.softmax_kernel import _usable_width
+
+    assert _usable_width(torch.zeros(3, 272)[:, :257]) == 272
+    assert _usable_width(torch.zeros(3, 257)) == 257
+    assert _usable_width(torch.zeros(3, 300)[:, :257]) == 257
+    assert _usable_width(torch.zeros(3, 272)[:, 15:]) == 257
 
 
 def test_a_row_of_the_published_vocabulary_is_read_once_and_written_once():

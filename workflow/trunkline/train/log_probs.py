@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.train.softmax import has_kernel
+from trunkline.train.softmax import has_kernel, takes_kernel
 
 
 def picked_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
@@ -13,8 +13,8 @@ def picked_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
 
     The backward pass overwrites the logits, [rows, length, vocabulary], with their gradient.
     """
-    if has_kernel(logits.device):
-        return _ByKernel.apply(logits.contiguous(), targets)
+    if has_kernel(logits.device) and takes_kernel(logits := logits.contiguous()):
+        return _ByKernel.apply(logits, targets)
     return _RowByRow.apply(logits, targets.clamp(min=0)) * (targets >= 0)
 
 

@@ -1,6 +1,5 @@
 """Summed cross-entropy from hidden states and the head's weight: plain, or in chunks."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline.data.rows import IGNORED
-from trunkline.train.softmax import cross_entropy_
-
-# A GPU reads a row of logits at full speed only if it starts at a multiple of this many.
-ROW_ALIGNMENT = 16
+from trunkline.train.softmax import cross_entropy_, padded_width
 
 
 def plain_nll(logits: Tensor, targets: Tensor, hits: Tensor | None = None) -> Tensor:
@@ -124,8 +120,7 @@ class _Chunked(torch.autograd.Function):
         ctx.gradients = [d_hidden, d_weight, d_bias]
 
         vocab_size = head.shape[-2]
-        alignment = ROW_ALIGNMENT if hidden.is_cuda else 1
-        row_stride = math.ceil(vocab_size / alignment) * alignment
+        row_stride = padded_width(vocab_size) if hidden.is_cuda else vocab_size
         chunks = list(_chunks(hidden, chunk))
         buffer = head.new_empty(targets[chunks[0]].numel() if chunks else 0, row_stride)
         losses = hidden.new_empty(targets.shape, dtype=wide)

@@ -1,21 +1,34 @@
-"""Cross-entropy of rows of logits, in place: by the Triton kernel where it runs, else by torch."""
+"""Cross-entropy of rows of logits, in place: by the Triton kernel where it runs, else by torch.
+
+Triton compiles the kernel anew for each card, vocabulary and type. So before its first use with
+these, it is tried against torch's own cross-entropy, and a card on which it errs goes without it.
+"""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trunkline.base.errors import first_line, warn
 
+# A GPU reads a row of logits at full speed only if it starts at a multiple of this many.
+ROW_ALIGNMENT = 16
+TRIAL_ROWS, TRIAL_SD = 8, 4.0
+# The kernel computes in fp32, and rounds only the gradient to the logits' type.
+LOSS_TOLERANCE = 1e-4
 
-@functools.cache
-def has_kernel(device: torch.device) -> bool:
-    """Whether the Triton kernel runs on this device.
+# The cards on which the kernel has given a wrong result, or does not agree with the plain path.
+distrusted: set[torch.device] = set()
 
-    It is tried, since Triton also needs a C compiler and Python's headers, which many nodes lack.
-    """
-    if device.type != "cuda":
-        return False
+
+def padded_width(vocab_size: int) -> int:
+    return math.ceil(vocab_size / ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+
+def triton_failure(device: torch.device) -> str | None:
+    """Why Triton does not run here, if it does not. It needs a C compiler and Python's headers."""
     logits = torch.zeros(1, 2, device=device)
     targets = torch.zeros(1, dtype=torch.int64, device=device)
     try:
@@ -25,14 +38,56 @@ def has_kernel(device: torch.device) -> bool:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        warn(f"Triton does not run here, so the loss takes its slower path: {first_line(error)}")
+        return first_line(error)
+    return None
+
+
+@functools.cache
+def has_kernel(device: torch.device) -> bool:
+    """Whether the Triton kernel runs on this device."""
+    if device.type != "cuda":
         return False
-    return True
+    failure = triton_failure(device)
+    if failure:
+        warn(f"Triton does not run here, so the loss takes its slower path: {failure}")
+    return not failure
+
+
+@functools.cache
+def kernel_is_right(device: torch.device, vocab_size: int, stride: int, dtype: torch.dtype) -> bool:
+    """Whether the kernel gives torch's losses and gradient for random rows that lie like these."""
+    from trunkline.train import softmax_kernel
+
+    generator = torch.Generator().manual_seed(0)
+    drawn = (TRIAL_SD * torch.randn(TRIAL_ROWS, stride, generator=generator)).to(dtype)
+    targets = torch.linspace(0, vocab_size - 1, TRIAL_ROWS).long()
+    exact = drawn[:, :vocab_size].double()
+    expected = functional.cross_entropy(exact, targets, reduction="none")
+    gradient = exact.softmax(1)
+    gradient[range(TRIAL_ROWS), targets] -= 1
+    rounding = 4 * torch.finfo(dtype).eps + LOSS_TOLERANCE
+    for with_gradient in (False, True):
+        logits = drawn.to(device, copy=True)[:, :vocab_size]
+        losses, _ = softmax_kernel.cross_entropy_(logits, targets.to(device), with_gradient)
+        if not torch.allclose(losses.cpu().double(), expected, LOSS_TOLERANCE, LOSS_TOLERANCE):
+            return False
+    return torch.allclose(logits.cpu().double(), gradient, rtol=rounding, atol=1e-6)
+
+
+def takes_kernel(logits: Tensor) -> bool:
+    """Whether these logits go through the kernel."""
+    device = logits.device
+    if device in distrusted or not has_kernel(device):
+        return False
+    if not kernel_is_right(device, logits.shape[-1], logits.stride(-2), logits.dtype):
+        warn("the Triton kernel gives wrong values here, so the loss takes its slower path")
+        distrusted.add(device)
+    return device not in distrusted
 
 
 def kernel_name(device: torch.device) -> str:
     """What a run's record calls the path that its softmax took."""
-    return "triton" if has_kernel(device) else "plain"
+    return "triton" if has_kernel(device) and device not in distrusted else "plain"
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
@@ -40,7 +95,7 @@ def cross_entropy_(logits: Tensor, targets: Tensor, with_gradient: bool) -> tupl
 
     The logits are used up. With `with_gradient`, they become the gradient of the summed losses.
     """
-    if has_kernel(logits.device):
+    if takes_kernel(logits):
         from trunkline.train import softmax_kernel
 
         return softmax_kernel.cross_entropy_(logits, targets, with_gradient)

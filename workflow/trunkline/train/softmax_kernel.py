@@ -9,17 +9,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trunkline.train.softmax import padded_width
+
 # A row of up to this many logits stays in registers, and is read once.
 WHOLE_ROW = 32_768
 # A longer one is read twice, in blocks of this size.
-BLOCK = 16_384
+BLOCK = 8192
 LOGITS_FOR_A_WARP = 1024
 
 
 @triton.jit
-def _load_block(row: tl.tensor, columns: tl.tensor, vocab_size: tl.constexpr) -> tl.tensor:
-    block = tl.load(row + columns, mask=columns < vocab_size, other=-float("inf"))
-    return block.to(tl.float32)
+def _load_block(
+    row: tl.tensor, columns: tl.tensor, vocab_size: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:
+    # A mask that ends in the middle of 16 bytes makes every load of the row a narrow one.
+    block = tl.load(row + columns, mask=columns < width, other=-float("inf")).to(tl.float32)
+    if width > vocab_size:
+        block = tl.where(columns < vocab_size, block, -float("inf"))
+    return block
 
 
 @triton.jit
@@ -31,6 +38,7 @@ def cross_entropy_kernel(
     hits: tl.tensor,
     row_stride: tl.tensor,
     vocab_size: tl.constexpr,
+    width: tl.constexpr,
     block: tl.constexpr,
     with_gradient: tl.constexpr,
 ) -> None:
@@ -43,12 +51,12 @@ def cross_entropy_kernel(
 
     # The largest logit, and the sum of exp(logit - largest), kept up to date block by block.
     columns = tl.arange(0, block)
-    values = _load_block(row, columns, vocab_size)
+    values = _load_block(row, columns, vocab_size, width)
     largest = tl.max(values, 0)
     weights = tl.exp(values - largest)
     total = tl.sum(weights, 0)
     for start in range(block, vocab_size, block):
-        values = _load_block(row, start + columns, vocab_size)
+        values = _load_block(row, start + columns, vocab_size, width)
         new_largest = tl.maximum(largest, tl.max(values, 0))
         total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(values - new_largest), 0)
         largest = new_largest
@@ -65,9 +73,9 @@ def cross_entropy_kernel(
         for back in range(tl.cdiv(vocab_size, block)):
             at = (tl.cdiv(vocab_size, block) - 1 - back) * block + columns
             if vocab_size > block:
-                weights = tl.exp(_load_block(row, at, vocab_size) - largest)
+                weights = tl.exp(_load_block(row, at, vocab_size, width) - largest)
             gradient = weights * (scale / total) - tl.where(at == target, scale, 0.0)
-            tl.store(row + at, gradient, mask=at < vocab_size)
+            tl.store(row + at, gradient, mask=at < width)
 
 
 def launch_shape(vocab_size: int) -> tuple[int, int]:
@@ -76,13 +84,21 @@ def launch_shape(vocab_size: int) -> tuple[int, int]:
     return block, max(1, block // LOGITS_FOR_A_WARP)
 
 
+def _usable_width(rows: Tensor) -> int:
+    """The length of a row with its padding, if every row has that, and else without."""
+    count, vocab_size = rows.shape
+    width = padded_width(vocab_size)
+    room = rows.untyped_storage().nbytes() // rows.element_size() - rows.storage_offset()
+    return width if rows.stride(0) == width and room >= count * width else vocab_size
+
+
 def cross_entropy_(
     logits: Tensor, targets: Tensor, with_gradient: bool, scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss, and whether no other token is likelier than its target.
 
     With `with_gradient`, the logits become the gradient of the losses, each times its row's scale.
-    A row with a negative target has no loss and no gradient.
+    A row with a negative target has no loss and no gradient. Padding between rows is overwritten.
     """
     vocab_size = logits.shape[-1]
     rows = logits.view(-1, vocab_size)
@@ -98,6 +114,7 @@ def cross_entropy_(
         hits,
         rows.stride(0),
         vocab_size,
+        _usable_width(rows),
         block,
         with_gradient,
         num_warps=warps,

@@ -53,6 +53,7 @@ def run_rank(trial: Trial, folder: Path, rank: int, local_rank: int) -> None:
     device = open_device(recipe.device, job.threads, job.place, deterministic, local_rank)
     where = {"device_name": device_name(device)}
     if _uses_our_softmax(recipe):
+        # Before any cap, since Triton starts a compiler.
         where["loss_kernel"] = kernel_name(device)
     sharded = _sharded(recipe)
     with joined(rank, recipe.world_size, device, folder / "rendezvous", sharded) as ranks:
@@ -72,6 +73,8 @@ def run_rank(trial: Trial, folder: Path, rank: int, local_rank: int) -> None:
         except RanOutError as error:
             outcome = json.loads(str(error)) | where | {"failed_rank": rank}
             raise RanOutError(json.dumps(outcome)) from None
+        if "loss_kernel" in where:
+            where["loss_kernel"] = kernel_name(device)
         if ranks.first:
             write_json(folder / RESULT, result | where)
 
