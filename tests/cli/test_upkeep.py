@@ -18,7 +18,7 @@ from tests.support.studies import (
     writable,
     write,
 )
-from trunkline.plan.cost import section_cost
+from trunkline.plan.allocation import section_cost
 from trunkline.store.attempts import Attempt, recording
 from trunkline.worker.runner import run_job
 

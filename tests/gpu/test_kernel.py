@@ -13,6 +13,7 @@ from torch.nn import functional
 from tests.gpu.conftest import HAS_GPU, needs_a_gpu
 from trunkline.train import log_probs, softmax
 from trunkline.train.loss import chunked_nll
+from trunkline.train.tensors import padded_width
 
 triton = pytest.importorskip("triton")
 
@@ -110,7 +111,7 @@ def compiled_for(architecture, vocab_size, kind="bf16"):
 
     from trunkline.train.softmax_kernel import cross_entropy_kernel, launch_shape
 
-    (block, warps), width = launch_shape(vocab_size), softmax.padded_width(vocab_size)
+    (block, warps), width = launch_shape(vocab_size), padded_width(vocab_size)
     types = [f"*{kind}", "*i64", "*fp32", "*fp32", "*i1", "i32", *["constexpr"] * 4]
     source = triton.compiler.ASTSource(
         cross_entropy_kernel,

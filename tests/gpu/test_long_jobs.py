@@ -73,4 +73,4 @@ def test_a_deterministic_run_compiles_into_the_shared_cache():
     variables = {k: v for k, v in os.environ.items() if k != "TORCHINDUCTOR_CACHE_DIR"}
     command = [sys.executable, "-c", UNTIL_IT_COMPILES, job]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert done.stderr.splitlines()[-1] == str(compiling.CACHE.absolute())
+    assert done.stderr.splitlines()[-1] == str(compiling.COMPILED.absolute())

@@ -29,7 +29,7 @@ def test_bf16_is_priced_by_what_the_processor_can_do(monkeypatch, flags, is_fast
 
     def hours(precision):
         planned = plan(published(precision=precision))
-        return cost.section_cost(planned.store, planned.sections["horizon"])["cpu_hours"]
+        return cost.totals(planned.store, planned.sections["horizon"])["cpu_hours"]
 
     assert (hours("bf16") < hours("fp32")) == is_faster
 

@@ -56,8 +56,9 @@ rule confirm:
     conda:
         ENVIRONMENT
     params:
+        task=str(LAUNCHES / "{launch}/{identity}.task.json"),
         label=lambda wildcards: launch.task_label(wildcards.launch, wildcards.identity),
     message:
         "check the end of: {params.label}"
     shell:
-        "cp {input:q} {log:q} && test ! -s {input:q}"
+        "trunkline confirm {params.task:q} {input:q} &> {log:q}"

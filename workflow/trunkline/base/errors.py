@@ -33,7 +33,7 @@ class DiskFullError(TrunklineError):
 
 
 class RanOutError(TrunklineError):
-    """No failure but a result: a rank ran out of memory. Its message is the outcome, as JSON."""
+    """A rank ran out of memory. The message is JSON: a pair's result, or the `most_rows` to try."""
 
 
 class OutOfTimeError(TrunklineError):
@@ -42,6 +42,12 @@ class OutOfTimeError(TrunklineError):
 
 class StalledError(OutOfTimeError):
     """Time ran out with nothing gained, so a job of the same length would not help."""
+
+
+class StoppedError(TrunklineError):
+    """The user has stopped the job. What it could save is saved."""
+
+    exit_code = 130
 
 
 def first_line(error: BaseException) -> str:

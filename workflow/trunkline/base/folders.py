@@ -8,6 +8,8 @@ RESULTS = Path("results")
 OWN = ".work"
 # The part of that which all studies of a project share.
 WORK = RESULTS / OWN
+# The kernels that torch has compiled. They are not in the store, since a lab's must hold no code.
+COMPILED = WORK / "compiled"
 # What a folder of results can hold.
 RESERVED = {OWN, "store", "logs", "tables", "figures", "finetune", "published", "partial", "edited"}
 

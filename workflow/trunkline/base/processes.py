@@ -82,6 +82,11 @@ def child_process(mailbox: Path) -> Iterator[None]:
         os._exit(1)
 
 
+def empty_mailbox(mailbox: Path) -> None:
+    for path in mailbox.glob("failure-*.json"):
+        path.unlink()
+
+
 def _cause(mailbox: Path) -> errors.TrunklineError | None:
     """The error in the mailbox that explains a failure, if any was posted.
 
@@ -140,16 +145,25 @@ def _start(child: Child, before_exec: Callable[[], None] | None) -> Running:
         return _Fork(child)
     command, variables = child
     environment = {**os.environ, PARENT_VARIABLE: str(os.getpid()), **variables}
-    return subprocess.Popen(command, env=environment, preexec_fn=before_exec)
+    defers = deadline.defers_ctrl_c()
+
+    def prepare() -> None:
+        # Ctrl-C reaches a terminal's whole group, and this child is to save when we tell it to.
+        if defers:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if before_exec:
+            before_exec()
+
+    return subprocess.Popen(command, env=environment, preexec_fn=prepare)
 
 
 def _watch(running: Mapping[str, Running]) -> dict[str, int]:
     """Wait until all have ended, or one has failed and the others have had their grace.
 
-    Returns the exit codes of those that failed. The warning that time is up is passed on once.
+    Returns the exit codes of those that failed. The warning that time is up is passed on again
+    and again, since a child that is still starting does not hear it.
     """
     give_up = float("inf")
-    warned = False
     while True:
         codes = {name: child.poll() for name, child in running.items()}
         failed = {name: code for name, code in codes.items() if code}
@@ -157,8 +171,7 @@ def _watch(running: Mapping[str, Running]) -> dict[str, int]:
             give_up = min(give_up, time.monotonic() + GRACE_SECONDS)
         if None not in codes.values() or time.monotonic() > give_up:
             return failed
-        if deadline.time_is_up() and not warned:
-            warned = True
+        if deadline.time_is_up():
             for child in running.values():
                 child.send_signal(signal.SIGURG)
         time.sleep(POLL_SECONDS)

@@ -18,7 +18,7 @@ from trunkline.base.processes import (
 )
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-FILE = "ranks.json"
+FILE, RENDEZVOUS = "ranks.json", "rendezvous"
 
 
 @dataclass(frozen=True)

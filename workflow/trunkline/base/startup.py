@@ -1,8 +1,9 @@
-"""Keeping the start of a job short."""
+"""Keeping the start of a job short, and its garbage collector out of the way."""
 
 import functools
 import gc
 import importlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -24,6 +25,15 @@ def large_module(name: str) -> ModuleType:
     """Import a module that brings torch. Once only: what is alive then is never collected."""
     with large_imports():
         return importlib.import_module(name)
+
+
+def release_memory() -> None:
+    """Give back what a run in this process held, for the next run or for a child to have."""
+    torch = sys.modules.get("torch")
+    if torch:
+        # A run and its trainer hold each other, so only a collection frees them.
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @contextmanager

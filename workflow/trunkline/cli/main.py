@@ -52,6 +52,7 @@ app.command()(logs.plot)
 for step in (
     run.run,
     run.task,
+    run.confirm,
     doctor.probe,
     steps.tabulate,
     steps.analyse,

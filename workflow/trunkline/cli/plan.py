@@ -1,20 +1,28 @@
 """`trunkline plan`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
+from trunkline.base.cards import GIB
 from trunkline.base.errors import InputError, warn
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, print_json, size, study_in_hand
-from trunkline.plan.cost import section_cost
+from trunkline.plan.allocation import section_cost
+from trunkline.plan.why import Comparison, reason_words
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan, make_plan
+
+Cost = dict[str, Any]
 
 
 def plan(
     configfile: ConfigFiles = None,
     config: Overrides = None,
     runs: Annotated[bool, typer.Option("--runs", help="List each run with its identity.")] = False,
+    why: Annotated[
+        bool, typer.Option("--why", help="Say how each run to train differs from a stored one.")
+    ] = False,
     replan: Annotated[
         bool, typer.Option("--replan", help="Choose a budget's runs anew, with what remains.")
     ] = False,
@@ -22,51 +30,128 @@ def plan(
 ) -> None:
     """Show what is cached, and what the rest will cost. Trains nothing."""
     planned = make_plan(*study_in_hand(configfile, config), replan)
-    costs = {name: section_cost(planned.store, part) for name, part in planned.sections.items()}
     if replan and not any(section.budget for section in planned.sections.values()):
         raise InputError(f'{planned.origin}: --replan needs a "budget" in the "horizon" section')
+    costs = {name: section_cost(planned.store, part) for name, part in planned.sections.items()}
+    stored = Comparison(planned.store, planned.context.known.listings) if why else None
     for name, section in planned.sections.items():
         if section.budget:
-            costs[name]["budget"] = section.budget.report(section, costs[name])
+            costs[name]["budget"] = section.budget.report(section)
         if runs:
             costs[name]["list"] = [
                 {"identity": run.identity, "label": run.job.label, "cached": run.cached}
                 for run in section.runs
             ]
+        if stored:
+            costs[name]["why"] = list(map(stored.reason, section.missing))
     for words in planned.warnings():
         warn(words)
     if as_json:
         print_json(costs)
     else:
         _print_costs(planned, costs)
+    planned.refuse_misfits()
 
 
-def _print_costs(planned: Plan, costs: dict[str, dict[str, Any]]) -> None:
+def _hours(hours: float, is_a_guess: bool) -> str:
+    return f"{'~' if is_a_guess else ''}{hours:,.2f}"
+
+
+def _duration(hours: float, kind: str = "") -> str:
+    amount, unit = (hours, "hours") if hours >= 1 else (60 * hours, "minutes")
+    amount, unit = (amount, unit) if amount >= 1 else (60 * amount, "seconds")
+    return f"{amount:,.{0 if amount >= 10 else 1}f} {kind}{unit}"
+
+
+def _print_table(first: str, titles: list[str], rows: list[list[str]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
+    from rich.text import Text
 
+    table = Table(first, *(Column(title, justify="right") for title in titles), box=None)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    # However narrow the terminal, no number is cut short.
+    Console(width=1000).print(table)
+
+
+def _section_rows(name: str, cost: Cost, unit: str) -> Iterator[list[str]]:
+    """A section's row, or while it is undecided those of its bound and of what is expected."""
+    counts = ("runs", "cached", "tokens_to_train", "tokens_from_scratch")
+    rows = {f"{name}, at most" if cost["upper_bound"] else name: cost}
+    if "expected" in cost:
+        rows[f"{name}, expected"] = cost["expected"]
+    for label, figures in rows.items():
+        hours = _hours(figures[f"{unit}_hours"], cost["hours_are_a_guess"] or figures is not cost)
+        yield [label, *(f"{figures[key]:,}" for key in counts), hours, size(figures["disk_bytes"])]
+
+
+def _line_row(line: Cost, unit: str) -> list[str]:
+    hours = _hours(line[f"{unit}_hours"], line["hours_are_a_guess"])
+    cells = [f"{line['runs']:,}", f"{line['tokens']:,}", hours]
+    if "expected" in line:
+        expected = line["expected"]
+        guesses = [
+            f"{expected['runs']:,.0f}",
+            f"{expected['tokens']:,.0f}",
+            f"{expected['hours']:,.2f}",
+        ]
+        cells = [f"~{guess} of {most}" for guess, most in zip(guesses, cells, strict=True)]
+    row = [line["name"], f"{line['params']:,}" if line["params"] else "unknown", *cells]
+    if unit == "gpu":
+        memory = line["gpu_memory_bytes"]
+        row += [
+            f"~{memory / GIB:,.1f} GiB" if memory else "unknown",
+            str(line["micro_batch"] or ""),
+        ]
+    return row
+
+
+def _section_sentences(name: str, cost: Cost, unit: str) -> Iterator[str]:
+    if not cost["rate_sources"]:
+        return
+    about = "about " if cost["hours_are_a_guess"] else ""
+    yield f"The rate for {name} is {', or '.join(cost['rate_sources'])}."
+    yield f"Its longest job, which is one run, takes {about}{_duration(cost['longest_job_hours'])}."
+    validating = cost.get("expected", cost)["validation_hours"]
+    if validating:
+        yield f"Validating is {about}{_duration(validating, f'{unit.upper()}-')} of its time."
+    if cost["prepare_cpu_hours"]:
+        preparing = _duration(cost["prepare_cpu_hours"], "CPU-")
+        yield f"Preparing its data takes {preparing} more, at a guess."
+
+
+def _print_costs(planned: Plan, costs: dict[str, Cost]) -> None:
     unit = "gpu" if planned.study.device == "cuda" else "cpu"
-    titles = ("runs", "cached", "tokens to train", "from scratch", f"{unit.upper()}-hours", "disk")
-    table = Table("section", *(Column(title, justify="right") for title in titles), box=None)
+    hours = f"{unit.upper()}-hours"
     for name, cost in costs.items():
         for run in cost.get("list", ()):
             state = "cached" if run["cached"] else "to run"
             print(f"{run['identity'][:12]}  {state}  {name}  {run['label']}")
-        counts = (f"{cost[key]:,}" for key in planned.sections[name].cost())
-        table.add_row(name, *counts, f"{cost[f'{unit}_hours']:,.2f}", size(cost["disk_bytes"]))
+        for reason in cost.get("why", ()):
+            print(f"{reason['identity'][:12]}  {name}  {reason['label']}\n  {reason_words(reason)}")
     print(f"study: {planned.origin}\nstore: {planned.store.root}")
-    # However narrow the terminal, no number is cut short.
-    Console(width=200).print(table)
+    titles = ["runs", "cached", "tokens to train", "from scratch", hours, "disk"]
+    rows = [row for name, cost in costs.items() for row in _section_rows(name, cost, unit)]
+    _print_table("section", titles, rows)
+    titles = ["parameters", "runs", "tokens to train", hours]
+    titles += ["on each card", "micro-batch"] if unit == "gpu" else []
     for name, cost in costs.items():
-        if cost["rate_sources"]:
-            print(f"The rate for {name} is {', or '.join(cost['rate_sources'])}.")
-    for name, section in planned.sections.items():
+        print()
+        _print_table(f"{name}: line", titles, [_line_row(line, unit) for line in cost["lines"]])
+        for sentence in _section_sentences(name, cost, unit):
+            print(sentence)
+        section = planned.sections[name]
         if section.to_score:
             print(f"{len(section.to_score):,} cached run(s) of {name} will be scored, not trained.")
         if section.budget:
-            print("", *section.budget.sentences(costs[name]["budget"]), sep="\n")
+            print("", *section.budget.sentences(cost["budget"]), sep="\n")
+    print("\nA figure with ~ rests on a guess, or for memory on a count of the tensors.")
     if not planned.decided:
-        print("Results will choose the sweep's later runs, so its figures are an upper bound.")
+        print(
+            'Results will choose the later runs. "At most" is an upper bound whatever they are, '
+            'and "expected" comes from playing the search on made-up losses.'
+        )
     notes = filter(None, (KINDS[name].cost_note for name in costs))
     for note in dict.fromkeys(notes):
         print(note)

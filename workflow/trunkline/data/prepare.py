@@ -61,7 +61,7 @@ def _check_tokens(job: DataJob) -> dict[str, int]:
 
 
 def _fetch(job: DataJob, store: Store) -> None:
-    """Fetch what a later job, which may have no network, will tokenize."""
+    """Store the text that later jobs, which may have no network, will tokenize."""
     identity, corpus = job.recipe.identity, job.recipe.corpus
     with store.lock(identity):
         if job.satisfied_by(prepared_meta(store, identity)):
@@ -105,11 +105,14 @@ def prepare(job: DataJob) -> None:
     if job.fetch:
         _fetch(job, store)
         return
+    if job.part:
+        Sharding(job).tokenize_part(*job.part)
+        return
     data = store.data_path(identity)
     _clear_damage(data)
     if job.satisfied_by(prepared_meta(store, identity)):
         say("it was there already")
-    elif job.recipe.kind == "stream" and not job.token_files:
+    elif job.is_sharded:
         Sharding(job).tokenize()
     else:
         _write_only_shard(job, data)

@@ -1,17 +1,24 @@
-"""Tokenizing a sweep's text, one shard at a time, from wherever the last job stopped."""
+"""Tokenizing a sweep's text, one shard at a time, from wherever the last job stopped.
 
+One job can do it all. A large corpus takes three steps. The first stores the text in blocks, one
+for each shard (`text-N`). Then several jobs at once each tokenize every so many of those
+(`part-N`). The last gives the parts their places in order, and tokenizes whatever is left. A shard
+depends only on its block, so the shards are the same however they were made.
+"""
+
+import functools
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from trunkline.base.deadline import time_is_up
 from trunkline.base.errors import OutOfTimeError
 from trunkline.base.progress import Progress
-from trunkline.data.blocks import Block, first_training_text
+from trunkline.data.blocks import Block, Cursor, first_training_text
 from trunkline.data.dataset import Streamed
 from trunkline.data.shuffle import Shuffled
 from trunkline.data.stream import token_type
@@ -21,17 +28,20 @@ from trunkline.spec.recipes import Corpus, Dataset
 from trunkline.store.entries import (
     SCRATCH,
     DamagedEntryError,
+    check_entry,
     new_entry,
     read_json,
     remove_entry,
     write_json,
 )
-from trunkline.store.prepared import prepared_meta, shard_path
+from trunkline.store.prepared import ShardMeta, prepared_meta, shard_path
 from trunkline.store.store import Store
 
 ENCODE_CHARACTERS = 2**20
 # Fetching tokenizes one document in so many to judge how far it has come, and then goes further.
 FETCH_SAMPLE, FETCH_MARGIN = 50, 1.1
+# The files of a stored block: its text, and the tokens that it and those before it should have.
+BLOCK, ESTIMATE = "block.json", "estimate.json"
 
 
 def seal_shard(job: DataJob, folder: Path, **meta: Any) -> None:
@@ -64,8 +74,25 @@ def corpus_encoder(job: DataJob, source: Streamed | Shuffled) -> Encoder:
     return ensure_tokenizer(job, lambda size: first_training_text(source.blocks(None), size))
 
 
+def _read_if_whole(entry: Path, name: str, whole: bool = True) -> Any:
+    """A file of an entry, or None. An entry that has to be `whole` is removed if it is damaged."""
+    if not entry.is_dir():
+        return None
+    try:
+        if whole:
+            check_entry(entry)
+        return json.loads((entry / name).read_text()) if whole else read_json(entry, name)
+    except (DamagedEntryError, FileNotFoundError):
+        if whole:
+            remove_entry(entry)
+        return None
+
+
 class Sharding:
-    """Adds shards until the sweep has enough tokens. The caller holds the data's lock."""
+    """Adds shards until the sweep has enough tokens.
+
+    The caller holds the data's lock, except for `tokenize_part`.
+    """
 
     def __init__(self, job: DataJob) -> None:
         assert job.demand
@@ -80,55 +107,82 @@ class Sharding:
         self.number = len(meta["shards"]) if meta else 0
         self.tokens = meta["train_tokens"] if meta else 0
         self.cursor = meta["shards"][-1]["cursor"] if meta else None
+        # The source's blocks from `cursor` on, while we are reading those.
+        self._reading: Iterator[Block] | None = None
 
     def _encoder(self) -> Encoder:
         teacher = self.job.teacher
         source = text_source(teacher, self.spill) if teacher else self.source
-        return corpus_encoder(teacher or self.job, source)
+        encoder = corpus_encoder(teacher or self.job, source)
+        self.job.check({"vocab_size": encoder.vocab_size, "complete": False})
+        return encoder
 
-    def _fetched_path(self, number: int) -> Path:
-        return self.data / f"text-{number:06d}"
+    def _path(self, kind: Literal["text", "part"], number: int) -> Path:
+        return self.data / f"{kind}-{number:06d}"
 
-    def _blocks(self) -> Iterator[Block]:
-        """The blocks from the next shard's on: those that were fetched, and then the source's."""
-        cursor = self.cursor
-        while self._fetched_path(self.number).is_dir():
-            path = self._fetched_path(self.number)
-            try:
-                block = Block(**read_json(path, "block.json"))
-            except DamagedEntryError:
-                remove_entry(path)
-                break
-            yield block
-            cursor = block.cursor
-        yield from self.source.blocks(cursor)
+    def _next_block(self) -> Block:
+        """The next shard's text: as it was stored, or else from the source."""
+        stored = _read_if_whole(self._path("text", self.number), BLOCK)
+        if stored:
+            self._reading = None
+            return Block(**stored)
+        self._reading = self._reading or self.source.blocks(self.cursor)
+        return next(self._reading)
+
+    def _next_part(self) -> ShardMeta | None:
+        """The next shard's counts, if another job has tokenized it."""
+        meta: ShardMeta | None = _read_if_whole(self._path("part", self.number), "meta.json")
+        if meta:
+            self._reading = None
+        return meta
+
+    def _go_through(
+        self, unit: str, step: Callable[[], tuple[Cursor, int, bool]], end: float
+    ) -> None:
+        """Take `step` for each shard up to so many tokens. It gives a cursor, tokens and `last`."""
+        progress = Progress(unit, self.wanted, self.tokens)
+        while True:
+            self.cursor, tokens, is_last = step()
+            self.number, self.tokens = self.number + 1, self.tokens + tokens
+            progress.report(min(self.tokens, self.wanted))
+            if is_last or self.tokens >= end:
+                return
+            if time_is_up():
+                raise OutOfTimeError(f"the job's time is nearly up: {self.number} shards done")
 
     def fetch(self) -> None:
         """Store blocks of text, until a sample says that they hold enough tokens."""
-        try:
-            encoder = self._encoder()
-        finally:
-            shutil.rmtree(self.spill, ignore_errors=True)
-        progress = Progress("tokens fetched", self.wanted, self.tokens)
-        for block in self._blocks():
-            path = self._fetched_path(self.number)
-            if not path.is_dir():
-                with new_entry(path) as folder:
-                    (folder / "block.json").write_text(json.dumps(block._asdict()))
+
+        def step() -> tuple[Cursor, int, bool]:
+            part, path = self._next_part(), self._path("text", self.number)
+            known = part or _read_if_whole(path, ESTIMATE, whole=False)
+            if known:
+                self._reading = None
+                return known["cursor"], known["train_tokens"], known["last"]
+            block, tokens = self._next_block(), 0
             sample = block.train[::FETCH_SAMPLE]
             if sample:
                 rate = sum(map(len, _encoded(sample, encoder))) / sum(map(len, sample))
-                self.tokens += int(rate * sum(map(len, block.train)) / FETCH_MARGIN)
-            self.number += 1
-            progress.report(min(self.tokens, self.wanted))
-            if block.last or self.tokens >= self.wanted:
-                return
+                tokens = int(rate * sum(map(len, block.train)))
+            with new_entry(path) as folder:
+                (folder / BLOCK).write_text(json.dumps(block._asdict()))
+                ends = {"cursor": block.cursor, "last": block.last}
+                write_json(
+                    folder / ESTIMATE, ends | {"train_tokens": tokens, "before": self.tokens}
+                )
+            return block.cursor, tokens, block.last
 
-    def _write(self, block: Block, encoder: Encoder) -> None:
-        """Store a block as the next shard, with one EOS after each document."""
+        try:
+            encoder = self._encoder()
+            self._go_through("tokens fetched", step, FETCH_MARGIN * self.wanted)
+        finally:
+            shutil.rmtree(self.spill, ignore_errors=True)
+
+    def _write(self, block: Block, encoder: Encoder, path: Path) -> int:
+        """Store a block's tokens, with one EOS after each document, and count those that train."""
         dtype = token_type(encoder.vocab_size)
         counts = {}
-        with new_entry(shard_path(self.data, self.number)) as folder:
+        with new_entry(path) as folder:
             for name, texts in (("train", block.train), ("validation", block.validation)):
                 with (folder / f"{name}.bin").open("wb") as file:
                     for tokens in _encoded(texts, encoder):
@@ -136,23 +190,45 @@ class Sharding:
                     counts[f"{name}_tokens"] = file.tell() // dtype.itemsize
             ends = {"cursor": block.cursor, "last": block.last, "vocab_size": encoder.vocab_size}
             seal_shard(self.job, folder, **counts, **ends)
-        remove_entry(self._fetched_path(self.number))
-        self.number += 1
-        self.tokens += counts["train_tokens"]
+        return counts["train_tokens"]
+
+    def tokenize_part(self, part: int, parts: int) -> None:
+        """Tokenize this job's share of the stored blocks that the sweep is expected to need."""
+        stored = sorted(int(path.name.removeprefix("text-")) for path in self.data.glob("text-*"))
+        numbers = [number for number in stored if number % parts == part and number >= self.number]
+        encoder = functools.cache(self._encoder)
+        progress = Progress("shards", len(numbers))
+        for done, number in enumerate(numbers, 1):
+            text, path = self._path("text", number), self._path("part", number)
+            estimate = _read_if_whole(text, ESTIMATE, whole=False)
+            if estimate and estimate["before"] >= self.wanted:
+                return
+            block = None if path.is_dir() else _read_if_whole(text, BLOCK)
+            if block:
+                self._write(Block(**block), encoder(), path)
+            del block
+            remove_entry(text)
+            progress.report(done)
+            if time_is_up() and done < len(numbers):
+                raise OutOfTimeError(f"the job's time is nearly up: {done} shards done")
 
     def tokenize(self) -> None:
-        progress = Progress("tokens", self.wanted, self.tokens)
+        def step() -> tuple[Cursor, int, bool]:
+            part, shard = self._next_part(), shard_path(self.data, self.number)
+            if part and not shard.exists():
+                self._path("part", self.number).rename(shard)
+                ends = part["cursor"], part["train_tokens"], part["last"]
+            else:
+                block = self._next_block()
+                ends = block.cursor, self._write(block, encoder, shard), block.last
+            remove_entry(self._path("text", self.number))
+            return ends
+
         try:
             encoder = self._encoder()
-            self.job.check({"vocab_size": encoder.vocab_size, "complete": False})
-            for block in self._blocks():
-                self._write(block, encoder)
-                progress.report(min(self.tokens, self.wanted))
-                if block.last or self.tokens >= self.wanted:
-                    return
-                # Before the next is read, so that there is one block in memory and not two.
-                del block
-                if time_is_up():
-                    raise OutOfTimeError(f"the job's time is nearly up: {self.number} shards done")
+            self._go_through("tokens", step, self.wanted)
         finally:
             shutil.rmtree(self.spill, ignore_errors=True)
+        # What was fetched from the Hub waits for a longer horizon. Files can be read again.
+        for path in self.data.glob("text-*") if self.job.recipe.corpus_is_files else ():
+            remove_entry(path)

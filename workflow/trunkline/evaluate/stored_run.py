@@ -178,5 +178,5 @@ class BaseModel(StoredRun):
         model, folder = self.recipe.model, None
         if isinstance(model, FolderSource) and self._base:
             folder = base_folder(model, self._base, self.place)
-        attention = "eager" if self.recipe.attention == "eager" else "sdpa"
-        return self._placed(Origin(model, folder, self.place, store=self.store).open(attention))
+        origin = Origin(model, folder, self.place, store=self.store)
+        return self._placed(origin.open(self.recipe.attention))

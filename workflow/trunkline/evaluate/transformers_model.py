@@ -13,6 +13,7 @@ from trunkline.evaluate.scores import Coding
 from trunkline.inputs.hub import hub_failure
 from trunkline.spec.base import Precision
 from trunkline.spec.combinations import model_sizes
+from trunkline.train import grouped_keys
 
 # For a model whose config sets no limit, as in lm-evaluation-harness.
 USUAL_CONTEXT = 2048
@@ -41,6 +42,11 @@ def load_tokenizer(name: str | Path, place: str) -> Any:
     return tokenizer
 
 
+def _on(device: torch.device, model: Any) -> Any:
+    grouped_keys.wrap_attention()
+    return model.to(device).eval()
+
+
 def load_model(name: str | Path, device: torch.device, precision: Precision, place: str) -> Any:
     options = {"dtype": TYPES[precision], "use_safetensors": True, "output_loading_info": True}
     model, report = _loaded(AutoModelForCausalLM, name, place, **options)
@@ -49,14 +55,14 @@ def load_model(name: str | Path, device: torch.device, precision: Precision, pla
             f"{place}: {name} has no weights for {min(report['missing_keys'])}, so it is no whole "
             "causal language model"
         )
-    return model.to(device).eval()
+    return _on(device, model)
 
 
 def placed(model: Any, device: torch.device, precision: Precision) -> Any:
     """A model from the host as `load_model` would give it. Its buffers keep their own types."""
     for weight in model.parameters():
         weight.data = weight.data.to(TYPES[precision])
-    return model.to(device).eval()
+    return _on(device, model)
 
 
 @torch.no_grad()

@@ -235,7 +235,7 @@ class Code:
         known = _distributions() if modules else {}
         return versions(sorted({name for module in modules for name in known.get(module, ())}))
 
-    def identity(self, libraries: Iterable[tuple[str, str]] = (), our_python: bool = True) -> str:
+    def meanings(self, our_python: bool = True) -> dict[str, str]:
         """Code for another Python may have syntax that ours lacks, and then counts by its bytes."""
         meanings = {}
         for name, file in self.files.items():
@@ -245,4 +245,7 @@ class Code:
                 if our_python:
                     raise
                 meanings[name] = file.sha256
-        return digest([meanings, dict(libraries)])
+        return meanings
+
+    def identity(self, libraries: Iterable[tuple[str, str]] = (), our_python: bool = True) -> str:
+        return digest([self.meanings(our_python), dict(libraries)])

@@ -6,13 +6,15 @@ Nothing is ever trained on the strength of a note.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trunkline.base.errors import AbsentError, TrunklineError
 from trunkline.spec.base import digest
+from trunkline.spec.files import KnownFile
+from trunkline.spec.load import short_path
 from trunkline.store.store import Store
 
 # In a bundle's store, this stands for the project that it was made from.
@@ -35,6 +37,8 @@ class Known:
         self.used: dict[str, Any] = {}
         # By key, why a note had to stand in for what this machine has.
         self.lacking: dict[str, str] = {}
+        # By a digest that recipes hold: the files that it is of, each with a digest of its own.
+        self.listings: dict[str, dict[str, str]] = {}
 
     def _noted(self, key: str) -> Any:
         """This project's note. For one that has moved, the note on which all others agree."""
@@ -86,6 +90,10 @@ class Known:
             self.used[key] = fact
         return fact
 
+    def list_files(self, sha256: str, files: Iterable[KnownFile]) -> None:
+        """Note which files a digest is of, so that a later plan can say which of them changed."""
+        self.listings[sha256] = {short_path(file.path): file.sha256 for file in files}
+
     def unlike_the_bundles(self) -> list[str]:
         """The names of the inputs that are here with another content than the bundle notes."""
         carried = self._notes.get(BUNDLE, {})
@@ -100,3 +108,6 @@ class Known:
             with suppress(TrunklineError, OSError):
                 self._store.add_notes(self._project, new)
                 noted |= new
+        with suppress(TrunklineError):
+            for sha256, files in self.listings.items() if self._store.header() else ():
+                self._store.add_listing(sha256, files)

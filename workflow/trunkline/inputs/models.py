@@ -71,6 +71,7 @@ class Models:
     def _source(self, folder: Path, patterns: tuple[str, ...]) -> FolderSource:
         source, place = folder_source(folder, patterns, self._digests)
         self.folders.setdefault(source.identity, place)
+        self._known.list_files(source.sha256, place.files)
         return source
 
     def add_run(self, run: RunSource, config: dict[str, Any]) -> None:

@@ -5,15 +5,20 @@ the cause into its receipt, and a step on the login node, which has no retries, 
 """
 
 import json
+import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from trunkline.base.deadline import STOP_FILE
+from trunkline.base.progress import say
 from trunkline.launch import resources
 from trunkline.launch.head import ALONE, LAUNCHES, HeadLaunch
 from trunkline.launch.outputs import Outputs
 from trunkline.launch.site import Site
-from trunkline.launch.submission import try_placement
+from trunkline.launch.submission import ask_slurm, try_placement
 from trunkline.launch.tasks import Task, Tasks
+from trunkline.store.attempts import attempts
 from trunkline.store.entries import write_json
 from trunkline.store.waits import Reason, note_submitted, note_wait
 from trunkline.studies.planner import Plan
@@ -81,6 +86,7 @@ class ClusterLaunch(HeadLaunch):
     def begin(self) -> None:
         self._try_placements()
         super().begin()
+        (self.folder / STOP_FILE).touch()
         self.begun = True
         self._asked.clear()
 
@@ -100,6 +106,23 @@ class ClusterLaunch(HeadLaunch):
     def waits(self, task: str, reason: Reason, cause: str) -> None:
         for job in self.tasks.by_identity[task].jobs:
             note_wait(self.plan.store, job.identity, reason, cause)
+
+    def stopping(self, slurm_jobs: Collection[str]) -> None:
+        """Ask the jobs that train to save a state, and wait until they have."""
+        (self.folder / STOP_FILE).write_text("stop")
+        store, give_up = self.plan.store, time.monotonic() + self.site.warning_seconds
+        savers = [key for key, job in self.jobs.items() if job.saves_when_told]
+
+        def saving() -> set[str]:
+            running = (a for key in savers if store.is_locked(key) for a in attempts(store, key))
+            return {a.job_id or "" for a in running if a.state == "running"} & {*slurm_jobs}
+
+        if jobs := saving():
+            say(f"{len(jobs):,} job(s) are saving their states. Press Ctrl-C again not to wait.")
+            # For ranks on other nodes.
+            ask_slurm("scancel", "--signal=URG", *jobs)
+        while saving() and time.monotonic() < give_up:
+            time.sleep(1)
 
     def _receipt(self, task: Task) -> Path:
         end = "fetched" if task.stage == "fetch" else f"{task.stage}.confirmed"

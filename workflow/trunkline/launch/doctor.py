@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,10 +17,12 @@ from trunkline.base import assets
 from trunkline.base.errors import InputError
 from trunkline.base.folders import WORK
 from trunkline.base.progress import say
-from trunkline.launch.resources import placement
+from trunkline.launch.resources import layout, placement
 from trunkline.launch.site import Site, load_site
 from trunkline.launch.submission import ask_slurm, try_placement
+from trunkline.launch.tasks import Task
 from trunkline.spec.base import Device
+from trunkline.spec.jobs import PretrainJob, TrainingJob
 from trunkline.store.entries import DamagedEntryError, check_entry, remove_entry, write_json
 from trunkline.store.store import Store
 from trunkline.store.waits import Reason
@@ -29,6 +31,7 @@ from trunkline.worker.probe import Finding, Request
 
 FOLDER_VARIABLE = "TRUNKLINE_DOCTOR"
 RULES = assets.ROOT / "workflow" / "rules" / "doctor.smk"
+RANK_MB = 2000
 MEMORY_MB, LEAST_JOB_AGE_SECONDS, LATENCY_SECONDS = 4000, 240, 60
 
 
@@ -56,10 +59,13 @@ class Visit:
         return dict(self._read("resources"))
 
     def submitted(self, task: str) -> None:
-        say("the job is submitted, and takes two minutes once it starts")
+        say("the job is submitted, and takes a minute or two once it starts")
 
     def waits(self, task: str, reason: Reason, cause: str) -> None:
         say(cause)
+
+    def stopping(self, slurm_jobs: Collection[str]) -> None:
+        """Its job has nothing to save."""
 
 
 def _job_age() -> Iterator[Finding]:
@@ -120,29 +126,35 @@ def _visit(visit: Visit, profile: Path, request: Request) -> Iterator[Finding]:
         shutil.rmtree(visit.folder)
 
 
-def examine(profile: Path, store: Store, device: Device) -> Iterator[Finding]:
-    """Check the site of a profile, for a study with this store and device."""
+def examine(
+    profile: Path, store: Store, device: Device, jobs: Sequence[TrainingJob]
+) -> Iterator[Finding]:
+    """Check the site of a profile, for a study with this store, this device and these jobs."""
     site_file = profile / "site.yaml"
     if not site_file.is_file():
         raise InputError(f"--profile: there is no {site_file}. Name a cluster's profile's folder.")
     site = load_site(site_file)
     warned_soon = site.model_copy(update={"warning_seconds": probe.WARNING_SECONDS})
-    asked = placement(warned_soon, on_gpu=device == "cuda")
+    widest = max(jobs, key=lambda job: job.ranks, default=None)
+    nodes, ranks = layout(Task("train", [widest]), site) if widest else (1, 1)
+    compiles = any(isinstance(job, PretrainJob) and job.may_compile for job in jobs)
+    asked = placement(warned_soon, device == "cuda", nodes, ranks)
     try:
         for place in (placement(site, on_gpu=False), asked):
             try_placement(place, site)
     except InputError as error:
         yield Finding("submission", "FAILED", str(error))
         return
-    asked |= {"runtime": probe.MINUTES, "mem_mb": min(MEMORY_MB, site.max_memory_mb or MEMORY_MB)}
+    memory = MEMORY_MB + RANK_MB * (ranks - 1)
+    asked |= {"runtime": probe.MINUTES, "mem_mb": min(memory, site.max_memory_mb or memory)}
     name = f"doctor-{secrets.token_hex(4)}"
     visit = Visit(WORK / name)
     given = {key: value for key, value in asked.items() if value is not None}
     write_json(visit.folder / "visit.json", {"site": str(site_file), "resources": given})
+    needs = (nodes * ranks, nodes, compiles)
+    request = Request(str(store.root), name, device, probe.own_versions(), *needs)
     try:
-        yield from _visit(
-            visit, profile, Request(str(store.root), name, device, probe.own_versions())
-        )
+        yield from _visit(visit, profile, request)
     except InputError as error:
         yield Finding("locks", "FAILED", str(error))
     yield from _job_age()

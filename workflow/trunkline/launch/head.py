@@ -200,7 +200,8 @@ class HeadLaunch:
                 first = f'"{name}" waits for the winner of "{section.waits_for}".'
             yield (
                 f"{first} In all, at most {cost['runs'] - cost['cached']:,} runs and "
-                f"{cost['tokens_to_train']:,} tokens are left to train."
+                f"{cost['tokens_to_train']:,} tokens are left to train. `trunkline plan` says what "
+                "to expect."
             )
 
     def advice(self) -> Iterator[str]:
@@ -260,6 +261,7 @@ class HeadLaunch:
         shortage = self.plan.shortage(self.asked)
         if shortage:
             raise InputError(shortage)
+        self.plan.refuse_misfits(self.asked)
         for name, section in self.plan.parts.items():
             if section.refusal and name in self.asked:
                 raise InputError(section.refusal)

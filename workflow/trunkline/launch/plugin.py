@@ -10,7 +10,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -38,6 +38,8 @@ class Observer(Protocol):
 
     def waits(self, task: str, reason: Reason, cause: str) -> None: ...
 
+    def stopping(self, slurm_jobs: Collection[str]) -> None: ...
+
 
 def _kept() -> dict[str, str]:
     return {name: os.environ[name] for name in KEPT if name in os.environ}
@@ -64,6 +66,18 @@ def adapt_head(site: Site, observer: Observer) -> None:
     slurm.set_gres_string = lambda job: f" {submission.gpu_flag(dict(job.resources.items()))}"
     _wait_out_refusals(site, observer)
     _follow_ended_jobs(observer)
+    _save_before_cancelling(observer)
+
+
+def _save_before_cancelling(observer: Observer) -> None:
+    usual = slurm.Executor.cancel_jobs
+
+    def cancel(executor: Any, active: list[Any]) -> None:
+        with suppress(KeyboardInterrupt, OSError):
+            observer.stopping([info.external_jobid for info in active])
+        usual(executor, active)
+
+    slurm.Executor.cancel_jobs = cancel
 
 
 def _keep_the_cluster() -> None:

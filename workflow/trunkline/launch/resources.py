@@ -6,11 +6,12 @@ import re
 import sys
 from typing import Any
 
+from trunkline.base.deadline import parse_seconds
 from trunkline.base.errors import InputError
 from trunkline.launch.site import Site
 from trunkline.launch.submission import ask_slurm
-from trunkline.launch.tasks import Task
-from trunkline.plan.cost import MB, estimate, scoring_estimate
+from trunkline.launch.tasks import Task, preparing_jobs
+from trunkline.plan.cost import MB, estimate, preparing_cpu_seconds, scoring_estimate
 from trunkline.spec.jobs import CheckJob, DataJob, PretrainJob, ScoringJob, TrainingJob
 from trunkline.studies.planner import Plan
 
@@ -23,7 +24,12 @@ START_SECONDS = 180
 PILOT_SECONDS = 180
 PILOT_STEPS = 10
 COMPILE_SECONDS = 600
-PREPARE_BYTES_PER_SECOND = 500_000
+# For the compiler's own processes.
+COMPILE_MB = 4000
+# The share of its CPUs that tokenizing keeps busy.
+PREPARE_EFFICIENCY = 0.5
+SORT_BYTES_PER_SECOND = 20_000_000
+ITEM_BYTES_PER_SECOND = 500_000
 SEARCH_BYTES_PER_SECOND = 10_000_000
 # Each job runs inside two more Snakemake processes.
 SNAKEMAKE_MB = 500
@@ -34,11 +40,8 @@ LIMIT_IF_UNKNOWN = 24 * 60
 
 def parse_minutes(text: str) -> int | None:
     """The minutes in Slurm's [days-][hours:]minutes:seconds, or None for "infinite"."""
-    found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", text)
-    if not found:
-        return None
-    days, hours, minutes = (int(part or 0) for part in found.groups())
-    return (days * 24 + hours) * 60 + minutes
+    seconds = parse_seconds(text)
+    return None if seconds is None else seconds // 60
 
 
 @functools.cache
@@ -94,26 +97,41 @@ def threads(task: Task, site: Site) -> int:
     return site.prepare_cpus
 
 
-def _seconds_and_memory(task: Task, plan: Plan) -> tuple[float, float]:
-    """A task's time in seconds and each rank's memory in MB, without margins."""
+def _preparing_seconds(job: DataJob, site: Site) -> float:
+    """The time of a job that prepares data, or of one of the steps into which that is divided."""
+    cpus, parts = site.prepare_cpus * PREPARE_EFFICIENCY, preparing_jobs(job, site)
+    if parts == 1:
+        return preparing_cpu_seconds(job) / (cpus if job.is_sharded else PREPARE_EFFICIENCY)
+    if job.fetch:
+        return sum(file.text_bytes for file in job.files) / SORT_BYTES_PER_SECOND
+    # The last step is short, but it does the work of any part that was lost.
+    return preparing_cpu_seconds(job) / cpus / parts
+
+
+def _seconds_and_memory(task: Task, plan: Plan, site: Site) -> tuple[float, float]:
+    """A task's time in seconds and its memory on each node in MB, without margins."""
     job = task.jobs[0]
     if isinstance(job, DataJob):
         # Chat rows are held whole, and a stream goes by.
         held = 0 if job.recipe.kind in ("stream", "held_out") else 8 * job.bytes
-        return job.bytes / PREPARE_BYTES_PER_SECOND, 1500 + held / MB
+        return _preparing_seconds(job, site), 1500 + held / MB
     if isinstance(job, CheckJob):
         items = sum(scored.bytes for scored in job.evaluations.values())
-        seconds = job.data.bytes / SEARCH_BYTES_PER_SECOND + items / PREPARE_BYTES_PER_SECOND
+        seconds = job.data.bytes / SEARCH_BYTES_PER_SECOND + items / ITEM_BYTES_PER_SECOND
         return seconds, 1500 + 16 * items / MB
-    section = plan.sections[task.section or ""]
-    estimates = [estimate(plan.store, run, section) for run in task.runs if not run.cached]
-    estimates += [scoring_estimate(plan.store, j) for j in task.jobs if isinstance(j, ScoringJob)]
-    seconds, memory = sum(e.seconds for e in estimates), max(e.memory_mb for e in estimates)
+    section, ranks = plan.sections[task.section or ""], layout(task, site)[1]
+    training = [estimate(plan.store, run, section) for run in task.runs if not run.cached]
+    scoring = [scoring_estimate(plan.store, j) for j in task.jobs if isinstance(j, ScoringJob)]
+    seconds = sum(e.seconds for e in training + scoring)
+    # Scoring is one process, which starts when the ranks have ended.
+    memory = max([ranks * e.memory_mb for e in training] + [e.memory_mb for e in scoring])
+    if isinstance(job, PretrainJob) and job.may_compile and job.device == "cuda":
+        memory += ranks * COMPILE_MB
     if task.stage == "pilot" and isinstance(job, PretrainJob):
         steps = max(1, task.runs[0].tokens_to_train / job.recipe.batch_tokens)
         # A pilot also reads all of the data, and holds a second state to compare.
         reading = sum(data.bytes for data in section.data.values()) / (100 * MB)
-        if job.recipe.compile:
+        if job.may_compile:
             reading += COMPILE_SECONDS
         return PILOT_SECONDS + reading + seconds * PILOT_STEPS / steps, 1.5 * memory
     return seconds, memory
@@ -152,10 +170,9 @@ def task_placement(task: Task, plan: Plan, site: Site) -> dict[str, Any]:
 def resources(task: Task, plan: Plan, site: Site, attempt: int, submits: bool) -> dict[str, Any]:
     """All that a task asks of Slurm. If it `submits`, its time is cut to the site's limits."""
     asked = task_placement(task, plan, site)
-    _, ranks = layout(task, site)
-    seconds, memory = _seconds_and_memory(task, plan)
+    seconds, memory = _seconds_and_memory(task, plan, site)
     seconds = TIME_MARGIN * seconds + START_SECONDS + site.warning_seconds
-    memory = (SNAKEMAKE_MB + memory * ranks) * RETRY_MEMORY ** (attempt - 1)
+    memory = (SNAKEMAKE_MB + memory) * RETRY_MEMORY ** (attempt - 1)
     limit = site.max_minutes or LIMIT_IF_UNKNOWN
     if submits and not site.max_minutes:
         limit = min(partition_limit(asked["slurm_partition"]), qos_limit(asked["qos"]))

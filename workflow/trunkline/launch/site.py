@@ -42,6 +42,7 @@ class Site(Spec):
     max_memory_mb: Count | None = None
     runs_per_job: Count = 1
     prepare_cpus: Count = 4
+    prepare_jobs: Count | None = None
     warning_seconds: Count = 120
     pilot: bool = True
     sbatch_flags: Annotated[Text, AfterValidator(_as_words)] | None = None

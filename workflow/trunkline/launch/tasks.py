@@ -1,16 +1,21 @@
 """A plan as cluster jobs. A task is what one does: prepare, pilot, train or score some runs."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from trunkline.data import blocks
 from trunkline.launch.site import Site
 from trunkline.plan.section import Run, Section, chains, scoring_bundles
 from trunkline.spec.base import digest
 from trunkline.spec.jobs import CheckJob, DataJob, FetchJob, Job, PretrainJob, ScoringJob
 from trunkline.spec.recipes import Dataset, HubSource, Rows
 from trunkline.studies.planner import Plan
+
+# Four CPUs tokenize this much in about five minutes.
+BYTES_FOR_A_JOB, MOST_PREPARING_JOBS = 2 * 10**9, 32
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,14 @@ def _is_on_the_hub(job: DataJob) -> bool:
     return isinstance(job.recipe.corpus, Dataset | Rows) and not job.folder
 
 
+def preparing_jobs(job: DataJob, site: Site) -> int:
+    """Among how many jobs the tokenizing of a corpus is divided."""
+    if not job.is_sharded:
+        return 1
+    count = site.prepare_jobs or min(MOST_PREPARING_JOBS, math.ceil(job.bytes / BYTES_FOR_A_JOB))
+    return min(count, math.ceil(job.bytes / blocks.BLOCK_BYTES))
+
+
 class Tasks:
     """The tasks of a plan, each with those that it waits for."""
 
@@ -79,7 +92,13 @@ class Tasks:
         if isinstance(job, DataJob) and job.recipe.is_items and _is_on_the_hub(job):
             # Reading items is all fetching.
             return Task("fetch", [job])
-        return Task("prepare", [job], self._made_first(job.uses) + self._fetches(job))
+        before = self._made_first(job.uses) + self._fetches(job)
+        if isinstance(job, DataJob) and (count := preparing_jobs(job, self.site)) > 1:
+            if not _is_on_the_hub(job):
+                before = [self._add(Task("prepare", [job.as_fetch()], before))]
+            parts = (job.as_part(number, count) for number in range(count))
+            before = [self._add(Task("prepare", [part], before)) for part in parts]
+        return Task("prepare", [job], before)
 
     def _data_fetches(self, job: DataJob) -> list[Task]:
         """Those for a corpus and its tokenizer. Fetching a dataset's text makes its tokenizer."""

@@ -32,6 +32,8 @@ class PlannedArm:
     outside: Outside | None = None
     # A bound on a fine-tune's steps. With epochs, its job finds their number.
     steps: int = 0
+    # Whether a fine-tune's set-up gives the loss's chunk.
+    names_chunk: bool = True
 
     @property
     def tokens(self) -> int:
@@ -64,6 +66,7 @@ def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -
     return {
         "store": context.store.root,
         "threads": threads,
+        "mfu": context.study.mfu,
         "tensorboard": context.study.tensorboard_path,
         "trackio": context.study.trackio,
         "pythons": {name: arm.python for name, arm in arms.items() if arm.python},

@@ -166,8 +166,6 @@ def stream_job(
         recipe = DataRecipe(kind="stream", corpus=tokens, tokenizer=None)
         return _job(context, keys.label, place, recipe, token_files=splits, **fields)
     corpus, location = text_corpus(context, source, place)
-    if isinstance(corpus, Corpus) and location["files"]:
-        _check_size(location["files"], demand, place)
     if teacher:
         chosen = teacher.recipe.tokenizer
     else:
@@ -191,6 +189,9 @@ def _token_corpus(
     names = [source.tokens, source.validation_tokens]
     key = key_of("tokens", *names, source.validation_fraction, source.dtype, vocab_size)
     corpus, splits = context.known.of_files(key, find)
+    for split, files in (splits or {}).items():
+        if corpus[split]:
+            context.known.list_files(corpus[split], files)
     return TokenFiles(**corpus), splits or {"train": [], "validation": []}
 
 
@@ -206,6 +207,10 @@ def local_files(context: Context, source: DataSource, place: str) -> LocalFiles:
             fact, files = context.known.of_machine(key, find, what)
         else:
             fact, files = context.known.of_files(key, find)
+        if source.builtin:
+            context.known.listings[fact[0]] = {source.builtin: fact[0]}
+        elif files:
+            context.known.list_files(fact[0], files)
         return LocalFiles(files or [], *fact)
 
     key = key_of("files", source.builtin or source.files)
@@ -220,14 +225,6 @@ def refuse_tables(files: list[SourceFile], place: str) -> None:
                 f'{place}.files: "{file.path.name}": {suffix} files are not read. '
                 "Use JSONL, JSON, parquet or plain text."
             )
-
-
-def _check_size(files: list[SourceFile], demand: Demand, place: str) -> None:
-    # A token covers a byte of UTF-8 at least, and a file in UTF-16 is over half that long.
-    size = sum(file.size for file in files)
-    size_is_known = not any(file.packed for file in files)
-    if size_is_known and demand.tokens > 2 * size and not demand.repeats:
-        raise demand.shortage(place, f"the files hold {size:,} bytes")
 
 
 def dataset_origin(context: Context, name: str, revision: str | None, place: str) -> DatasetOrigin:
@@ -247,6 +244,8 @@ def dataset_origin(context: Context, name: str, revision: str | None, place: str
         return digest([[f.path.relative_to(folder).as_posix(), f.sha256] for f in files]), files
 
     content, files = context.known.of_files(key, find)
+    if files:
+        context.known.list_files(content, files)
     return DatasetOrigin(None, content, folder, files or [])
 
 

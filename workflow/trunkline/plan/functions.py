@@ -71,7 +71,10 @@ def read_function(context: Context, name: str, sources: Iterable[Path], place: s
             "For a library's function, write one of your own that calls it."
         )
     key, what = key_of("imports", code.identity()), f'the libraries that "{name}" imports'
-    sha256 = code.identity(sorted(context.known.value(key, code.libraries, what).items()))
+    libraries = context.known.value(key, code.libraries, what)
+    sha256 = code.identity(sorted(libraries.items()))
+    versions = {f"the library {library}": version for library, version in libraries.items()}
+    context.known.listings[sha256] = code.meanings() | versions
     return UserFunction(code, sha256, _signature(source, function, place))
 
 

@@ -1,6 +1,7 @@
 """What the variants and oom sections share: set-ups in layers, and a pair for each seed."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Protocol, TypedDict
 
 from trunkline.base import steering
@@ -137,4 +138,5 @@ def section_of(runs: list[NamedRun], arms: list[PlannedArm], name_column: str) -
         rows[run.identity] = names
     # Reversed, so that the first set-up to read some data names its job.
     data = {arm.data.identity: arm.data for arm in reversed(arms) if arm.data}
-    return Section([run for run, _ in runs], data, list(rows.items()))
+    named = [replace(run, line=str(names[name_column])) for run, names in runs]
+    return Section(named, data, list(rows.items()))

@@ -115,6 +115,7 @@ class Scorer:
                 evaluations=group,
                 threads=job.threads,
                 hardware=job.hardware,
+                mfu=job.mfu,
                 sizes=job.sizes if isinstance(job, FinetuneJob) else {},
                 base_folder=next((folder.path for folder in folders), None),
                 snapshot=self._snapshot(function, model),

@@ -1,6 +1,6 @@
 """The plan of one section of a study."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -37,6 +37,8 @@ class Run:
     tokens_from_scratch: int = 0
     tokens_to_train: int = 0
     scoring: Scoring = Scoring()
+    # The name of the line or set-up that the plan counts it under.
+    line: str = ""
 
     @property
     def jobs(self) -> list[Job]:
@@ -82,8 +84,8 @@ class SectionBudget(Protocol):
     def check_spent(self) -> None:
         """Raise if more than the budget has been spent."""
 
-    def report(self, section: "Section", cost: Mapping[str, Any]) -> Mapping[str, Any]:
-        """What is spent, planned and left out, given the section's cost."""
+    def report(self, section: "Section") -> Mapping[str, Any]:
+        """What is spent, planned and left out."""
 
     def sentences(self, report: Any) -> Iterator[str]:
         """What `report` returned, in words."""
@@ -99,6 +101,10 @@ class Section:
     decisions: list[dict[str, Any]] = field(default_factory=list)
     # A bound on what its search can still ask for.
     pending: list[Unpaid] = field(default_factory=list)
+    # What its budget sets aside for that, which is enough unless runs diverge.
+    reserved: list[Unpaid] = field(default_factory=list)
+    # While it is undecided, this gives sections that it might end as.
+    play_out: Callable[[], Iterable["Section"]] | None = None
     # Whether `runs` is all that it will ever ask for.
     decided: bool = True
     # Another section whose runs have to be in before it can ask for any.

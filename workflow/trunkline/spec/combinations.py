@@ -15,9 +15,16 @@ SIZES = {
     "width": ("hidden_size", "n_embd", "d_model"),
     "layers": ("num_hidden_layers", "n_layer", "num_layers"),
     "heads": ("num_attention_heads", "n_head"),
-    "ffn_width": ("intermediate_size", "n_inner"),
+    "kv_heads": ("num_key_value_heads",),
+    "head_width": ("head_dim",),
+    "ffn_width": ("intermediate_size", "n_inner", "ffn_dim"),
+    "experts": ("num_experts", "num_local_experts", "n_routed_experts"),
+    "active_experts": ("num_experts_per_tok",),
+    "expert_width": ("moe_intermediate_size",),
     "positions": ("max_position_embeddings", "n_positions"),
 }
+# The models whose feed-forward layers have two matrices, and no third for a gate.
+UNGATED = {"gpt2", "gpt_neox", "gptj", "gpt_neo", "gpt_bigcode", "opt", "bloom", "falcon", "phi"}
 # Settings under which a model changes its logits after the head, each with its neutral value.
 AFTER_THE_HEAD = {"final_logit_softcapping": None, "logit_scale": 1, "logits_scaling": 1}
 HEADS = {"lm_head", "embed_out"}
@@ -40,12 +47,24 @@ def model_sizes(config: Mapping[str, Any]) -> dict[str, int]:
         for key in reversed(keys)
         if isinstance(config.get(key), int)
     }
-    if {"vocab_size", "width", "layers"} <= set(sizes):
-        width = sizes["width"]
-        embeddings = 1 if config.get("tie_word_embeddings", True) else 2
-        layer = 4 * width + 3 * sizes.get("ffn_width", 3 * width)
-        sizes["parameters"] = width * (embeddings * sizes["vocab_size"] + sizes["layers"] * layer)
+    if not {"vocab_size", "width", "layers"} <= set(sizes):
+        return sizes
+    width, heads = sizes["width"], sizes.get("heads") or 1
+    head_width = sizes.get("head_width") or width // heads
+    attention = 2 * (heads + sizes.get("kv_heads", heads)) * head_width
+    is_gated = config.get("model_type") not in UNGATED
+    ffn_width = sizes.get("expert_width") or sizes.get("ffn_width", (3 if is_gated else 4) * width)
+    embeddings = (1 if config.get("tie_word_embeddings", True) else 2) * sizes["vocab_size"]
+    for name, experts in (("parameters", "experts"), ("active_parameters", "active_experts")):
+        layer = attention + (3 if is_gated else 2) * ffn_width * (sizes.get(experts) or 1)
+        sizes[name] = width * (embeddings + sizes["layers"] * layer)
     return sizes
+
+
+def dropouts(config: Mapping[str, Any]) -> list[str]:
+    """The keys of a config that ask for dropout."""
+    settings = text_config(config).items()
+    return [name for name, value in settings if "drop" in name and type(value) is float and value]
 
 
 def head_changes(config: Mapping[str, Any]) -> list[str]:

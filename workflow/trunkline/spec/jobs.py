@@ -50,6 +50,10 @@ def _speed_part(recipe: Spec) -> dict[str, Any]:
     return without(recipe.model_dump(mode="json", exclude=NOT_SPEED), SAME_SPEED)
 
 
+# What a job on a GPU may set for itself. These change only rounding, and so no identity.
+Choice = Literal["micro_batch", "loss_chunk", "compile"]
+
+
 class Allowance(Spec):
     """The budget that a run is charged to."""
 
@@ -94,6 +98,8 @@ class BaseJob(Spec):
     # Where its run is shown while it trains: a folder of event files, and a project.
     tensorboard: Path | None = None
     trackio: str | None = None
+    # The share of a card's peak that the study expects, for estimates.
+    mfu: float | None = None
 
     @property
     def is_shown_live(self) -> bool:
@@ -124,6 +130,11 @@ class BaseJob(Spec):
     @property
     def runs_a_command(self) -> bool:
         """Whether a user's program trains it."""
+        return False
+
+    @property
+    def saves_when_told(self) -> bool:
+        """Whether it can save a state after any step."""
         return False
 
     @property
@@ -171,19 +182,42 @@ class DataJob(BaseJob):
     token_files: dict[str, list[TokenFile]] = {}
     vocab_size: int | None
     demand: Demand | None = None
-    # Only bring a dataset's text into the store, for a job with no network to tokenize.
+    # Only bring its text into the store, for other jobs to tokenize.
     fetch: bool = False
+    # Only tokenize a part of that text: its number, and how many parts there are.
+    part: tuple[int, int] | None = None
     # The job of the corpus that its tokenizer learns from, where that is another.
     teacher: "DataJob | None" = None
     # Where the conversations that validate are read, if they are no part of the corpus.
     validation: "DataJob | None" = None
 
     def as_fetch(self) -> Self:
-        return self.model_copy(update={"fetch": True, "label": f"fetch the text to {self.label}"})
+        verb = "sort" if self.recipe.corpus_is_files else "fetch"
+        return self.model_copy(update={"fetch": True, "label": f"{verb} the text to {self.label}"})
+
+    def as_part(self, number: int, count: int) -> Self:
+        label = f"{self.label}, part {number + 1} of {count}"
+        return self.model_copy(update={"part": (number, count), "label": label})
+
+    @property
+    def is_a_step(self) -> bool:
+        """Whether it only does some of the work of the job that makes the data."""
+        return self.fetch or self.part is not None
 
     @property
     def identity(self) -> str:
-        return digest(["fetch", self.recipe.identity]) if self.fetch else self.recipe.identity
+        if not self.is_a_step:
+            return self.recipe.identity
+        return digest([self.part or "fetch", self.recipe.identity])
+
+    @property
+    def uses(self) -> list[str]:
+        return [self.recipe.identity] if self.part else []
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether it tokenizes a sweep's text, shard by shard."""
+        return self.recipe.kind == "stream" and not self.token_files
 
     @property
     def bytes(self) -> int:
@@ -237,6 +271,9 @@ class PretrainJob(BaseJob):
     again_for: list[str] = []
     # Beside its own, the forks from which the study's other decays go on to longer horizons.
     kept_forks: list[int] = []
+    # What the study leaves to it, and the most rows in a pass once more have not fitted the card.
+    choices: list[Choice] = []
+    most_rows: int | None = None
 
     def as_pilot(self) -> Self:
         return self.unseen().model_copy(update={"pilot": True, "label": f"pilot with {self.label}"})
@@ -251,7 +288,7 @@ class PretrainJob(BaseJob):
         shape = _speed_part(self.recipe)
         shape.get("functions", {}).get("optimizer", {}).pop("arguments", None)
         shape.get("trainer", {}).pop("options", None)
-        return digest([shape, self.hardware, self.threads])
+        return digest([shape, self.hardware, self.threads, *self.choices])
 
     @property
     def ranks(self) -> int:
@@ -275,6 +312,14 @@ class PretrainJob(BaseJob):
     @property
     def runs_a_command(self) -> bool:
         return self.recipe.trainer is not None
+
+    @property
+    def may_compile(self) -> bool:
+        return self.recipe.compile or "compile" in self.choices
+
+    @property
+    def saves_when_told(self) -> bool:
+        return not (self.pilot or self.runs_a_command)
 
     @property
     def steering(self) -> Steering:
@@ -375,6 +420,9 @@ class FinetuneJob(ArmsJob):
     keep: Keep
     # For a stored run that is trained again for its weights, the evaluations that want them.
     again_for: list[str] = []
+    # What the study leaves to it, and the most rows in a pass once more have not fitted the card.
+    choices: list[Choice] = []
+    most_rows: int | None = None
 
     @property
     def identity(self) -> str:
@@ -394,6 +442,10 @@ class FinetuneJob(ArmsJob):
     @property
     def uses(self) -> list[str]:
         return [self.recipe.whole.identity, self.recipe.data.identity]
+
+    @property
+    def saves_when_told(self) -> bool:
+        return True
 
     @property
     def steering(self) -> Steering:

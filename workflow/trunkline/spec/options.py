@@ -84,10 +84,13 @@ class StudyOptions(Spec):
     device: Device = "cpu"
     """What to train on. Without a GPU, `cuda` is an error and never falls back to the CPU."""
     hardware: Text | None = None
-    """A name for your hardware, such as `a100-40gb`, by default the device.
+    """Your card, such as `h100` or `a100-40gb`. The plan takes its speed and memory from that name.
 
     Variants and OOM trials measure memory and time, so they run again when it changes.
     """
+    mfu: Annotated[Positive, Field(le=1)] | None = None
+    """• The share of the card's peak speed to plan with, until a pilot or a run has measured one.
+    By default it is a third for a compiled sweep, and a fifth for anything else."""
     checkpoint_seconds: NonNegative = 600.0
     """• How often a sweep's run or a fine-tune saves its state."""
     keep: Keep = Keep()

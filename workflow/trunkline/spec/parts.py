@@ -198,7 +198,8 @@ class FinetuneSettings(Spec):
     schedule: Annotated[FinetuneSchedule, BeforeValidator(_by_its_kind)] = added(FinetuneSchedule())
     """How the learning rate warms up and decays."""
     batch_size: Count = 8
-    """The rows in one forward pass of one rank, which is a micro-batch."""
+    """The rows in one forward pass of one rank, which is a micro-batch. If they do not fit a GPU, a
+    job of `finetune` takes them in several passes."""
     accumulation: Count = 1
     """The number of micro-batches whose gradients add up to one step."""
     max_length: Annotated[Count, Field(ge=2)] = 1024
@@ -213,11 +214,12 @@ class FinetuneSettings(Spec):
     """The cross-entropy loss. `chunked_nll` computes the same as `nll` for a few tokens at a time,
     and so never holds all the logits."""
     loss_chunk: Count = 256
-    """With `chunked_nll`: the number of tokens whose logits are held at once."""
+    """With `chunked_nll`: the number of tokens whose logits are held at once. On a GPU, a job of
+    `finetune` picks its own unless you give one."""
     optimizer: OptimizerSettings = OptimizerSettings()
     """AdamW's settings."""
     precision: Precision = "fp32"
-    """With `bf16`, the computation is in bf16 and the weights stay in fp32."""
+    """With `bf16`, the computation is in bf16, and the weights that are trained stay in fp32."""
     parallel: Literal["ddp", "fsdp2"] = added("ddp")
     """With several ranks: whether each holds the whole model (`ddp`) or a shard of it (`fsdp2`)."""
     reshard: bool = added(True)
@@ -229,7 +231,7 @@ class FinetuneSettings(Spec):
     """Train only LoRA adapters. `lora: {}` does that with the defaults."""
     attention: Literal["sdpa", "flash", "math", "eager", "flash_attention_2"] = added("sdpa")
     """The attention kernel. `flash_attention_2` is that of the flash-attn package, and the others
-    are torch's."""
+    are torch's. A model that cannot use `sdpa`, such as Gemma 2, gets `eager` in its place."""
     dropout: bool = added(True)
     """False turns off the dropout that the model's config asks for."""
     mean_over: Literal["tokens", "micro_batches"] = added("tokens")

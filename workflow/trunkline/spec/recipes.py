@@ -334,6 +334,11 @@ class FinetuneRecipe(FinetuneSettings, Recipe):
         """Other weights than a pretrained model's could not be had again."""
         return bool(self.lora) and isinstance(self.model, Pretrained)
 
+    @property
+    def freezes_in_bf16(self) -> bool:
+        """Whether its base can be held in bf16: it computes in that, and never saves the base."""
+        return self.precision == "bf16" and self.stores_only_its_adapter
+
     def steps_over(self, rows: int) -> int:
         """The steps of the whole run, if its data has so many rows."""
         if self.epochs is None:

@@ -51,7 +51,7 @@ SETTINGS = (
         None,
         "run",
         "The number of sequences in one forward pass. By default it is a rank's whole share of "
-        "the batch.",
+        "the batch, or on a GPU as much of that as fits.",
     ),
     Setting(
         "schedule",
@@ -122,7 +122,8 @@ SETTINGS = (
         Count,
         1024,
         "run",
-        "For `chunked_nll`: the number of tokens whose logits are held at once.",
+        "For `chunked_nll`: the number of tokens whose logits are held at once. On a GPU, a job "
+        "picks its own unless you give one.",
     ),
     Setting(
         "model_function",

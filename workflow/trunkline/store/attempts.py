@@ -1,12 +1,15 @@
 """Every attempt at a job, failed ones too: where it ran, for how long, and how it ended.
 
 Unlike an entry, an attempt's file is rewritten while the job runs, so that a job that is killed
-without a word has still left its device time behind.
+without a word has still left its device time behind. An attempt that ends well becomes a line
+of a journal and its folder goes, since clusters have quotas on the number of files.
 """
 
+import functools
 import json
 import os
 import platform
+import shutil
 import threading
 import time
 import uuid
@@ -16,12 +19,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trunkline.base import progress
-from trunkline.base.errors import OutOfTimeError, TrunklineError, naming_os_errors
+from trunkline.base.errors import OutOfTimeError, StoppedError, TrunklineError, naming_os_errors
 from trunkline.base.progress import Report
-from trunkline.store.entries import write_json
+from trunkline.store.entries import stamp, write_json
 from trunkline.store.store import Store
 
 HEARTBEAT_SECONDS = 5.0
+JOURNAL = "finished.jsonl"
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Attempt:
     job_id: str | None = field(default_factory=lambda: os.environ.get("SLURM_JOB_ID"))
     started: float = field(default_factory=time.time)
     seconds: float = 0.0
-    # Or "finished", "paused" (out of time, and saved), "failed" or "killed".
+    # Or "finished", "paused" (out of time or stopped, and saved), "failed" or "killed".
     state: str = "running"
     cause: str | None = None
     progress: Report | None = None
@@ -72,7 +76,7 @@ def recording(store: Store, attempt: Attempt) -> Iterator[Path]:
             yield folder
         attempt.state = "finished"
     except BaseException as error:
-        attempt.state = "paused" if type(error) is OutOfTimeError else "failed"
+        attempt.state = "paused" if type(error) in (OutOfTimeError, StoppedError) else "failed"
         attempt.cause = str(error) if isinstance(error, TrunklineError) else repr(error)
         raise
     finally:
@@ -82,6 +86,29 @@ def recording(store: Store, attempt: Attempt) -> Iterator[Path]:
         # On a full disk, the job's own error is the one to report.
         with suppress(TrunklineError):
             write()
+    # Without the journal, the folder tells the same.
+    with suppress(TrunklineError, OSError):
+        with store.lock("attempts"), (folder.parents[1] / JOURNAL).open("a") as journal:
+            # On a line of its own, even after one that a kill has cut short.
+            journal.write(f"\n{json.dumps(vars(attempt))}")
+        shutil.rmtree(folder)
+        folder.parent.rmdir()
+
+
+@functools.lru_cache(1)
+def _read_journal(path: Path, *_stamp: int) -> dict[str, list[Attempt]]:
+    found: dict[str, list[Attempt]] = {}
+    for line in path.read_bytes().splitlines():
+        with suppress(ValueError, TypeError):
+            attempt = Attempt(**json.loads(line))
+            found.setdefault(attempt.identity, []).append(attempt)
+    return found
+
+
+def _journal(store: Store) -> dict[str, list[Attempt]]:
+    """The attempts that ended well, by their jobs' identities."""
+    path = store.root / "attempts" / JOURNAL
+    return _read_journal(path, *stamp(path)) if path.is_file() else {}
 
 
 def attempts(store: Store, identity: str) -> list[Attempt]:
@@ -89,12 +116,14 @@ def attempts(store: Store, identity: str) -> list[Attempt]:
 
     One that says that it runs, while nobody holds its lock, was killed.
     """
-    found = []
-    for path in sorted((store.root / "attempts" / identity).glob("*/attempt.json")):
+    by_start = {}
+    for path in (store.root / "attempts" / identity).glob("*/attempt.json"):
         with suppress(OSError, ValueError, TypeError):
             attempt = Attempt(**json.loads(path.read_text()))
-            found.append(attempt)
+            by_start[attempt.started] = attempt
             attempt.progress = json.loads(path.with_name("progress.json").read_text())
+    by_start |= {attempt.started: attempt for attempt in _journal(store).get(identity, ())}
+    found = [by_start[start] for start in sorted(by_start)]
     for attempt in found:
         if attempt.state == "running" and not (attempt is found[-1] and store.is_locked(identity)):
             attempt.state = "killed"
@@ -103,8 +132,8 @@ def attempts(store: Store, identity: str) -> list[Attempt]:
 
 
 def all_attempts(store: Store) -> list[Attempt]:
-    folders = sorted((store.root / "attempts").glob("*"))
-    return [attempt for folder in folders for attempt in attempts(store, folder.name)]
+    names = {path.name for path in (store.root / "attempts").glob("*/")} | _journal(store).keys()
+    return [attempt for name in sorted(names) for attempt in attempts(store, name)]
 
 
 def running_uses(store: Store) -> dict[str, Attempt]:

@@ -5,11 +5,17 @@ from contextlib import suppress
 from typing import Any
 
 from trunkline.base.errors import TrunklineError
+from trunkline.spec.base import digest
 from trunkline.store.entries import write_json
 from trunkline.store.store import Store
 
 # Fewer steps say more about a job's start than about its speed.
 STEPS_FOR_A_RATE = 20
+
+
+def card_key(hardware: str) -> str:
+    """The name under which the card is noted that a study's `hardware` turned out to be."""
+    return digest(["card", hardware])
 
 
 def save_rate(store: Store, key: str, measured: dict[str, Any]) -> None:

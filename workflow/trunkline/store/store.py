@@ -105,6 +105,16 @@ class Store:
             marked.setdefault("inputs", {}).setdefault(project, {}).update(notes)
             write_json(self._marker, marked)
 
+    def listing(self, sha256: str) -> dict[str, str] | None:
+        """The files that a digest in a recipe was of, each with its own digest."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads((self.root / "listings" / f"{sha256}.json").read_text()))
+        return None
+
+    def add_listing(self, sha256: str, files: dict[str, str]) -> None:
+        if self.listing(sha256) != files:
+            write_json(self.root / "listings" / f"{sha256}.json", files)
+
     def create(self) -> None:
         if self.header() is None:
             with self.lock("store"):
@@ -130,6 +140,14 @@ class Store:
                     raise OutOfTimeError(f"the job's time is nearly up, and {name[:12]} is taken")
             yield
 
+    def retire_lock(self, name: str) -> None:
+        """Remove the file of a lock that we hold, once its job is done.
+
+        Two jobs can then hold it at once, but each will find that there is nothing left to do.
+        """
+        with suppress(OSError):
+            (self.root / "locks" / name).unlink()
+
     def is_locked(self, name: str) -> bool:
         path = self.root / "locks" / name
         if not path.is_file():
@@ -153,6 +171,7 @@ class Store:
             "ledgers",
             "evaluations",
             "checks",
+            "listings",
         )
         return [self._marker, self.root / "locks", *(self.root / name for name in folders)]
 

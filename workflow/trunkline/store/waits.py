@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from trunkline.base.errors import TrunklineError
+from trunkline.store.attempts import attempts
 from trunkline.store.entries import write_json
 from trunkline.store.store import Store
 
@@ -25,7 +26,7 @@ def _path(store: Store, identity: str) -> Path:
 
 
 def _attempts(store: Store, identity: str) -> int:
-    return len(list(_path(store, identity).parent.glob("*/attempt.json")))
+    return len(attempts(store, identity))
 
 
 def note_wait(store: Store, identity: str, reason: Reason, cause: str) -> None:

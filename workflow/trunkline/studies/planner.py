@@ -9,6 +9,7 @@ from typing import Any
 from trunkline.base import assets
 from trunkline.base.errors import InputError
 from trunkline.base.extras import lacking
+from trunkline.plan.allocation import Misfit, misfits
 from trunkline.plan.context import Context
 from trunkline.plan.cost import evaluations_cost
 from trunkline.plan.kind import Kind
@@ -93,6 +94,16 @@ class Plan:
             "runs that are finished."
         )
 
+    def misfits(self, part: str) -> list[Misfit]:
+        return list(misfits(self.store, self.parts[part]))
+
+    def refuse_misfits(self, parts: Collection[str] = KINDS) -> None:
+        """Raise if a run of these parts cannot fit the card."""
+        found = (misfit for name in self.parts if name in parts for misfit in self.misfits(name))
+        certain = [misfit.words for misfit in found if misfit.is_certain]
+        if certain:
+            raise InputError("\n".join(certain))
+
     def require_inputs(self) -> None:
         """Raise if the store's notes have had to stand in for any input."""
         for cause in self.context.known.lacking.values():
@@ -106,6 +117,7 @@ class Plan:
             yield f"{self.origin}: {name} is not what the bundle's runs read, so they do not count"
         for name, section in self.parts.items():
             yield from section.warnings
+            yield from (misfit.words for misfit in self.misfits(name) if not misfit.is_certain)
             if section.retraining:
                 yield f"{self.context.place(name)}: {_weights_are_gone(self, section)}"
 

@@ -26,8 +26,11 @@ class BestStep:
     def add(self, step: int, loss: float) -> None:
         self.losses[step] = loss if math.isfinite(loss) else None
         best = best_validation(self.as_result())
-        if best and best.step == step:
-            self._weights = {name: t.to("cpu", copy=True) for name, t in self._trained().items()}
+        if not (best and best.step == step):
+            return
+        # One by one, so that the host never holds two copies of the model.
+        for name, tensor in self._trained().items():
+            self._weights[name] = tensor.to("cpu", copy=True)
 
     def state(self) -> dict[str, Tensor]:
         return {PREFIX + name: tensor for name, tensor in self._weights.items()}

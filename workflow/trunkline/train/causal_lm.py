@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
+from transformers.utils import is_flash_attn_2_available
 
 from trunkline.base.errors import InputError
 from trunkline.spec.combinations import conflicts
@@ -15,10 +16,12 @@ from trunkline.spec.recipes import FinetuneRecipe
 from trunkline.train import probes, ulysses
 from trunkline.train.loop import Batch
 from trunkline.train.loss import chunked_nll, plain_nll
-from trunkline.train.pretrained import Loading, Origin, without_dropout
+from trunkline.train.pretrained import Loading, Origin, usual_attention, without_dropout
 from trunkline.train.ranks import Ranks
 
 KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "math": SDPBackend.MATH}
+# An older FSDP2 wants one type for all weights of a layer, frozen or not.
+SHARDS_MIXED_TYPES = torch.__version__ >= "2.13"
 
 
 def attention_kernel(recipe: FinetuneRecipe) -> AbstractContextManager[Any]:
@@ -35,19 +38,44 @@ def _probe(recipe: FinetuneRecipe, model: PreTrainedModel, place: str) -> None:
         probes.check_ulysses(model, place)
 
 
+def _attention(recipe: FinetuneRecipe, config: Any, place: str) -> str:
+    """The attention that Transformers is to build the model with."""
+    if recipe.attention == "flash_attention_2" and not is_flash_attn_2_available():
+        # Transformers would fetch other code from the Hub, which no identity holds.
+        raise InputError(
+            f'{place}: "attention: flash_attention_2" needs the flash-attn package, built for this '
+            'GPU. Install it, or use torch\'s own kernel with "attention: flash".'
+        )
+    if recipe.attention not in ("sdpa", *KERNELS):
+        return recipe.attention
+    if usual_attention(config) == "eager" and (recipe.attention in KERNELS or recipe.ulysses > 1):
+        key = (
+            f"ulysses: {recipe.ulysses}" if recipe.ulysses > 1 else f"attention: {recipe.attention}"
+        )
+        raise InputError(
+            f'{place}: {config.model_type} cannot use torch\'s attention kernels, which "{key}" '
+            'needs. Leave that out, and it gets "attention: eager".'
+        )
+    return "sdpa"
+
+
 def load_model(
     recipe: FinetuneRecipe,
     origin: Origin,
     device: torch.device,
     ranks: Ranks,
     keep: Callable[[nn.Module], object],
+    in_a_pair: bool = False,
 ) -> PreTrainedModel:
-    """The recipe's model in fp32, whatever the checkpoint's type: bf16 is only computed with."""
+    """The recipe's model. What it trains is in fp32, whatever the checkpoint's type.
+
+    A pair's result is its memory, so there a frozen base is in fp32 as it is in stored pairs.
+    """
     config, place = origin.config(), origin.place
     found = list(conflicts(recipe, config.to_dict()))
     if found:
         raise InputError(f"{place}: {found[0]}")
-    attention = "sdpa" if recipe.attention in KERNELS else recipe.attention
+    attention = _attention(recipe, config, place)
     loading = Loading(
         origin, config if recipe.dropout else without_dropout(config), attention, ranks
     )
@@ -66,6 +94,9 @@ def load_model(
         raise InputError(
             f"{place}: the chunked loss goes around the head, so LoRA cannot target it"
         )
+    is_sharded = recipe.parallel == "fsdp2"
+    if recipe.freezes_in_bf16 and not in_a_pair and (SHARDS_MIXED_TYPES or not is_sharded):
+        loading.narrow_frozen_weights(is_sharded)
     if recipe.gradient_checkpointing:
         loading.add_checkpointing()
     return loading.finish(device, keep)

@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 
-from trunkline.base.folders import WORK
-
-# In the project's folder, since a lab's store must hold no code.
-CACHE = WORK / "compiled"
+from trunkline.base.folders import COMPILED
 
 # What the graphs that torch now holds were compiled for.
 _compiled_for: str | None = None
@@ -20,7 +17,7 @@ def share_kernels() -> None:
 
     Call it before anything that imports the compiler, which would choose a folder for itself.
     """
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(CACHE.absolute()))
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(COMPILED.absolute()))
 
 
 def compiled(function: Callable[..., Any], key: str) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ import torch
 from trunkline.base.errors import InputError
 from trunkline.spec.base import Device, Precision
 from trunkline.store.provenance import cpu_name
+from trunkline.train.ranks import Ranks
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
@@ -54,6 +55,13 @@ def keep_freed_memory() -> None:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+
+
+def free_bytes(device: torch.device, ranks: Ranks) -> float:
+    """The memory that is free on the fullest of the ranks' cards. A CPU has no limit."""
+    if device.type != "cuda":
+        return math.inf
+    return float(ranks.gathered([torch.cuda.mem_get_info(device)[0]]).min())
 
 
 def host_peak_mb() -> float:

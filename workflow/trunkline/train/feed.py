@@ -25,10 +25,10 @@ def as_batch(tokens: Tensor) -> Batch:
 
 class Feed:
     def __init__(
-        self, samples: Mixed, recipe: PretrainRecipe, ranks: Ranks, device: torch.device
+        self, samples: Mixed, recipe: PretrainRecipe, micro: int, ranks: Ranks, device: torch.device
     ) -> None:
         self.samples, self.batch_size, self.device = samples, recipe.batch_size, device
-        share, micro = recipe.batch_size // ranks.count, recipe.micro_batch
+        share = recipe.batch_size // ranks.count
         self.first, self.micro = ranks.rank * share, micro
         # Worker i has rows i, i + workers, and so on. Each micro-batch is sorted by worker.
         rows = np.arange(share)

@@ -12,7 +12,9 @@ from torch import distributed, nn
 
 from trunkline.base.errors import InputError
 from trunkline.data.rows import HELD_OUT, IGNORED, ChatRows, FullRows, LongRow
+from trunkline.plan.tuning import Tuning, loss_chunk, micro_batches
 from trunkline.spec.files import Folder
+from trunkline.spec.jobs import FinetuneJob
 from trunkline.spec.recipes import FinetuneRecipe
 from trunkline.store.entries import read_json
 from trunkline.store.steplog import Step, as_result, describe
@@ -21,6 +23,7 @@ from trunkline.train.causal_lm import Scored, attention_kernel, load_model, summ
 from trunkline.train.device import (
     autocast,
     expect_many_shapes,
+    free_bytes,
     power_watts,
     step_peak_mib,
     synchronize,
@@ -54,13 +57,19 @@ class Finetuning:
         ranks: Ranks | None = None,
         folder: Folder | None = None,
         store: Store | None = None,
+        job: FinetuneJob | None = None,
     ) -> None:
+        """An arm of a pair has no `job` of its own, and trains exactly as its recipe says."""
         self.recipe, self.device, self.place, self.data = recipe, device, place, data
         self.ranks = ranks or Ranks()
         expect_many_shapes()
         self.vocab_size = read_json(data, "meta.json")["vocab_size"]
         sizes = (self.vocab_size, recipe.max_length)
         self.origin = Origin(recipe.model, folder, place, recipe.seed, *sizes, store)
+        self.in_a_pair, self.tuning = job is None, Tuning(recipe.batch_size, recipe.loss_chunk)
+        if job:
+            chunk = loss_chunk(job, self.vocab_size, free_bytes(device, self.ranks))
+            self.tuning = Tuning(next(micro_batches(job)), chunk)
         self.hits = torch.zeros((), dtype=torch.int64, device=device)
         # Under FSDP2, frees the whole weights that a forward pass without a backward one leaves.
         self._reshard: Callable[[], None] = lambda: None
@@ -119,9 +128,14 @@ class Finetuning:
 
     def batches(self, step: int, rows: ChatRows | None = None) -> list[Batch]:
         """This rank's micro-batches, less those at an epoch's end for which no rank has a row."""
-        rows, size = rows or self.rows, self.recipe.batch_size
+        rows, size, micro = rows or self.rows, self.recipe.batch_size, self.tuning.micro_batch
         places = zip(self._positions(step, self.replica), self._positions(step, 0), strict=True)
-        return [self.batch(rows, own, size) for own, first in places if any(rows.lengths(first, 1))]
+        return [
+            self.batch(rows, own + offset, min(micro, size - offset))
+            for own, first in places
+            for offset in range(0, size, micro)
+            if any(rows.lengths(first + offset, 1))
+        ]
 
     @torch.no_grad()
     def validation_loss(self, trainer: Trainer) -> float:
@@ -152,10 +166,13 @@ class Finetuning:
         recipe, ranks = self.recipe, self.ranks
         sharded = recipe.parallel == "fsdp2"
         shard = sharder(self.device, ranks, recipe.precision) if sharded else leave_whole
-        model = load_model(
-            recipe, self.origin, self.device, ranks, lambda layer: shard(layer, recipe.reshard)
-        )
-        wrapper: nn.Module = Scored(model, recipe, self.hits)
+
+        def keep(layer: nn.Module) -> None:
+            shard(layer, recipe.reshard)
+
+        model = load_model(recipe, self.origin, self.device, ranks, keep, self.in_a_pair)
+        in_use = recipe.model_copy(update={"loss_chunk": self.tuning.loss_chunk})
+        wrapper: nn.Module = Scored(model, in_use, self.hits)
         if sharded:
             # Backward begins at the head, so resharding it would only add a gather.
             shard(wrapper, False)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline.data.rows import IGNORED
-from trunkline.train.softmax import cross_entropy_, padded_width
+from trunkline.train.softmax import cross_entropy_
+from trunkline.train.tensors import padded_width
 
 
 def plain_nll(logits: Tensor, targets: Tensor, hits: Tensor | None = None) -> Tensor:

@@ -17,17 +17,20 @@ from torch import Tensor, nn
 from trunkline.base.errors import InputError
 from trunkline.base.progress import Progress, say
 from trunkline.data.stream import windows
+from trunkline.plan.tuning import Tuning, sweep_tuning
 from trunkline.plan.utilization import mfu
 from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.methods import Method
 from trunkline.spec.parts import PretrainModel
 from trunkline.store.entries import check_entry
+from trunkline.store.rates import card_key, save_rate
 from trunkline.store.store import HISTORY_FILE, WEIGHTS_FILE
-from trunkline.train import user_code
+from trunkline.train import softmax, user_code
 from trunkline.train.compiling import compiled
 from trunkline.train.device import (
     autocast,
     device_name,
+    free_bytes,
     host_peak_mb,
     keep_freed_memory,
     synchronize,
@@ -88,6 +91,12 @@ def left_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
                 setattr(model.get_submodule(owner), attribute, saved)
 
 
+def choose_tuning(job: PretrainJob, device: torch.device, ranks: Ranks) -> Tuning:
+    """What all ranks train with. Compiling for a GPU needs Triton."""
+    lacks_triton = ranks.total("compile" in job.choices and not softmax.has_kernel(device))
+    return sweep_tuning(job, free_bytes(device, ranks), can_compile=not lacks_triton)
+
+
 class _SummedLoss(nn.Module):
     """A model whose forward is its summed loss, so that DDP sees the head's gradient too."""
 
@@ -100,9 +109,14 @@ class _SummedLoss(nn.Module):
 
 
 class Pretraining(SweepRun):
-    def __init__(self, job: PretrainJob, device: torch.device, ranks: Ranks) -> None:
+    def __init__(
+        self, job: PretrainJob, device: torch.device, ranks: Ranks, tuning: Tuning | None = None
+    ) -> None:
         super().__init__(job, ranks, device_name(device))
         recipe = job.recipe
+        self.tuning = tuning or choose_tuning(job, device, ranks)
+        # Why it has left the fast path, if it has.
+        self.fallback: str | None = None
         self.device, self.method = device, Method.named(recipe.method)
         if device.type == "cpu":
             keep_freed_memory()
@@ -113,13 +127,13 @@ class Pretraining(SweepRun):
             self.workers = copy.deepcopy(self.workers).pack(self.method.workers)
         self.eager = Llama.forward if isinstance(self.model, Llama) else nn.Module.__call__
         self.forward = self.eager
-        if recipe.compile:
-            self.forward = compiled(self.eager, job.rate_key)
+        if self.tuning.compile:
+            self.forward = compiled(self.eager, f"{job.rate_key} {self.tuning}")
         self.user_loss = user_code.function(job, "loss") if "loss" in recipe.functions else None
         self.scored: nn.Module = _SummedLoss(self.workers, self.summed_loss)
         if ranks.count > 1:
             self.scored = replicated(self.scored)
-        self.batches = Feed(self.data.samples, recipe, ranks, device)
+        self.batches = Feed(self.data.samples, recipe, self.tuning.micro_batch, ranks, device)
         self.trainer = self.new_trainer(recipe.rates.steps)
         # The state after the last step, once the model holds other weights than that.
         self._last_state: dict[str, Tensor] | None = None
@@ -146,11 +160,11 @@ class Pretraining(SweepRun):
     def summed_loss(self, model: Any, batch: Batch) -> Tensor:
         recipe = self.recipe
         # An odd shape at the end of a split is not worth compiling for.
-        is_usual = batch.inputs.shape == (recipe.micro_batch, recipe.model.context)
-        forward = self.forward if is_usual else self.eager
+        is_usual = batch.inputs.shape == (self.tuning.micro_batch, recipe.model.context)
+        forward = self.forward if is_usual and self.tuning.compile else self.eager
         output = forward(model, batch.inputs)
         if recipe.loss == "chunked_nll":
-            head, chunk = model.head.weight, recipe.loss_chunk
+            head, chunk = model.head.weight, self.tuning.loss_chunk
             return chunked_nll(
                 output, head, batch.targets, chunk, count=batch.count, z_loss=recipe.z_loss
             )
@@ -198,8 +212,8 @@ class Pretraining(SweepRun):
             weights = self.workers.state_dict()
             self.model.load_state_dict({name: each.mean(0) for name, each in weights.items()})
         self.model.eval()
-        recipe = self.recipe
-        return windows(self.data.held_out, recipe.model.context, recipe.micro_batch, targets)
+        context = self.recipe.model.context
+        return windows(self.data.held_out, context, self.tuning.micro_batch, targets)
 
     def _held_out_loss(self, rows: NDArray[np.int64]) -> Tensor:
         with torch.no_grad(), autocast(self.device, self.recipe.precision):
@@ -261,6 +275,8 @@ class Pretraining(SweepRun):
             outcome = self.judged(*self.evaluate())
         if self.recipe.loss == "chunked_nll":
             outcome["loss_kernel"] = kernel_name(self.device)
+        if self.device.type == "cuda" or self.recipe.compile:
+            outcome["used"] = self.tuning._asdict()
         return outcome
 
     def write_weights(self, folder: Path) -> None:
@@ -277,6 +293,10 @@ class Pretraining(SweepRun):
         share = mfu(self.recipe, steps_per_second * self.recipe.batch_tokens, name)
         if share:
             source += f", at {share:.0%} of the card's peak"
+        if self.device.type == "cuda":
+            save_rate(self.store, card_key(self.job.hardware), {"name": name})
+        if self.fallback:
+            source += f", off the fast path since {self.fallback}"
         self.save_rate(steps_per_second, evaluation_seconds, host_peak_mb(), source)
 
 

@@ -1,8 +1,8 @@
 """Loading a Transformers causal LM, with no full copy on any rank that keeps only shards.
 
 Every rank builds the model without weights. The first alone opens the checkpoint, which stays
-mapped from its files in its own type. Then layer by layer the weights are made fp32, sent to all
-ranks and handed to `keep`, which may shard them.
+mapped from its files in its own type. Then layer by layer the weights get their type, go to all
+ranks and are handed to `keep`, which may shard them.
 """
 
 import copy
@@ -16,18 +16,25 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, logging
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedModel,
+    logging,
+)
 from transformers.utils import cached_file
 
 from trunkline.base.errors import InfrastructureError, InputError, TrunklineError, first_line
 from trunkline.data.documents import check_unchanged
 from trunkline.data.tokenizer import located
+from trunkline.spec.combinations import dropouts
 from trunkline.spec.files import Folder
 from trunkline.spec.parts import FreshModel, Lora, PretrainModel
 from trunkline.spec.recipes import Pretrained, PretrainRecipe, RunSource
 from trunkline.store.entries import check_entry
 from trunkline.store.store import WEIGHTS_FILE, Store
-from trunkline.train import grouped_keys
+from trunkline.train import frozen, grouped_keys
 from trunkline.train import lora as adapters
 from trunkline.train.as_transformers import transformers_config, transformers_weights
 from trunkline.train.ranks import Ranks
@@ -122,7 +129,8 @@ class Origin:
             (folder / path.name).write_bytes(path.read_bytes())
 
     def open(self, attention: str) -> PreTrainedModel:
-        """The model with its first weights, on the host."""
+        """The model with its first weights, on the host. Its attention is `eager` or the usual."""
+        attention = attention if attention == "eager" else usual_attention(self.config())
         options = {"dtype": torch.float32, "attn_implementation": attention}
         if isinstance(self.model, RunSource):
             return self._open_stored_run(options)
@@ -155,15 +163,16 @@ def _stored_type(folder: Path) -> torch.dtype:
     return HALF_TYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
 
 
-def dropouts(config: Any) -> list[str]:
-    settings = config.get_text_config().to_dict().items()
-    return [name for name, value in settings if "drop" in name and type(value) is float and value]
-
-
 def without_dropout(config: Any) -> Any:
-    for name in dropouts(config):
+    for name in dropouts(config.get_text_config().to_dict()):
         setattr(config.get_text_config(), name, 0.0)
     return config
+
+
+def usual_attention(config: Any) -> str:
+    """`sdpa`, or `eager` for a model that does more in its attention than torch's kernels can."""
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return "sdpa" if getattr(kind, "_supports_sdpa", True) else "eager"
 
 
 def skeleton(config: Any, attention: str, place: str) -> PreTrainedModel:
@@ -200,11 +209,12 @@ class Loading:
 
     def __init__(self, origin: Origin, config: Any, attention: str, ranks: Ranks) -> None:
         self.origin, self.ranks = origin, ranks
+        attention = usual_attention(config) if attention == "sdpa" else attention
         self.model = skeleton(config, attention, origin.place)
         # The checkpoint as a model, for the caller to try out. Only the first rank has it.
-        self.source = (
-            origin.open("eager" if attention == "eager" else "sdpa") if ranks.first else None
-        )
+        self.source = origin.open(attention) if ranks.first else None
+        # The weights, by their ids, that are to be held in bf16.
+        self._narrow: set[int] = set()
         self._values: dict[int, Tensor] = {}
         # A checkpoint can hold two different matrices where its config says one.
         if ranks.total(self.source is not None and not is_tied(self.source)):
@@ -228,6 +238,12 @@ class Loading:
 
     def add_lora(self, lora: Lora) -> None:
         adapters.inject(self.model, lora, self.origin.place)
+
+    def narrow_frozen_weights(self, are_gathered_narrow: bool) -> None:
+        """Hold frozen weights in bf16 wherever a run at that precision gets the same numbers."""
+        stored = {weight.dtype for weight in self.source.parameters()} if self.source else ()
+        is_exact = bool(self.ranks.total(stored == {torch.bfloat16}))
+        self._narrow = frozen.narrowed(self.model, is_exact, are_gathered_narrow)
 
     def add_checkpointing(self) -> None:
         if not self.model.supports_gradient_checkpointing:
@@ -260,7 +276,9 @@ class Loading:
                 if not old.is_meta:
                     continue
                 if id(old) not in made:
-                    tensor = torch.empty_like(old, device=device)
+                    dtype = torch.bfloat16 if id(old) in self._narrow else old.dtype
+                    tensor = torch.empty_like(old, device=device, dtype=dtype)
+                    self._narrow.discard(id(old))
                     value = self._values.pop(id(old), None)
                     if value is not None:
                         tensor.copy_(value)

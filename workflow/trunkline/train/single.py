@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import InputError, RanOutError
 from trunkline.base.progress import say
+from trunkline.plan.tuning import smaller
 from trunkline.spec.jobs import FinetuneJob
 from trunkline.store import steplog
 from trunkline.store.entries import (
@@ -137,11 +138,16 @@ def run_single(run: Finetuning, job: FinetuneJob, folder: Path) -> dict[str, Any
         single.resume()
         single.train(folder)
     except torch.OutOfMemoryError:
+        rows = smaller(job, run.tuning) if single else None
+        if rows:
+            raise RanOutError(json.dumps({"most_rows": rows})) from None
         step = single.trainer.attempted if single else 0
         row = f" {long_row_words(step, run.longest_row(step))}" if step else ""
+        lower = "Lower batch_size and raise accumulation"
         raise InputError(
-            f"{job.place}: this does not fit the GPU's memory.{row} Lower batch_size and raise "
-            'accumulation, or use "loss: chunked_nll", "lora", or more ranks of "parallel: fsdp2".'
+            f"{job.place}: this does not fit the GPU's memory.{row} "
+            f"{'Lower max_length' if run.tuning.micro_batch == 1 else lower}, or use "
+            '"loss: chunked_nll", "lora", or more ranks of "parallel: fsdp2".'
         ) from None
     result = steplog.as_result(single.steps)
     if single.validated:
@@ -158,4 +164,6 @@ def run_single(run: Finetuning, job: FinetuneJob, folder: Path) -> dict[str, Any
     sizes = {"rows": run.rows.counts, "sequences": len(run.rows)}
     sizes["planned_steps"] = run.planned_steps
     resumed = {"resumed_from": single.checkpoints.start or None}
+    if run.device.type == "cuda":
+        result["used"] = run.tuning._asdict()
     return {**result, **sizes, **resumed, "earlier": single.checkpoints.earlier}

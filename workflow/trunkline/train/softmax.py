@@ -5,7 +5,6 @@ these, it is tried against torch's own cross-entropy, and a card on which it err
 """
 
 import functools
-import math
 
 import torch
 from torch import Tensor
@@ -13,18 +12,12 @@ from torch.nn import functional
 
 from trunkline.base.errors import first_line, warn
 
-# A GPU reads a row of logits at full speed only if it starts at a multiple of this many.
-ROW_ALIGNMENT = 16
 TRIAL_ROWS, TRIAL_SD = 8, 4.0
 # The kernel computes in fp32, and rounds only the gradient to the logits' type.
 LOSS_TOLERANCE = 1e-4
 
 # The cards on which the kernel has given a wrong result, or does not agree with the plain path.
 distrusted: set[torch.device] = set()
-
-
-def padded_width(vocab_size: int) -> int:
-    return math.ceil(vocab_size / ROW_ALIGNMENT) * ROW_ALIGNMENT
 
 
 def triton_failure(device: torch.device) -> str | None:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.train.softmax import padded_width
+from trunkline.train.tensors import padded_width
 
 # A row of up to this many logits stays in registers, and is read once.
 WHOLE_ROW = 32_768

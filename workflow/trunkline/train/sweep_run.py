@@ -23,6 +23,8 @@ class Outcome(TypedDict):
     validation_tokens: NotRequired[int]
     diverged_at: NotRequired[int]
     loss_kernel: NotRequired[str]
+    # The micro-batch, chunk and compilation of its last job, which may not be the recipe's.
+    used: NotRequired[dict[str, int | bool]]
     # A user's trainer logged steps that its state had already done.
     started_over: NotRequired[bool]
 

@@ -13,6 +13,12 @@ from trunkline.store.entries import DamagedEntryError
 
 # Saving a file takes two copies of it on the host.
 FILE_BYTES = 2**30
+ROW_ALIGNMENT = 16
+
+
+def padded_width(vocab_size: int) -> int:
+    """The distance between rows of logits at which a GPU reads them at full speed."""
+    return -(-vocab_size // ROW_ALIGNMENT) * ROW_ALIGNMENT
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from trunkline.base.errors import RanOutError
 from trunkline.base.processes import child_process, silence
+from trunkline.base.spawn import RENDEZVOUS
 from trunkline.base.startup import large_imports
 from trunkline.spec.recipes import ArmRecipe, CommandRecipe, FinetuneRecipe, GrpoRecipe
 from trunkline.store.entries import write_json
@@ -56,7 +57,7 @@ def run_rank(trial: Trial, folder: Path, rank: int, local_rank: int) -> None:
         # Before any cap, since Triton starts a compiler.
         where["loss_kernel"] = kernel_name(device)
     sharded = _sharded(recipe)
-    with joined(rank, recipe.world_size, device, folder / "rendezvous", sharded) as ranks:
+    with joined(rank, recipe.world_size, device, folder / RENDEZVOUS, sharded) as ranks:
         result: dict[str, Any]
         try:
             if isinstance(recipe, GrpoRecipe):

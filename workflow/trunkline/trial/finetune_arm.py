@@ -12,7 +12,7 @@ import torch
 from trunkline.base.errors import RanOutError
 from trunkline.base.progress import say
 from trunkline.data.rows import FullRows
-from trunkline.spec.combinations import model_sizes
+from trunkline.spec.combinations import dropouts, model_sizes
 from trunkline.spec.jobs import ArmsJob, FinetuneJob, PairJob
 from trunkline.spec.recipes import FinetuneRecipe
 from trunkline.store import steplog
@@ -20,7 +20,6 @@ from trunkline.store.prepared import require_prepared, shard_path
 from trunkline.store.store import Store
 from trunkline.train.finetune import Finetuning
 from trunkline.train.loop import Batch, Trainer, finite
-from trunkline.train.pretrained import dropouts
 from trunkline.train.ranks import Ranks
 from trunkline.train.single import run_single
 from trunkline.trial.memory import Memory, open_memory
@@ -35,8 +34,9 @@ def open_run(
 ) -> Finetuning:
     data, _ = require_prepared(Store(job.store), recipe.data.identity)
     folder = job.folders.get(getattr(recipe.model, "identity", ""))
+    own = job if isinstance(job, FinetuneJob) else None
     return Finetuning(
-        recipe, shard_path(data, 0), device, job.place, ranks, folder, Store(job.store)
+        recipe, shard_path(data, 0), device, job.place, ranks, folder, Store(job.store), own
     )
 
 
@@ -146,7 +146,7 @@ class Arm:
         """
         run, steps = self.run, []
         self.facts["rows"] = run.rows.counts
-        self.facts["dropout"] = run.recipe.dropout and bool(dropouts(run.origin.config()))
+        self.facts["dropout"] = run.recipe.dropout and bool(dropouts(run.origin.config().to_dict()))
         if self.cap or not self.on_cpu:
             self._warm_up()
             steps = self._train(self.cap, logged=True)

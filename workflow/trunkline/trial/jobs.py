@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from trunkline.base.progress import say
+from trunkline.base.startup import release_memory
 from trunkline.spec.jobs import FinetuneJob, PairJob
 from trunkline.spec.recipes import Boundary, Longest, Pair, Settings
-from trunkline.store.rates import save_rate
+from trunkline.store.rates import card_key, save_rate
 from trunkline.store.states import RunStates
 from trunkline.store.stopped import cut_short, longer_run
 from trunkline.store.store import Store
@@ -93,12 +94,17 @@ def run_finetune(job: FinetuneJob, folder: Path, nodes: int) -> None:
         return
     check_libraries(job, {})
     with launching(job, folder, nodes) as launcher:
-        result = launcher.run(job.ARM) | {"base": job.base}
+        while "most_rows" in (result := launcher.run(job.ARM) | {"base": job.base}):
+            launcher.job = job.model_copy(update={"most_rows": result["most_rows"]})
+            say(f"out of memory, so trying again with at most {result['most_rows']} rows in a pass")
+            release_memory()
     name, earlier = result["device_name"], result.pop("earlier", [])
     with store.new_run(job.identity, recipe.plain(), result, name, earlier):
         say(f"{result['status']} at step {len(result['losses']):,}")
     if not recipe.stop_after or result["status"] != "completed":
         RunStates(store, recipe).finish("none", ends_chain=True)
+    if job.device == "cuda":
+        save_rate(store, card_key(job.hardware), {"name": name})
     # For each token of the planner's bound, which counts every row as full.
     bound = len(result["losses"]) * recipe.step_rows * recipe.max_length
     rate = sum(result["step_seconds"]) / bound

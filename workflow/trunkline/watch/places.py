@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trunkline.base import assets
+from trunkline.base.folders import COMPILED
 
 # More folders that are no user's, such as a site's software, with colons between them.
 IGNORE_VARIABLE = "TRUNKLINE_IGNORE"
@@ -17,6 +18,7 @@ SYSTEM = (
     *("/opt/rocm", "/opt/nvidia"),
     *("/System", "/Library", "/private/etc", "/opt/homebrew"),
 )
+SYSTEM_FILES = Path("/usr/lib")
 NOT_SYSTEM = (Path("/usr/src"), Path("/run/media"))
 # The variables that name what is a library's alone.
 LIBRARY_VARIABLE = re.compile(
@@ -24,6 +26,7 @@ LIBRARY_VARIABLE = re.compile(
     r"|(TORCHINDUCTOR|TRITON|NUMBA|UV|WANDB)_CACHE_DIR|WANDB_(CONFIG|DATA)_DIR|VLLM_(CACHE|CONFIG)_ROOT"
     r"|XDG_(CACHE|CONFIG|DATA)_HOME|CUDA_(HOME|PATH|CACHE_PATH)|ROCM_PATH|PYENV_ROOT|MPLCONFIGDIR"
     r"|SLURM_CONF|PYTHONPYCACHEPREFIX|\w*CA_BUNDLE|SSL_CERT_(FILE|DIR)"
+    r"|NCCL_(TOPO|GRAPH|CONF)_FILE|UCX_CONFIG_DIR|TRITON_\w+_PATH"
 )
 # These are often set to a whole scratch folder, in which the library has only some names.
 SHARED_FOLDERS = {
@@ -33,6 +36,12 @@ SHARED_FOLDERS = {
     "WANDB_DIR": ("wandb",),
     "RAY_TMPDIR": ("ray",),
 }
+# The libraries of drivers and networks, which are nobody's own code, whoever seems to own them.
+RUNTIME_LIBRARY = re.compile(
+    r"lib(mpi|mca_|open-|pmix|hwloc|hcoll|ocoms|sharp|uc[cmpst]\b|uct_|fabric|ibverbs|mlx\d|rdmacm"
+    r"|[nr]ccl|cud(a|art|nn)\b|cu(blas|fft|file|pti|rand|solver|sparse)|nv(idia|rtc|JitLink|shmem))"
+    r"[\w+-]*\.so[.\d]*"
+)
 PACKAGES = {"site-packages", "dist-packages"}
 TOOLS_FOLDER = re.compile(r"\.git|\.snakemake|torchinductor_.*|.*\.(egg|dist)-info")
 TOOLS_FILES = {"pyvenv.cfg", ".python-version", "matplotlibrc"}
@@ -71,11 +80,9 @@ class Places:
         self._home = Path.home().resolve()
         # On a cluster, ~/.cache is often a link to a larger disk.
         named += [str(path) for path in self._home.glob(".*") if path.is_symlink()]
-        self._exempt = _real([*SYSTEM, *named, *libraries, assets.PACKAGE])
+        self._exempt = _real([*SYSTEM, *named, *libraries, assets.PACKAGE, directory / COMPILED])
         searched = os.pathsep.join(variables.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH"))
-        on_a_path = _real(searched.split(os.pathsep))
-        prefixes = {folder.parent for folder in on_a_path if folder.name in ENVIRONMENT_FOLDERS}
-        self._software = [prefix / name for prefix in prefixes for name in SOFTWARE_FOLDERS]
+        self._searched = _real(searched.split(os.pathsep))
         self.holds_libraries = functools.cache(self._holds_libraries)
 
     def _is_exempt(self, path: Path) -> bool:
@@ -104,13 +111,29 @@ class Places:
         # pip keeps editable checkouts there.
         return folder.name != "src"
 
+    @functools.cached_property
+    def _software(self) -> set[Path]:
+        """The folders of each installation that is on a path, or that a link there leads into."""
+        folders = set(self._searched)
+        for folder in self._searched:
+            if not self.holds_libraries(folder):
+                folders.update(
+                    link.resolve().parent for link in folder.glob("*") if link.is_symlink()
+                )
+        prefixes = {folder.parent for folder in folders if folder.name in ENVIRONMENT_FOLDERS}
+        return {prefix / name for prefix in prefixes for name in SOFTWARE_FOLDERS}
+
     def _is_site_software(self, path: Path) -> bool:
         """Whether somebody else has installed a file, as the modules of a cluster are."""
         if path.is_relative_to(self.directory):
             return False
-        owner = path.stat().st_uid
-        is_another_users = owner == 0 or owner != os.getuid()
-        is_installed = ".so" in path.suffixes or any(map(path.is_relative_to, self._software))
+        if RUNTIME_LIBRARY.fullmatch(path.name):
+            return True
+        status, system = path.stat(), SYSTEM_FILES.stat()
+        # Under Apptainer without setuid, all files of the image seem to be the user's.
+        is_in_the_image = system.st_uid == os.getuid() and status.st_dev == system.st_dev
+        is_another_users = status.st_uid == 0 or status.st_uid != os.getuid() or is_in_the_image
+        is_installed = ".so" in path.suffixes or not self._software.isdisjoint(path.parents)
         return is_another_users and is_installed
 
     def is_ignored(self, path: Path) -> bool:

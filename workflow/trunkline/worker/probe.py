@@ -1,21 +1,33 @@
-"""The job of `trunkline doctor`: it looks at its node, and leaves what it finds in a folder."""
+"""The job of `trunkline doctor`: it looks at its node, and leaves what it finds in a folder.
 
+Its ranks start as `python -m trunkline.worker.probe FOLDER RANK LOCAL_RANK`.
+"""
+
+import itertools
 import json
 import platform
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from trunkline.base import deadline
-from trunkline.base.errors import TrunklineError, first_line
+from trunkline.base.errors import InfrastructureError, TrunklineError, first_line
+from trunkline.base.processes import child_process, module_command
+from trunkline.base.spawn import RENDEZVOUS, Spawn
+from trunkline.spec.base import Device
 from trunkline.store.entries import check_entry, new_entry, write_json
 from trunkline.store.provenance import LIBRARIES, versions
 from trunkline.store.store import Store
 from trunkline.watch.watcher import PYTHON_ONLY, kernel_watches
 
 REQUEST, FINDINGS = "request.json", "findings.json"
-# The warning is due 45 seconds into the job's four minutes, and Slurm can be a minute late with it.
-MINUTES, WARNING_SECONDS, WAIT_SECONDS = 4, 195, 150
+# The warning is due 45 seconds into the job's six minutes, and Slurm can be a minute late with it.
+MINUTES, WARNING_SECONDS, WAIT_SECONDS = 6, 315, 150
+# One that the kernel reads once, and one that it reads in blocks.
+VOCABULARIES = (32_000, 50_257)
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+RANKS_ADVICE = "Check the nodes' network, and the variables that your site sets for NCCL."
 
 
 class Request(NamedTuple):
@@ -24,6 +36,10 @@ class Request(NamedTuple):
     name: str
     device: str
     versions: dict[str, str]
+    # Those of the study's widest job, and whether any job may compile its model.
+    ranks: int = 1
+    nodes: int = 1
+    compiles: bool = False
 
 
 class Finding(NamedTuple):
@@ -94,22 +110,111 @@ def _watch(_: Request) -> Finding:
     return Finding("watch", "warning", f'{PYTHON_ONLY}. List any other under "sources".')
 
 
+def _triton(_: Request) -> Finding:
+    import torch
+
+    from trunkline.train import softmax
+    from trunkline.train.tensors import padded_width
+
+    device = torch.device("cuda", 0)
+    failure = softmax.triton_failure(device)
+    if failure:
+        advice = "Jobs will be slower. Triton needs a C compiler and Python's headers on the node."
+        return Finding("triton", "warning", f"Triton does not run: {failure}. {advice}")
+    for vocab_size, dtype in itertools.product(VOCABULARIES, (torch.float32, torch.bfloat16)):
+        if not softmax.kernel_is_right(device, vocab_size, padded_width(vocab_size), dtype):
+            words = f"the loss's kernel gives wrong values for {vocab_size:,} tokens in {dtype}"
+            return Finding("triton", "warning", f"{words}. Jobs will take the slower path.")
+    return Finding("triton", "ok", "the loss's kernel compiles, and gives torch's values")
+
+
+def _compiler(request: Request) -> Finding:
+    import torch
+
+    from trunkline.train.compiling import compiled, share_kernels
+
+    share_kernels()
+    try:
+        ones = torch.ones(8, device=request.device)
+        compiled(lambda x: (x + 1).sum(), "probe")(ones).item()
+    except Exception as error:  # A compiler fails in many ways.
+        words = f"torch.compile does not run: {first_line(error)}"
+        return Finding("compile", "warning", f"{words}. Jobs will train without it, and slower.")
+    return Finding("compile", "ok", "torch.compile runs")
+
+
+def _ranks(request: Request, folder: Path) -> Finding:
+    command = module_command(__name__, folder.absolute())
+    library = BACKENDS[request.device]
+    try:
+        Spawn(command, request.ranks, 1, {}, "the job", request.nodes).run(folder)
+    except TrunklineError as error:
+        return Finding(library, "FAILED", f"{error} {RANKS_ADVICE}")
+    words = f"{request.ranks} ranks on {request.nodes} node(s) add up their tensors"
+    return Finding(library, "ok", words)
+
+
+def _be_a_rank(folder: Path, rank: int, local_rank: int) -> None:
+    import torch
+
+    from trunkline.train.device import open_device
+    from trunkline.train.process_group import joined
+
+    request = _read_request(folder)
+    name: Device = "cuda" if request.device == "cuda" else "cpu"
+    device = open_device(name, 1, "the job", index=local_rank)
+    with joined(rank, request.ranks, device, folder / RENDEZVOUS) as ranks:
+        numbers = torch.full((2**20,), rank + 1.0, device=device)
+        ranks.sum_(numbers)
+        if not (numbers == request.ranks * (request.ranks + 1) / 2).all():
+            raise InfrastructureError("the sum over the ranks is wrong.")
+
+
 def _signal(began: float) -> Finding:
+    """Whether a job learns in time that it has to save: from its end, or else from the warning."""
+    left = deadline.slurm_seconds_left()
+    if left is not None:
+        return Finding("signal", "ok", f"the job knows that Slurm will end it in {left:,.0f} s")
     while not deadline.time_is_up() and time.monotonic() - began < WAIT_SECONDS:
         time.sleep(0.2)
     if deadline.time_is_up():
         return Finding("signal", "ok", "Slurm's warning arrived before the time limit")
-    words = "Slurm's warning did not arrive, unless it came while the job was still starting. "
-    words += "Without it, jobs save by their own clock, which starts late"
+    words = "squeue does not tell the node when a job ends, and Slurm's warning did not arrive. "
+    words += "So jobs save by their own clock, which starts late"
     return Finding("signal", "FAILED", f"{words}. Raise warning_seconds by a job's start-up time.")
+
+
+def _read_request(folder: Path) -> Request:
+    return Request(**json.loads((folder / REQUEST).read_text()))
 
 
 def probe(folder: Path) -> None:
     """Write the findings after each check, since the next may end the job."""
     began = time.monotonic()
     deadline.heed_warnings()
-    request = Request(**json.loads((folder / REQUEST).read_text()))
+    request = _read_request(folder)
     findings = []
-    for check in (_python, _locks, _renames, _watch, _device, lambda _: _signal(began)):
-        findings.append(check(request))
+
+    def note(finding: Finding) -> None:
+        findings.append(finding)
         write_json(folder / FINDINGS, findings)
+
+    for check in (_python, _locks, _renames, _watch, lambda _: _signal(began), _device):
+        note(check(request))
+    if findings[-1].verdict != "ok":
+        return
+    if request.device == "cuda":
+        note(_triton(request))
+    if request.compiles:
+        note(_compiler(request))
+    if request.ranks > 1:
+        # Ranks that cannot reach each other wait until Slurm ends the job.
+        words = f"the ranks did not finish. {RANKS_ADVICE}"
+        hung = Finding(BACKENDS[request.device], "FAILED", words)
+        write_json(folder / FINDINGS, [*findings, hung])
+        note(_ranks(request, folder))
+
+
+if __name__ == "__main__":
+    with child_process(Path(sys.argv[1])):
+        _be_a_rank(Path(sys.argv[1]), *map(int, sys.argv[2:]))

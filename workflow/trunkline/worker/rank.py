@@ -1,41 +1,61 @@
 """One rank's process: `python -m trunkline.worker.rank JOB_FILE FOLDER RANK LOCAL_RANK`."""
 
+import json
 import sys
 from pathlib import Path
 
 import torch
 
-from trunkline.base.errors import InputError
+from trunkline.base.errors import InputError, RanOutError
 from trunkline.base.processes import child_process, silence
+from trunkline.base.progress import say
+from trunkline.base.spawn import RENDEZVOUS
+from trunkline.plan.tuning import smaller
 from trunkline.spec.jobs import PretrainJob, read_job
 from trunkline.train.compiling import share_kernels
 from trunkline.train.device import open_device
+from trunkline.train.fast_path import settle_fast_path
 from trunkline.train.pilot import pilot
-from trunkline.train.pretrain import Pretraining, pretrain
+from trunkline.train.pretrain import Pretraining, choose_tuning, pretrain
 from trunkline.train.process_group import joined
+from trunkline.train.ranks import Ranks
 from trunkline.train.user_code import from_snapshot
+
+
+def _train(job: PretrainJob, device: torch.device, ranks: Ranks, folder: Path) -> None:
+    tuning = choose_tuning(job, device, ranks)
+    try:
+        run = Pretraining(job, device, ranks, tuning)
+        settle_fast_path(run)
+        if job.choices:
+            say(", ".join(f"{key} {value}" for key, value in run.tuning._asdict().items()))
+        if job.pilot:
+            pilot(run)
+        else:
+            pretrain(run, folder if job.is_shown_live else None)
+    except torch.OutOfMemoryError:
+        rows = smaller(job, tuning)
+        if rows:
+            raise RanOutError(json.dumps({"most_rows": rows})) from None
+        advice = "Lower it."
+        if "micro_batch" in job.choices:
+            advice = "Use a larger card, or a smaller model or context."
+        raise InputError(
+            f"{job.place}: a micro_batch of {tuning.micro_batch} does not fit this GPU's memory. "
+            + advice
+        ) from None
 
 
 def train_here(job: PretrainJob, folder: Path, rank: int = 0, local_rank: int = 0) -> None:
     recipe = job.recipe
-    if recipe.compile:
+    if job.may_compile:
         share_kernels()
     device = open_device(recipe.device, job.threads, job.place, recipe.deterministic, local_rank)
     with (
         from_snapshot(job),
-        joined(rank, recipe.world_size, device, folder / "rendezvous") as ranks,
+        joined(rank, recipe.world_size, device, folder / RENDEZVOUS) as ranks,
     ):
-        try:
-            run = Pretraining(job, device, ranks)
-            if job.pilot:
-                pilot(run)
-            else:
-                pretrain(run, folder if job.is_shown_live else None)
-        except torch.OutOfMemoryError:
-            raise InputError(
-                f"{job.place}: a micro_batch of {recipe.micro_batch} does not fit this GPU's "
-                "memory. Lower it."
-            ) from None
+        _train(job, device, ranks, folder)
 
 
 def main(job_file: str, folder: str, rank: str, local_rank: str) -> None:

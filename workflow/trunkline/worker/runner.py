@@ -1,13 +1,16 @@
 """Doing one job, unless the store already has its result."""
 
-import gc
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from trunkline.base import steering
-from trunkline.base.processes import module_command
+from trunkline.base import deadline, steering
+from trunkline.base.errors import OutOfTimeError, RanOutError, StoppedError
+from trunkline.base.processes import empty_mailbox, module_command
 from trunkline.base.progress import say
-from trunkline.base.spawn import Spawn
-from trunkline.base.startup import large_module
+from trunkline.base.spawn import RENDEZVOUS, Spawn
+from trunkline.base.startup import large_module, release_memory
 from trunkline.live import points
 from trunkline.live.following import following
 from trunkline.spec.jobs import (
@@ -20,12 +23,17 @@ from trunkline.spec.jobs import (
     PretrainJob,
     ScoringJob,
     read_job,
+    write_job,
 )
 from trunkline.store.attempts import Attempt, recording
-from trunkline.store.evaluations import lacks_weights_for
+from trunkline.store.evaluations import known_overlap, lacks_weights_for
+from trunkline.store.prepared import prepared_meta
+from trunkline.store.states import RunStates
 from trunkline.store.store import Store
 from trunkline.worker.charging import charging
 from trunkline.worker.divergence import diverged_on_trunk, inherit_divergence
+
+STOPPED = "stopped by Ctrl-C"
 
 
 def run_job(job_file: Path, log: Path | None = None, nodes: int = 1) -> bool:
@@ -35,6 +43,8 @@ def run_job(job_file: Path, log: Path | None = None, nodes: int = 1) -> bool:
     store.create()
     steering.apply(job.steering)
     say(f"{job.label} ({identity[:12]})")
+    if deadline.stop_requested.is_set():
+        raise StoppedError(STOPPED)
     # Before the lock too: on NFS a retry can come for a job that did finish.
     if not _is_done(store, job):
         with store.lock(identity):
@@ -42,11 +52,41 @@ def run_job(job_file: Path, log: Path | None = None, nodes: int = 1) -> bool:
             if not _is_done(store, job):
                 name = str(log.absolute()) if log else None
                 attempt = Attempt(identity, job.label, job.device, job.devices, name, job.uses)
-                with recording(store, attempt) as folder, charging(job, folder):
+                with recording(store, attempt) as folder, _stoppable(job), charging(job, folder):
                     _carry_out(job, job_file, folder, nodes)
+                if _is_done(store, job):
+                    store.retire_lock(identity)
                 return True
     say("already in the store")
     return False
+
+
+@contextmanager
+def _stoppable(job: Job) -> Iterator[None]:
+    """Let Ctrl-C stop a job. One that can save a state does that first."""
+    try:
+        with deadline.saving_on_ctrl_c() if job.saves_when_told else nullcontext():
+            yield
+    except KeyboardInterrupt:
+        raise StoppedError(STOPPED) from None
+    except OutOfTimeError:
+        if not deadline.stop_requested.is_set():
+            raise
+        states = []
+        if isinstance(job, PretrainJob | FinetuneJob):
+            states = RunStates(Store(job.store), job.recipe).usable()
+        saved = f": saved at step {states[0].step:,}" if states else ""
+        raise StoppedError(STOPPED + saved) from None
+
+
+def is_stored(job: Job) -> bool:
+    """Whether this machine sees all that a job, which has ended well, has put into the store."""
+    store = Store(job.store)
+    if isinstance(job, DataJob):
+        return job.is_a_step or job.satisfied_by(prepared_meta(store, job.identity))
+    if isinstance(job, CheckJob):
+        return all(known_overlap(store, identity) is not None for identity in job.evaluations)
+    return isinstance(job, FetchJob) or getattr(job, "pilot", False) or _is_done(store, job)
 
 
 def _is_done(store: Store, job: Job) -> bool:
@@ -91,11 +131,29 @@ def _carry_out(job: Job, job_file: Path, folder: Path, nodes: int) -> None:
 
         run_command(job, folder)
     else:
-        with following(job, job.label, job.identity, job.recipe.plain(), folder / points.FILE):
-            _pretrain(job, job_file, folder, nodes)
+        _pretrain(job, job_file, folder, nodes)
 
 
 def _pretrain(job: PretrainJob, job_file: Path, folder: Path, nodes: int) -> None:
+    """Train a sweep's run. If a card runs out of memory, all ranks start again with fewer rows."""
+    while True:
+        try:
+            with following(job, job.label, job.identity, job.recipe.plain(), folder / points.FILE):
+                _start_ranks(job, job_file, folder, nodes)
+            return
+        except RanOutError as error:
+            job = job.model_copy(update=json.loads(str(error)))
+        finally:
+            release_memory()
+        say(f"out of memory, so trying again with at most {job.most_rows} rows in a pass")
+        empty_mailbox(folder)
+        for name in (RENDEZVOUS, points.FILE):
+            (folder / name).unlink(missing_ok=True)
+        job_file = folder / "job.json"
+        write_job(job_file, job)
+
+
+def _start_ranks(job: PretrainJob, job_file: Path, folder: Path, nodes: int) -> None:
     if job.ranks > 1:
         module = "trunkline.worker.watched_rank" if job.snapshot else "trunkline.worker.rank"
         command = module_command(module, job_file.absolute(), folder)
@@ -105,7 +163,4 @@ def _pretrain(job: PretrainJob, job_file: Path, folder: Path, nodes: int) -> Non
 
         train_watched(job, job_file, folder)
     else:
-        rank = large_module("trunkline.worker.rank")
-        # The run before and its trainer hold each other, so only a collection frees their memory.
-        gc.collect()
-        rank.train_here(job, folder)
+        large_module("trunkline.worker.rank").train_here(job, folder)

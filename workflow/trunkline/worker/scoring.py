@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trunkline.base.errors import InputError
 from trunkline.base.processes import child_process, module_command, supervise, thread_limits
-from trunkline.base.startup import large_module
+from trunkline.base.startup import large_module, release_memory
 from trunkline.spec.jobs import ScoringJob, read_job
 from trunkline.spec.parts import PretrainModel
 from trunkline.store.entries import remove_entry
@@ -66,6 +66,7 @@ def run_scoring(job: ScoringJob, job_file: Path, folder: Path) -> None:
         raise InputError(f'{job.place}.trainer: it left nothing in "weights" for the evaluations')
     if _shares_the_process(job):
         _score_here(job, folder)
+        release_memory()
     else:
         _score_in_a_child(job, job_file, folder)
     source = f"measured by scoring on {platform.node()}"

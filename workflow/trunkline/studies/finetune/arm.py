@@ -52,4 +52,8 @@ def plan_arm(
     recipe = FinetuneRecipe(**fields, variables=context.inherited(steering.for_a_loss))
     refuse_first(conflicts(recipe, context.models.config(recipe.model)), context.place(keys))
     steps = recipe.steps_over(most_rows(context, data, recipe.max_length) if recipe.epochs else 0)
-    return PlannedArm(recipe, data, python, [] if environment else libraries, steps=steps)
+    libraries, names_chunk = (
+        [] if environment else libraries,
+        "loss_chunk" in setup.model_fields_set,
+    )
+    return PlannedArm(recipe, data, python, libraries, steps=steps, names_chunk=names_chunk)

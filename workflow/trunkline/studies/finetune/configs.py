@@ -39,6 +39,11 @@ class Configuration:
         assert isinstance(self.arm.recipe, FinetuneRecipe)
         return self.arm.recipe
 
+    @property
+    def line(self) -> str:
+        """What the plan counts it under: its model, and its method if that is LoRA."""
+        return f"{self.base} lora" if self.recipe.lora else self.base
+
 
 def _cell(value: Any) -> Any:
     """A setting's value in a table: a number, a few words, or None."""

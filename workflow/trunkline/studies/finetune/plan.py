@@ -1,5 +1,6 @@
 """The finetune section's runs: those that its searches ask for so far, and its base models."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,14 +10,15 @@ from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Section, Unpaid
 from trunkline.spec.base import leaves
 from trunkline.spec.combinations import model_sizes
-from trunkline.spec.jobs import DataJob
+from trunkline.spec.jobs import DataJob, FinetuneJob
 from trunkline.spec.parts import FreshModel
 from trunkline.spec.recipes import RunSource
 from trunkline.studies.finetune.configs import Configuration, configurations, label, lines_of
 from trunkline.studies.finetune.grid import axes_of
 from trunkline.studies.finetune.spec import FinetuneStudy
-from trunkline.studies.finetune.sweep import WHOLE, FinetuneSweep
+from trunkline.studies.finetune.sweep import STOPS, WHOLE, FinetuneSweep
 from trunkline.studies.horizon.lines import Config, candidate_order
+from trunkline.studies.horizon.search import prospects
 from trunkline.studies.horizon.search.policies import prune
 from trunkline.studies.horizon.search.state import Search
 
@@ -57,12 +59,34 @@ def _decisions(sweep: FinetuneSweep, searches: Mapping[str, Search]) -> Iterator
 
 
 def _pending(sweep: FinetuneSweep, search: Search) -> Iterator[Unpaid]:
-    for percent, runs, begun, _ in search.pending:
+    for percent, runs, begun, _ in prospects.most_pending(search, sweep.study.prune):
         yield sweep.pending(search.configs, runs, percent, begun or 0)
 
 
-def _searched(sweep: FinetuneSweep, lines: Lines, data: dict[str, DataJob]) -> Section:
-    searches = {name: sweep.opening(line) for name, line in lines.items()}
+def _played_out(
+    sweep: FinetuneSweep, lines: Lines, data: dict[str, DataJob], real: Mapping[str, Search]
+) -> Iterator[Section]:
+    """The section as it might end, several times over."""
+    for play in range(prospects.plays([sweep.opening(line) for line in lines.values()])):
+        searches = {name: sweep.opening(line) for name, line in lines.items()}
+        for name, search in searches.items():
+            known = prospects.known_losses(real[name]) if real else {}
+            search.outcome = prospects.made_up(search, known, play)
+        section = _searched(sweep, searches, data)
+        # A run goes on from where it was stopped.
+        runs, reached = [], dict[str, int]()
+        for run in section.missing:
+            assert isinstance(run.job, FinetuneJob)
+            whole = run.job.recipe.whole.identity
+            tokens = min(run.tokens_to_train, run.tokens_from_scratch - reached.get(whole, 0))
+            runs.append(replace(run, tokens_to_train=tokens))
+            reached[whole] = run.tokens_from_scratch
+        yield replace(section, runs=runs + [run for run in section.runs if run.cached])
+
+
+def _searched(
+    sweep: FinetuneSweep, searches: Mapping[str, Search], data: dict[str, DataJob]
+) -> Section:
     prune(list(searches.values()), sweep.study.prune)
     runs: dict[str, Run] = {}
     # A row for each configuration and seed, from the run that went furthest.
@@ -101,7 +125,8 @@ def _stops(run: Run) -> bool:
 def _waiting(sweep: FinetuneSweep, data: dict[str, DataJob]) -> Section:
     """The section while the sweep whose winner it starts from goes on."""
     seeds = len(sweep.study.all_seeds)
-    pending = [sweep.pending([key], seeds, WHOLE, 0) for key in sweep.configs]
+    stops = (WHOLE,) if sweep.study.prune == "none" else STOPS
+    pending = [sweep.pending([key], seeds, stop, 0) for key in sweep.configs for stop in stops]
     return Section(runs=[], data=data, rows=[], pending=pending, decided=False, waits_for="horizon")
 
 
@@ -139,9 +164,11 @@ def plan_finetune(context: Context, study: FinetuneStudy) -> Section:
     planned, checks = sweep.scorer.checks(corpora, _positions(sweep))
     data |= sweep.scorer.items
     waits = any(config.waits for config in configs)
-    section = _waiting(sweep, data) if waits else _searched(sweep, lines, data)
+    searches = {} if waits else {name: sweep.opening(line) for name, line in lines.items()}
+    section = _waiting(sweep, data) if waits else _searched(sweep, searches, data)
     return replace(
         section,
+        play_out=functools.partial(_played_out, sweep, lines, data, searches),
         inputs=planned,
         checks=checks,
         warnings=warnings + sweep.scorer.warnings(corpora, planned),

@@ -12,6 +12,7 @@ from trunkline.plan.context import Context
 from trunkline.plan.evaluations import planned_evaluations
 from trunkline.plan.scoring import Scorer
 from trunkline.plan.section import Run, Unpaid
+from trunkline.plan.tuning import finetune_choices
 from trunkline.spec.jobs import FinetuneJob
 from trunkline.spec.recipes import FinetuneRecipe
 from trunkline.store.states import saved_states
@@ -60,6 +61,11 @@ class FinetuneSweep:
             validation_loss(self.store.read(identity).result) if self.store.has(identity) else None
         )
 
+    def _leaves_a_state(self, candidate: Candidate) -> bool:
+        recipe = self.recipe(candidate)
+        is_stored = self.store.has(recipe.identity)
+        return not is_stored or bool(saved_states(self.store, recipe.whole.identity))
+
     def opening(self, line: Sequence[Configuration]) -> Search:
         search = Search(
             axes=list(line[0].settings),
@@ -69,6 +75,7 @@ class FinetuneSweep:
             outcome=self.outcome,
             span=lambda config, percent: Span(config, round(percent), round(percent)),
             cost_unit="% of a run",
+            leaves_a_state=self._leaves_a_state,
         )
         return replace(search, unit=self.measure.unit) if self.measure else search
 
@@ -79,6 +86,7 @@ class FinetuneSweep:
         if recipe.stop_after:
             words.append(f"to {candidate.horizon:g}%")
             keep = keep.model_copy(update={"weights": "none"})
+        model_config = self.context.models.config(recipe.model)
         return FinetuneJob(
             **job_fields(self.context, {FinetuneJob.ARM: config.arm}, self.study.threads),
             label=" ".join(filter(None, words)),
@@ -88,6 +96,7 @@ class FinetuneSweep:
             hardware=options.hardware_label,
             checkpoint_seconds=options.checkpoint_seconds,
             keep=keep,
+            choices=finetune_choices(recipe, model_config, config.arm.names_chunk),
         )
 
     def _run(self, candidate: Candidate, done: int, cached: bool) -> Run:
@@ -96,6 +105,7 @@ class FinetuneSweep:
         steps = recipe.last_step(self.configs[candidate.config].arm.steps)
         tokens = most_tokens(recipe, steps), most_tokens(recipe, steps - done)
         run = Run(job.identity, job, cached, (recipe.data.identity,), None, *tokens)
+        run = replace(run, line=self.configs[candidate.config].line)
         if recipe.stop_after and not self.measure:
             return run
         if self.context.study.retrain:

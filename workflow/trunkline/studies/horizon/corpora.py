@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from trunkline.base.errors import InputError
+from trunkline.data.supply import check_supply
 from trunkline.plan.data import StreamKeys, stream_job
 from trunkline.spec.base import unknown_name
 from trunkline.spec.files import TokenFile
 from trunkline.spec.jobs import DataJob, Demand, samples_to_prepare
 from trunkline.spec.recipes import DataRecipe, HubSource, Mix, MixPart, mix_of
+from trunkline.store.prepared import prepared_meta
 from trunkline.studies.horizon.lines import Line
 from trunkline.studies.horizon.recipes import LineData, Reading, check_line
 from trunkline.studies.horizon.user_code import UserCode
@@ -45,6 +47,13 @@ class Corpora:
             assert job.demand and known.demand
             if job.demand.tokens > known.demand.tokens:
                 self.jobs[job.identity] = job
+        # Once a corpus is prepared, its tokens have been counted.
+        unprepared = (
+            job
+            for key, job in self.jobs.items()
+            if not job.satisfied_by(prepared_meta(self.context.store, key))
+        )
+        self.warnings = list(filter(None, map(check_supply, unprepared)))
 
     def _tokenizer_keys(self, tokenizer: str) -> str:
         return f"horizon.tokenizers.{tokenizer}" if tokenizer else "horizon.tokenizer"

@@ -87,9 +87,15 @@ class Line:
     # The values that its architecture replaces.
     plain: Values
     ranks: int
+    # The settings of a run that the study gives a value or a grid, for this line.
+    named: frozenset[str]
     start_from: str | None
     # How a message names it.
     place: str
+
+    @property
+    def name(self) -> str:
+        return " ".join(self.names.values())
 
     @property
     def tokenizer(self) -> str:
@@ -340,6 +346,9 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
         vocab_size=_vocab_size(study, parts["tokenizer"][0], mix, mix_place),
         plain={name: study.fixed.get(name) for name in parts["architecture"][1].setting_names},
         ranks=model.ranks or study.ranks,
+        named=frozenset(study.model_fields_set).union(
+            axes, *(entry.setting_names for entry in entries.values())
+        ),
         start_from=model.start_from,
         place=place,
     )

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +10,16 @@ from trunkline.base.errors import InputError
 from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Section, Unpaid
 from trunkline.spec.functions import OPTION
+from trunkline.spec.jobs import Allowance
 from trunkline.studies.horizon.budget.budgeting import Budgeting
 from trunkline.studies.horizon.budget.choices import budgeting_of
 from trunkline.studies.horizon.chains import chained
 from trunkline.studies.horizon.following import Searched, following, only_bound
-from trunkline.studies.horizon.lines import Config, Line, candidate_order, lines_of
+from trunkline.studies.horizon.lines import Candidate, Config, Line, candidate_order, lines_of
 from trunkline.studies.horizon.measure import unshared_measure
+from trunkline.studies.horizon.search import prospects
 from trunkline.studies.horizon.search.policies import tuning_seeds
-from trunkline.studies.horizon.search.state import Search
+from trunkline.studies.horizon.search.state import PendingRuns, Search
 from trunkline.studies.horizon.spec import HorizonStudy
 from trunkline.studies.horizon.sweep import Sweep
 
@@ -29,7 +31,44 @@ def plan_horizon(context: Context, study: HorizonStudy) -> Section:
     lines = lines_of(study, context.place("horizon"))
     sweep = Sweep(context, study, lines)
     budgeting = budgeting_of(sweep, study.budget) if study.budget else None
-    return _section(sweep, _searches(sweep, budgeting), budgeting)
+    searches = _searches(sweep, budgeting)
+    section = _section(sweep, searches, budgeting)
+    return replace(section, play_out=functools.partial(_played_out, sweep, searches, budgeting))
+
+
+def _played_out(
+    sweep: Sweep, searches: list[Searched], budgeting: Budgeting | None
+) -> Iterator[Section]:
+    """The section as it might end, several times over."""
+    known = {line.name: prospects.known_losses(search) for line, search in searches}
+    for play in range(prospects.plays([search for _, search in searches])):
+
+        def outcome(line: Line, search: Search, play: int = play) -> Callable[[Candidate], float]:
+            return prospects.made_up(search, known.get(line.name, {}), play)
+
+        sweep.pretended_outcome = outcome
+        try:
+            played = _searches(sweep, budgeting)
+        finally:
+            sweep.pretended_outcome = None
+        yield _section(sweep, played, budgeting)
+
+
+def _bound(sweep: Sweep, line: Line, search: Search, allowance: Allowance | None) -> list[Unpaid]:
+    """All that a line's search can still ask for. Under a budget, it keeps within its share."""
+    study = sweep.study
+
+    def priced(pending: list[PendingRuns]) -> list[Unpaid]:
+        return [sweep.estimate_pending(line, runs, allowance) for runs in pending]
+
+    winner_seeds = len(study.winner_seeds or ())
+    most = priced(prospects.most_pending(search, study.prune, winner_seeds))
+    if search.allowance is None:
+        return most
+    of_winners = (winner_seeds * search.span(search.configs[0], h).tokens for h in search.horizons)
+    return prospects.within(
+        most, sum(runs.tokens or 0 for runs in search.pending) + sum(of_winners)
+    )
 
 
 def _searches(sweep: Sweep, budgeting: Budgeting | None) -> list[Searched]:
@@ -97,6 +136,7 @@ def _section(sweep: Sweep, searches: list[Searched], budgeting: Budgeting | None
     trunks: dict[str, dict[str, Run]] = {}
     rows, decisions = [], []
     pending: list[Unpaid] = []
+    reserved: list[Unpaid] = []
     for line, search in searches:
         names = functools.cache(functools.partial(_names, sweep, line))
         facts, data = _line_facts(sweep, line), sweep.corpora.read_by(line)
@@ -109,7 +149,7 @@ def _section(sweep: Sweep, searches: list[Searched], budgeting: Budgeting | None
             if (config, seed) not in trunk_names:
                 trunk_names[config, seed] = job.recipe.trunk
             identity = job.identity
-            run = Run(identity, job, sweep.context.store.has(identity), data)
+            run = Run(identity, job, sweep.context.store.has(identity), data, line=line.name)
             if sweep.context.study.retrain:
                 run = sweep.scorer.if_retrained(run)
             trunks.setdefault(trunk_names[config, seed], {}).setdefault(identity, run)
@@ -119,18 +159,25 @@ def _section(sweep: Sweep, searches: list[Searched], budgeting: Budgeting | None
             decisions.append(
                 names(config) | {"horizon": horizon, "decision": decision, "reason": reason}
             )
-        pending += [sweep.estimate_pending(line, runs, allowance) for runs in search.pending]
+        pending += _bound(sweep, line, search, allowance)
+        if budgeting:
+            reserved += [sweep.estimate_pending(line, runs, allowance) for runs in search.pending]
     decided = all(search.decided for _, search in searches)
     chains = [list(chained(sweep.trunks, runs.values(), decided)) for runs in trunks.values()]
+    runs = [run for chain in chains for run in chain]
+    if budgeting and budgeting.budget.tokens:
+        asked = sum(run.tokens_to_train for run in runs)
+        pending = prospects.within(pending, budgeting.remaining - asked)
     section = Section(
-        runs=[run for chain in chains for run in chain],
+        runs=runs,
         data=sweep.corpora.jobs,
         rows=rows,
         decisions=decisions,
         pending=pending,
+        reserved=reserved,
         decided=decided,
         budget=budgeting,
-        warnings=[*_measure_warnings(sweep), *_twin_warnings(sweep)],
+        warnings=[*sweep.corpora.warnings, *_measure_warnings(sweep), *_twin_warnings(sweep)],
     )
     return _with_evaluations(sweep, section, chains) if sweep.scorer.evaluations else section
 

@@ -253,7 +253,7 @@ def trunk_recipe(
         device=device,
         # A CPU is deterministic anyway, so there the switch must not split the cache.
         deterministic=study.deterministic or device == "cpu",
-        compile=study.compile,
+        compile=bool(study.compile),
         evaluation_tokens=study.evaluation_tokens,
         functions=functions,
         trainer=trainer,

@@ -350,8 +350,8 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     cosine`."""
     deterministic: bool = False
     """Use deterministic kernels on CUDA. On a CPU they always are."""
-    compile: bool = False
-    """Use `torch.compile`. Jobs share its kernels in `results/.work/compiled/`."""
+    compile: bool | None = None
+    """Use `torch.compile`. By default a job on a GPU does, if its runs are long enough to gain."""
     evaluation_tokens: Amount | None = None
     """Take the validation loss on only this many tokens, from the start of the validation split. By
     default it is taken on the whole split."""

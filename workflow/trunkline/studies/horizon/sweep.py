@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -10,8 +10,9 @@ from trunkline.plan.context import Context
 from trunkline.plan.evaluations import planned_evaluations
 from trunkline.plan.scoring import Scorer
 from trunkline.plan.section import Run, Unpaid
+from trunkline.plan.tuning import sweep_choices
 from trunkline.spec.functions import OPTION
-from trunkline.spec.jobs import Allowance, PretrainJob
+from trunkline.spec.jobs import Allowance, Choice, PretrainJob
 from trunkline.spec.recipes import PretrainRecipe
 from trunkline.spec.schedule import steps_for
 from trunkline.spec.settings import in_order
@@ -71,6 +72,9 @@ class Sweep:
         self._losses: dict[Hashable, float | None] = {}
         self._trunk_names: dict[Hashable, str] = {}
         self._spans: dict[Hashable, Span] = {}
+        self._open: dict[Hashable, list[Choice]] = {}
+        # While a search is played to estimate its cost, this gives it its losses.
+        self.pretended_outcome: Callable[[Line, Search], Callable[[Candidate], float]] | None = None
         self._check_options()
 
     def _check_options(self) -> None:
@@ -145,6 +149,12 @@ class Sweep:
                 return False
         return can_train(self.code, line, config)
 
+    def _leaves_a_state(self, line: Line, candidate: Candidate) -> bool:
+        recipe = self.recipe(line, candidate)
+        if not self.context.store.has(recipe.identity):
+            return True
+        return any(state.step == recipe.rates.fork for state in self.trunks.states(recipe))
+
     def opening(self, line: Line, chosen: Sequence[Candidate] | None = None) -> Search:
         """A line's search before it has asked for anything, within what a budget chose."""
         search = Search(
@@ -157,6 +167,7 @@ class Sweep:
             span=functools.partial(self.span, line),
             lattices=line.lattices,
             is_valid=functools.partial(self._is_new, line),
+            leaves_a_state=functools.partial(self._leaves_a_state, line),
         )
         if self.measure:
             search.unit = self.measure.unit
@@ -166,6 +177,8 @@ class Sweep:
             search.seeds = sorted({run.seed for run in chosen})
             search.horizons = sorted({run.horizon for run in chosen})
             search.chosen = chosen
+        if self.pretended_outcome:
+            search.outcome = self.pretended_outcome(line, search)
         return search
 
     def prune(self, model: str | None, searches: Sequence[Search]) -> None:
@@ -193,7 +206,22 @@ class Sweep:
             trackio=options.trackio,
             ends_chain=False,
             allowance=allowance,
+            mfu=options.mfu,
+            choices=self._choices(line, candidate.config),
         )
+
+    def _choices(self, line: Line, config: Config) -> list[Choice]:
+        """What a configuration's jobs may choose. It is the same at all horizons."""
+        key = _key(line, config)
+        if key not in self._open:
+            named = line.named & {"loss_chunk"}
+            if line.settings(config)["micro_batch"] is not None:
+                named |= {"micro_batch"}
+            if self.study.compile is not None:
+                named |= {"compile"}
+            longest = self.recipe(line, Candidate(config, 0, line.horizons[-1]))
+            self._open[key] = sweep_choices(longest, named)
+        return self._open[key]
 
     def estimate_pending(
         self, line: Line, pending: PendingRuns, allowance: Allowance | None = None
@@ -221,7 +249,8 @@ class Sweep:
     def stand_in(self, line: Line, candidate: Candidate, allowance: Allowance | None = None) -> Run:
         """A run like this candidate's that is not in the store, to put a price on."""
         job = self.job(line, candidate, allowance)
-        return self.with_scoring(Run("", job, cached=False, data=self.corpora.read_by(line)))
+        run = Run("", job, cached=False, data=self.corpora.read_by(line), line=line.name)
+        return self.with_scoring(run)
 
     def with_scoring(self, run: Run) -> Run:
         assert isinstance(run.job, PretrainJob)

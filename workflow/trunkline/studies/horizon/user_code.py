@@ -190,6 +190,7 @@ class UserCode:
             environment=runs_on.environment,
             hub_models=self.context.pins.pin_models(setup.hub_models or (), f"{place}.hub_models"),
         )
+        self.context.known.listings[command.sha256] = code.meanings(runs_on.python is None)
         return UserTrainer(code, command, runs_on)
 
     def trainer(self, settings: Values) -> TrainerCommand | None:

@@ -4,19 +4,22 @@ import abc
 import json
 import math
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
 from trunkline.base.errors import InputError
-from trunkline.plan.context import Context
+from trunkline.plan.cost import Source, estimate, totals
 from trunkline.plan.section import Section
 from trunkline.spec.jobs import Allowance
 from trunkline.spec.options import Budget
 from trunkline.store.entries import write_json
 from trunkline.store.ledger import entries
 from trunkline.studies.horizon.budget.report import BudgetReport, Outcome, budget_sentences
+from trunkline.studies.horizon.lines import Candidate
 from trunkline.studies.horizon.search.state import Search
+from trunkline.studies.horizon.sweep import Sweep
 
 FILE = Path("trunkline.budget.json")
 # Hours are estimates, and pilots take some, so only this share of them is planned.
@@ -61,7 +64,8 @@ def allocation_of(origin: str) -> Allocation:
 class Budgeting(abc.ABC):
     """A budget's account, and the choice that it has saved for a sweep."""
 
-    def __init__(self, context: Context, budget: Budget, fingerprint: str) -> None:
+    def __init__(self, sweep: Sweep, budget: Budget, fingerprint: str) -> None:
+        self.sweep, context = sweep, sweep.context
         self.budget, self.store = budget, context.store
         self.place = context.place("horizon.budget")
         self.share = 1.0 if budget.tokens else PLANNED_HOURS
@@ -104,7 +108,21 @@ class Budgeting(abc.ABC):
         spent = f", of which {words(self.spent)} are spent" if self.spent else ""
         return InputError(
             f"{self.place}: {words(self.budget.amount)} cannot give each line a fit. "
-            f"The least that would do is {words(least)}{spent}."
+            f"The least that would do is {words(least)}{spent}.{self._rests_on()}"
+        )
+
+    def _rate_sources(self) -> Iterator[Source]:
+        for line in self.sweep.lines:
+            run = self.sweep.stand_in(line, Candidate(line.configs[0], 0, line.horizons[0]))
+            yield estimate(self.store, run, Section([], self.sweep.corpora.jobs, [])).source
+
+    def _rests_on(self) -> str:
+        guesses = sorted(rate.words for rate in self._rate_sources() if rate.is_a_guess)
+        if self.budget.tokens or not guesses:
+            return ""
+        return (
+            f' That is {guesses[0]}. Correct it with "hardware" and "mfu", or measure it by '
+            "training a short horizon first."
         )
 
     def check(self, section: Section) -> None:
@@ -131,7 +149,8 @@ class Budgeting(abc.ABC):
             spent[fate] += entry[self.budget.unit]
         return spent
 
-    def report(self, section: Section, cost: Mapping[str, Any]) -> BudgetReport:
+    def report(self, section: Section) -> BudgetReport:
+        cost = totals(self.store, replace(section, pending=section.reserved))
         spent = self._spent_by_fate(section)
         hours = cost["gpu_hours"] + cost["cpu_hours"]
         return BudgetReport(

@@ -43,8 +43,8 @@ class ChosenRuns(Budgeting):
     """A budget that chooses in advance. `choice` has each line's chosen candidates."""
 
     def __init__(self, sweep: Sweep, budget: Budget) -> None:
-        self.sweep, self.question = sweep, question_of(sweep, budget)
-        super().__init__(sweep.context, budget, self.question.fingerprint)
+        self.question = question_of(sweep, budget)
+        super().__init__(sweep, budget, self.question.fingerprint)
         self.choice = list(map(_from_bits, self.question.grids, self.saved))
 
     @functools.cached_property
@@ -88,8 +88,8 @@ class SharedTokens(Budgeting):
     """
 
     def __init__(self, sweep: Sweep, budget: Budget) -> None:
-        self.sweep, self.question = sweep, question_of(sweep, budget)
-        super().__init__(sweep.context, budget, self.question.fingerprint)
+        self.question = question_of(sweep, budget)
+        super().__init__(sweep, budget, self.question.fingerprint)
 
     def _bought(self, line: Line, grid: list[Candidate]) -> list[Candidate]:
         paid = {entry["identity"] for entry in entries(self.store, self.allowance.ledger)}

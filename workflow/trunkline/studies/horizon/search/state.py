@@ -20,7 +20,7 @@ class Decision(NamedTuple):
 
 
 class PendingRuns(NamedTuple):
-    """A bound on the runs that a policy may still ask for at one horizon.
+    """Runs that a policy may still ask for at one horizon.
 
     They continue the trunk of the horizon `continuing`, or with None they start from scratch.
     """
@@ -70,7 +70,8 @@ class Search:
     asked: dict[Candidate, None] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
     winners: dict[float, Config] = field(default_factory=dict)
-    # What the policy may still ask for, if it has to stop where it is.
+    # What the policy may still ask for if no run diverges and no winner lies at an edge. A budget
+    # sets that much aside.
     pending: list[PendingRuns] = field(default_factory=list)
     decided: bool = True
     # How often it has waited for new runs, and how many it had asked for by the last time.
@@ -82,6 +83,8 @@ class Search:
     # For each setting that may leave the grid, all the values that it may take, in order.
     lattices: Mapping[str, Sequence[float]] = field(default_factory=dict)
     is_valid: Callable[[Config], bool] = lambda _: True
+    # Whether a longer run will find the state of one that has been asked for.
+    leaves_a_state: Callable[[Candidate], bool] = lambda _: True
     # The runs that a budget has chosen for it.
     chosen: Sequence[Candidate] | None = None
     # For `model`: the tokens that it may spend, the runs that its budget bought under an earlier
