@@ -24,11 +24,15 @@ from tests.support.studies import (
     plan,
     prepared,
     train,
+    writable,
 )
 from trunkline.base import progress
 from trunkline.base.errors import InputError, OutOfTimeError
 from trunkline.base.textfile import open_bytes
-from trunkline.data import dataset, shards, shuffle, stream
+from trunkline.data import blocks, dataset, shards, shuffle, stream
+from trunkline.launch import tasks
+from trunkline.launch.site import Site
+from trunkline.launch.tasks import Tasks
 from trunkline.spec import jobs
 from trunkline.worker.runner import run_job
 
@@ -183,6 +187,47 @@ def test_fetched_text_is_tokenized_without_the_dataset(small_shards):
     shutil.rmtree("c4")
     run_job(job_file(job))
     assert shard_files() == shard_files("direct")
+
+
+def whole_shards(store):
+    paths = sorted(Path(store).glob("data/*/[0-9]*/*"))
+    return {path.relative_to(store): path.read_bytes() for path in paths}
+
+
+@pytest.mark.parametrize("horizons", [[1], [1e4]], ids=["a part of it", "all of it"])
+@pytest.mark.parametrize("source", ["files", "dataset"])
+@pytest.mark.parametrize("mishap", ["none", "a part is lost", "a part is damaged", "a restart"])
+def test_four_preparing_jobs_give_the_shards_of_one(small_shards, source, horizons, mishap):
+    write_c4(TEXTS[:100], TEXTS[100:])
+    data = {"allow_repeats": True} | (C4 if source == "dataset" else {})
+    prepared(study := horizon(data=data, horizons=horizons), store="one")
+    (job,) = plan(study).to_prepare.values()
+    parts = [job.as_part(number, 4) for number in (2, 0, 3, 1)]
+    steps = [job.as_fetch(), *parts[mishap == "a part is lost" :]]
+    for step in steps + ([job.as_fetch(), *parts] if mishap == "a restart" else []):
+        run_job(job_file(step))
+    made = sorted(Path("results/store").glob("data/*/part-*"))
+    assert len(made) >= 2
+    if mishap == "a part is damaged":
+        writable(made[1] / "train.bin").write_bytes(b"xx")
+    inodes = {path.stat().st_ino for path in made}
+    run_job(job_file(job))
+    assert whole_shards("results/store") == whole_shards("one")
+    shards = list(Path("results/store").glob("data/*/[0-9]*"))
+    assert sum(path.stat().st_ino in inodes for path in shards) >= len(shards) // 2
+    assert not list(Path("results/store").glob("data/*/text-*"))
+
+
+def test_a_large_corpus_is_divided_among_the_jobs_of_a_cluster(monkeypatch):
+    def stages(**site):
+        found = Tasks(plan(horizon()), Site(pilot=False, **site)).by_identity.values()
+        return [(task.label[:4], len(task.after)) for task in found if task.stage == "prepare"]
+
+    assert stages() == stages(prepare_jobs=4) == [("toke", 0)]
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
+    assert stages(prepare_jobs=4) == [("sort", 0), *[("toke", 1)] * 4, ("toke", 4)]
+    monkeypatch.setattr(tasks, "BYTES_FOR_A_JOB", CORPUS.stat().st_size * 0.6)
+    assert len(stages()) == 4
 
 
 def write_tokens(name, tokens):

@@ -148,3 +148,16 @@ def test_a_gradient_is_sketched_on_the_card(card):
     # For the sums.
     assert len(waits) == 1
     assert sketched == pytest.approx(sketch([gradient]), abs=1e-6)
+
+
+def test_scoring_in_fp32_gets_a_key_for_each_query_head(card, attention_calls):
+    from tests.support.checkpoints import checkpoint
+    from trunkline.evaluate.transformers_model import load_model
+    from trunkline.train import grouped_keys
+
+    # As in a process that has trained nothing.
+    attend = grouped_keys.ALL_ATTENTION_FUNCTIONS["sdpa"]
+    grouped_keys.ALL_ATTENTION_FUNCTIONS["sdpa"] = getattr(attend, "args", [attend])[0]
+    grouped_keys.wrap_attention.cache_clear()
+    load_model(checkpoint("base"), CUDA, "fp32", "")(torch.ones(1, 8, device=CUDA).long())
+    assert {call[:2] for call in attention_calls} == {(4, 4)}

@@ -1,6 +1,8 @@
 """Time limits, cancelled jobs and a killed head, on Slurm."""
 
+import shlex
 import signal
+import sys
 from contextlib import chdir
 
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from tests.support.project import RUNS
 from tests.support.slurm import needs_slurm, slurm
 from tests.support.starts import until
-from tests.support.studies import horizon, outcome, prepared, train
+from tests.support.studies import ROOT, horizon, outcome, prepared, train
 from trunkline.store.attempts import all_attempts
 
 pytestmark = needs_slurm
@@ -22,10 +24,26 @@ def uninterrupted(tmp_path_factory):
         return [outcome(record) for record in train(STUDY)]
 
 
-def test_a_run_longer_than_the_time_limit_finishes_over_several_jobs(site, gate, uninterrupted):
-    # No interval comes due, so only the saves at the warning can carry the run on.
+@pytest.fixture
+def first_end(tmp_path, cluster, site, monkeypatch):
+    """Lets no warning get past a step's top process. Gives the file with the first job's end."""
+    top = [sys.executable, ROOT / "tests/support/startup/top_process.py", tmp_path / "end"]
+    shim = tmp_path / "bin/srun"
+    shim.parent.mkdir()
+    # The plugin's command is `sh -s`, after its flags.
+    words = f'{cluster}/bin/srun "${{@:1:$#-2}}" {shlex.join(map(str, top))} "${{@: -2}}"'
+    shim.write_text(f"#!/bin/bash\nexec {words}\n")
+    shim.chmod(0o755)
+    monkeypatch.setenv("PATH", str(shim.parent), prepend=":")
+    return tmp_path / "end"
+
+
+def test_a_run_longer_than_the_time_limit_finishes_over_several_jobs(
+    site, gate, uninterrupted, first_end
+):
+    # No interval comes due, so only the saves at the deadline can carry the run on.
     site.configure(
-        STUDY | {"checkpoint_seconds": 600}, partition="short", warning_seconds=20, pilot=False
+        STUDY | {"checkpoint_seconds": 600}, partition="short", warning_seconds=10, pilot=False
     )
     # Held until its time is up, so that no machine is fast enough for a single job.
     gate.close_at(20)
@@ -37,6 +55,22 @@ def test_a_run_longer_than_the_time_limit_finishes_over_several_jobs(site, gate,
     assert (set(paused), last) == ({"paused"}, "finished")
     (job,) = site.jobs("train")
     assert (job["TimeLimit"], job["Restarts"]) == ("00:01:00", str(len(paused)))
+    # By its own clock, which started late, it would have gone on past that end.
+    first = next(attempt for attempt in all_attempts(site.store) if attempt.uses)
+    assert first.started + first.seconds < int(first_end.read_text()) + 5
+
+
+def test_ctrl_c_on_the_head_lets_a_job_save_before_it_is_cancelled(site, gate):
+    site.configure(STUDY | {"checkpoint_seconds": 600}, pilot=False)
+    gate.close_at(20)
+    prepared(STUDY, store=str(site.store.root))
+    site.start(RUNS, **gate.variables)
+    gate.wait_at(20, site.head)
+    site.head.send_signal(signal.SIGINT)
+    assert site.head.wait(timeout=200) != 0
+    (attempt,) = (attempt for attempt in all_attempts(site.store) if attempt.uses)
+    assert (attempt.state, "saved at step 21" in attempt.cause) == ("paused", True)
+    until(lambda: site.jobs("train")[0]["JobState"] in ("CANCELLED", "FAILED"))
 
 
 def test_the_warning_a_requeue_and_scancel_all_end_in_the_uninterrupted_result(

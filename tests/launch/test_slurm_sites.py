@@ -163,3 +163,11 @@ def test_the_doctor_sends_one_job_and_says_what_to_change(site, cold):
         assert "Check gpu_partition" in checks["device"]["message"]
     assert [job["JobState"] for job in site.jobs("probe")] == ["COMPLETED"]
     assert [path.name for path in site.store.root.iterdir()] == ["locks"]
+
+
+def test_the_doctor_tries_the_ranks_of_the_widest_job_across_its_nodes(site, cold):
+    site.configure(horizon(ranks=2), gpus_per_node=1)
+    done = site.call("trunkline", "doctor", "--profile", "profiles/slurm")
+    assert done.returncode == 0, done.stdout
+    assert "ok      gloo: 2 ranks on 2 node(s) add up their tensors" in done.stdout
+    assert "ok      signal: the job knows that Slurm will end it" in done.stdout

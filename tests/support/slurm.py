@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -98,7 +99,13 @@ class Site(Project):
         with self.log.open("w") as log:
             command = [sys.executable, "-m", "snakemake", *arguments, *PROFILE]
             self.head = subprocess.Popen(
-                command, cwd=self.root, env=os.environ | variables, stdout=log, stderr=log
+                command,
+                cwd=self.root,
+                env=os.environ | variables,
+                stdout=log,
+                stderr=log,
+                # Tests that run in the background inherit a SIGINT that is ignored.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def finish(self):

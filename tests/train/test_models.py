@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import checkpoint
-from tests.support.studies import finetune, from_folder, identities, opened, plan, variants
+from tests.support.studies import finetune, from_folder, identities, opened, plan, train, variants
 from trunkline.base.errors import InputError
+from trunkline.train import causal_lm
 from trunkline.train.causal_lm import Scored, summed_loss
 from trunkline.train.loop import Batch
 
@@ -136,3 +138,31 @@ def test_a_whole_step_without_targets_is_a_zero_and_a_warning(capsys):
     trainer.update([Batch(batch.inputs, torch.full_like(batch.targets, -100), 0, batch.extras)])
     assert trainer.history.tolist() == [[0, 0]]
     assert "step 1 has no targets" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_a_model_without_sdpa_trains_under_the_default_attention_as_transformers_has_it(kind):
+    folder = checkpoint(kind, kind, num_local_experts=4, num_experts_per_tok=2)
+    run = opened(finetune(**from_folder(folder)))
+    (batch,) = run.batches(1)
+    logits = AutoModelForCausalLM.from_pretrained(folder)(batch.inputs).logits
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch.targets.flatten())
+    assert float(run.new_trainer(1).backward([batch])) == pytest.approx(expected.item(), rel=1e-5)
+    with pytest.raises(InputError, match=f'{kind} cannot use .*"attention: math".* Leave that out'):
+        opened(finetune(**from_folder(folder, attention="math"))).new_trainer(1)
+
+
+def test_flash_attention_2_is_refused_without_its_package_and_fetches_nothing(monkeypatch):
+    monkeypatch.setattr(causal_lm, "is_flash_attn_2_available", lambda: False)
+    run = opened(finetune())
+    on_a_gpu = {"attention": "flash_attention_2", "device": "cuda", "precision": "bf16"}
+    run.recipe = run.recipe.model_copy(update=on_a_gpu)
+    with pytest.raises(InputError, match="needs the flash-attn package"):
+        run.new_trainer(1)
+
+
+def test_a_sharded_lora_with_its_base_in_bf16_has_the_losses_of_a_pairs_arm_in_fp32():
+    keys = {"precision": "bf16", "lora": {}, "ranks": 2, "parallel": "fsdp2", "steps": 2}
+    keys = from_folder(checkpoint("base", dtype=torch.bfloat16), **keys, max_length=32)
+    (single,), (pair,) = train(finetune(**keys, seed=0)), train(variants(keys, seeds=[0]))
+    assert single.result["losses"] == pair.result["a"]["losses"]

@@ -117,15 +117,22 @@ def test_a_step_has_no_operation_that_would_make_a_gpus_host_wait(method):
 
 
 @pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="no C++ compiler")
-def test_compiled_jobs_share_their_kernels_and_match_the_eager_ones(cold, monkeypatch):
+@pytest.mark.parametrize(
+    "own", [{"methods": "awc2"}, {"optimizer": {"function": "lab:sgd"}}], ids=str
+)
+def test_compiled_jobs_share_their_kernels_and_match_the_eager_ones(cold, monkeypatch, own):
+    Path("lab.py").write_text(
+        "import torch\ndef sgd(m, lr): return torch.optim.SGD(m.parameters(), lr)"
+    )
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     # Otherwise each job first compiles and loads a probe for every set of vector instructions.
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
-    changes, kernels = {"methods": "awc2", "horizons": [0.3, 0.5]}, []
+    changes, kernels = own | {"horizons": [0.3, 0.5]}, []
     planned = prepared(horizon(compile=True, **changes))
     for run in planned.runs:
         done = trunkline("run", job_file(run.job))
         assert done.returncode == 0, done.stderr
+        assert "the compiled model agrees with the plain path" in done.stdout
         kernels.append({p: p.stat().st_mtime_ns for p in Path("results/.work").rglob("*.so")})
     assert kernels[0] and kernels[0] == kernels[1]
     compiled = planned.store.read(planned.runs[1].identity).result["loss"]

@@ -127,6 +127,31 @@ def test_libraries_caches_and_a_sites_software_are_not_the_users(monkeypatch):
     assert not places.is_the_users(Path(os.__file__))
 
 
+def test_a_sites_software_and_our_compiled_kernels_need_no_listing(tmp_path, monkeypatch):
+    theirs = ["spack/gcc/bin/gcc", "spack/gcc/libexec/cc1", "topo.xml", "hpcx/lib/libmpi.so.40"]
+    theirs += ["project/results/.work/compiled/ab/kernel.py"]
+    users = ["mine/lib/libsolver.so.1", "mine/bin/tool", "project/libmpi.so"]
+    for name in theirs + users:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    Path("view/bin").mkdir(parents=True)
+    Path("view/bin/gcc").symlink_to(tmp_path / theirs[0])
+    stat = Path.stat
+
+    def owned(path, **options):
+        """The compiler is root's, and all else here is the user's."""
+        fields = list(stat(path, **options))
+        fields[4] = 1234 if path.is_relative_to(tmp_path) and "spack" not in path.parts else 0
+        return os.stat_result(fields)
+
+    monkeypatch.setattr(Path, "stat", owned)
+    monkeypatch.setattr(os, "getuid", lambda: 1234)
+    given = {"PATH": f"{tmp_path}/view/bin:{tmp_path}/mine/bin", "NCCL_TOPO_FILE": "topo.xml"}
+    places = Places(tmp_path / "project", variables=given | {"LD_LIBRARY_PATH": "mine/lib"})
+    names = ["view/bin/gcc", *theirs, *users]
+    assert [name for name in names if places.is_the_users(tmp_path / name)] == users
+
+
 def install(name, origin, code="", editable=None):
     """A library in another interpreter, as pip leaves it."""
     if not Path("env").exists():

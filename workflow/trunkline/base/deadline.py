@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 
 # In the environment, so that a job's child processes have it too.
 VARIABLE = "TRUNKLINE_DEADLINE"
-SQUEUE_SECONDS = 30
+END_VARIABLE, SQUEUE_SECONDS = "SLURM_JOB_END_TIME", 30
 # In a launch's folder. It is there from the start, since NFS would remember that it was not, and
 # the head writes into it when the user presses Ctrl-C.
 STOP_FILE = "stop"
@@ -36,7 +36,7 @@ def parse_seconds(text: str) -> int | None:
 
 def slurm_seconds_left() -> float | None:
     """The time until Slurm ends this job, if it says. Before version 23 only squeue does."""
-    end, job = os.environ.get("SLURM_JOB_END_TIME", ""), os.environ.get("SLURM_JOB_ID")
+    end, job = os.environ.get(END_VARIABLE, ""), os.environ.get("SLURM_JOB_ID")
     if end.isdecimal():
         return int(end) - time.time()
     if job:

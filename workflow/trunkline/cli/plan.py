@@ -116,7 +116,7 @@ def _section_sentences(name: str, cost: Cost, unit: str) -> Iterator[str]:
     validating = cost.get("expected", cost)["validation_hours"]
     if validating:
         yield f"Validating is {about}{_duration(validating, f'{unit.upper()}-')} of its time."
-    if cost["prepare_cpu_hours"]:
+    if cost["prepare_cpu_hours"] * 3600 >= 1:
         preparing = _duration(cost["prepare_cpu_hours"], "CPU-")
         yield f"Preparing its data takes {preparing} more, at a guess."
 

@@ -230,5 +230,5 @@ class Sharding:
         finally:
             shutil.rmtree(self.spill, ignore_errors=True)
         # What was fetched from the Hub waits for a longer horizon. Files can be read again.
-        for path in self.data.glob("text-*") if self.job.recipe.corpus_is_files else ():
+        for path in self.data.glob("text-*") if self.job.files else ():
             remove_entry(path)

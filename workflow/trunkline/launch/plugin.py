@@ -19,6 +19,7 @@ import snakemake_executor_plugin_slurm as slurm
 import snakemake_executor_plugin_slurm_jobstep as jobstep
 from snakemake_executor_plugin_slurm.validation import get_forbidden_slurm_options
 
+from trunkline.base.deadline import END_VARIABLE
 from trunkline.launch import submission
 from trunkline.launch.site import Site
 from trunkline.store.waits import Reason
@@ -51,6 +52,8 @@ def adapt_job() -> None:
     def start(call: str, env: dict[str, str], **options: Any) -> Any:
         # A step belongs to its job's cluster.
         found = {name: value for name, value in _kept().items() if name != "SLURM_CLUSTERS"}
+        # The plugin drops this too, and a job takes its deadline from it.
+        found |= {name: value for name, value in os.environ.items() if name == END_VARIABLE}
         return subprocess.Popen(call, env=env | found, **options)
 
     jobstep.subprocess = SimpleNamespace(Popen=start, PIPE=subprocess.PIPE)
