@@ -2,7 +2,7 @@
 # See what they cost first, and name a target to run only one of them:
 #   trunkline plan --configfile config/full.yaml
 device: cuda
-hardware: gpu # name your card
+hardware: gpu # name your card, such as h100
 keep: {weights: winners, states: last} # every fork of every trunk would take over 1 TB
 published: true
 
