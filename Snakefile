@@ -26,7 +26,7 @@ include: "workflow/rules/figures.smk"
 
 onstart:
     with exit_on_error():
-        launch.begin()
+        launch.begin(internals.files_to_write(workflow))
 
 
 onsuccess:

@@ -28,7 +28,7 @@ from tests.support.studies import (
 from trunkline.store.states import saved_states
 from trunkline.store.steplog import best_validation
 from trunkline.store.verify import check_store
-from trunkline.studies.garbage import find_garbage
+from trunkline.studies.garbage import find_garbage, root_of
 from trunkline.train.export import export_run
 from trunkline.worker.runner import run_job
 
@@ -52,7 +52,7 @@ def test_two_ranks_survive_a_dead_rank_and_a_damaged_shard_bit_for_bit(gate, cap
     assert [path.name for path in shards] == ["shard-0-0.safetensors", "shard-1-0.safetensors"]
     again = plan(study)
     assert again.runs[0].tokens_to_train == (12 - latest.step) * 2 * 4 * 96
-    assert not list(find_garbage([again], ()))
+    assert not list(find_garbage(again.store, [root_of(again)]))
     shards[1].write_bytes(shards[1].read_bytes()[:-4])
     run_job(job_file(job))
     assert "shard-1-0.safetensors is damaged" in capfd.readouterr().err

@@ -1,14 +1,16 @@
 import re
 import shlex
 import sys
+from contextlib import suppress
 
-from trunkline.base.errors import InputError, exit_on_error
+from trunkline.base.errors import InputError, TrunklineError, exit_on_error
 from trunkline.base.startup import large_imports
 from trunkline.launch import conda, internals, plugin, resources as slurm
 from trunkline.launch.cluster import ClusterLaunch, JobSide
 from trunkline.launch.head import LAUNCHES, HeadLaunch
 from trunkline.launch.outputs import LOOK, SUMMARY
 from trunkline.launch.site import first_site
+from trunkline.studies.garbage import leave_root
 from trunkline.studies.kinds import FIGURES, KINDS
 from trunkline.studies.planner import make_plan, read_study
 from trunkline.studies.published.kind import PUBLISHED
@@ -27,9 +29,11 @@ shell.prefix("{PREFIX}")
 
 def start_launch():
     plan = make_plan(*read_study(*internals.take_config(workflow)))
-    # With nothing to do, no launch begins. Otherwise that saves them, which a dry run never does.
-    if plan.is_finished:
-        plan.context.known.save()
+    # With nothing to do, no launch begins. Otherwise that leaves it, which a dry run never does.
+    if plan.is_finished and plan.store.header():
+        # A finished study can be redrawn from a store that we may not write to.
+        with suppress(TrunklineError, OSError):
+            leave_root(plan)
     site = first_site(internals.profile_folders())
     started = ClusterLaunch(plan, site) if site else HeadLaunch(plan)
     if site:

@@ -3,13 +3,13 @@
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from pydantic import ValidationError
 
 from trunkline.base.errors import InputError, warn
+from trunkline.base.folders import typed_path
 from trunkline.launch.outdated import NOTICE
 from trunkline.spec.base import unknown_key
 from trunkline.spec.figures import FigureOptions
@@ -28,7 +28,7 @@ class Results(Mapping[str, pd.DataFrame]):
     """Each table by its name, as `results["horizon_best"]`."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        given = Path(folder).expanduser().absolute()
+        given = typed_path(folder).absolute()
         self.folder = given / "results" if (given / "results").is_dir() else given
         if not len(self):
             raise InputError(f"{self.folder}: it has no tables. Run the study first.")

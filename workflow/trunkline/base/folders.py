@@ -1,5 +1,6 @@
 """The folders that a study writes to, from its working directory."""
 
+import os
 from pathlib import Path
 
 # A study's results, unless it names another folder. All studies' jobs log here.
@@ -10,6 +11,8 @@ OWN = ".work"
 WORK = RESULTS / OWN
 # The kernels that torch has compiled. They are not in the store, since a lab's must hold no code.
 COMPILED = WORK / "compiled"
+# What trainers have written under relative paths, in a folder for each attempt.
+OUTPUTS = RESULTS / "trainer-outputs"
 # What a folder of results can hold.
 RESERVED = {OWN, "store", "logs", "tables", "figures", "finetune", "published", "partial", "edited"}
 
@@ -17,3 +20,8 @@ RESERVED = {OWN, "store", "logs", "tables", "figures", "finetune", "published", 
 def study_folder(path: Path) -> Path | None:
     """The folder of the study that a file of results belongs to, if it belongs to any."""
     return next((folder for folder in path.parents if (folder / OWN).is_dir()), None)
+
+
+def typed_path(text: str | os.PathLike[str]) -> Path:
+    """A path as a shell reads it: `~` is a home folder, and `~NAME` is one if NAME is a user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

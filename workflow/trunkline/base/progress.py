@@ -6,7 +6,8 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TypedDict
+
+from typing_extensions import TypedDict
 
 REPORT_SECONDS = 5.0
 # Names a file for the latest report, which `trunkline status` reads.
@@ -51,6 +52,10 @@ class Progress:
         parts = [f"{self.unit} {done:,}/{self.total:,}", detail, f"{rate:,.1f}/s", time_left(left)]
         say("  ".join(part for part in parts if part))
         _publish(Report(unit=self.unit, done=done, total=self.total, seconds_left=left))
+
+    def publish(self, done: int) -> None:
+        """Leave the count at which the work has ended."""
+        _publish(Report(unit=self.unit, done=done, total=self.total, seconds_left=None))
 
     def _seconds_left(self, done: int, rate: float) -> float | None:
         if rate > 0:

@@ -10,17 +10,20 @@ from trunkline.base import assets
 from trunkline.base.folders import RESULTS
 from trunkline.bundle.privacy import Privacy
 from trunkline.bundle.relocation import Relocation
-from trunkline.inputs.code import OUTSIDE
+from trunkline.bundle.withheld import Withheld
+from trunkline.inputs.code import OUTSIDE, CodeFile
 from trunkline.inputs.known import BUNDLE, key_of
+from trunkline.inputs.variables import PROGRAMS
 from trunkline.plan.context import LOCK_FILE
 from trunkline.plan.evaluations import planned_evaluations
-from trunkline.spec.jobs import PairJob, PretrainJob
+from trunkline.spec.base import noting_digests
 from trunkline.spec.load import dump_yaml
 from trunkline.store.entries import CHECKSUMS, check_entry
+from trunkline.store.evaluations import check_path, evaluation_path
 from trunkline.store.store import FORMAT
 from trunkline.studies.horizon.budget import budgeting
 from trunkline.studies.imported.plan import files_of
-from trunkline.studies.planner import LOCAL_STUDY, Plan
+from trunkline.studies.planner import LOCAL_STUDY, Plan, make_plan
 
 STORE, RECORD, PROFILE = RESULTS / "store", "record.json", "profiles/default/config.yaml"
 # These say where things lie on this machine, and change no result.
@@ -42,9 +45,15 @@ def _json(content: Any) -> bytes:
     return (json.dumps(content, indent=1) + "\n").encode()
 
 
+def _is_a_program(file: CodeFile) -> bool:
+    if file.content is None:
+        return False
+    return file.path.suffix.lower() in (".py", *PROGRAMS) or file.content.startswith(b"#!")
+
+
 class Contents:
-    def __init__(self, plan: Plan, content: dict[str, Any]) -> None:
-        """`content` is what the study's files say."""
+    def __init__(self, plan: Plan, content: dict[str, Any], as_is: bool) -> None:
+        """`content` is what the study's files say. With `as_is`, none of that is withheld."""
         self.plan, self.store = plan, plan.store
         self._moved = Relocation()
         kept = {key: value for key, value in content.items() if key not in LOCAL_KEYS}
@@ -52,8 +61,9 @@ class Contents:
         self._results = plan.study.results_path if is_inside else RESULTS
         if "results" in kept:
             kept["results"] = str(self._results)
-        self.study = self._moved.of_study(kept)
-        self.privacy = Privacy([*self._moved.folders, self.store.root])
+        self._withheld = Withheld(kept, plan.runs[0].identity, keeps_values=as_is)
+        self.study = self._withheld.of(self._moved.of_study(kept))
+        self.privacy = Privacy([*self._moved.folders, self.store.root], self._withheld.secrets)
 
     def _in_store(self, path: Path) -> str:
         return (STORE / path.relative_to(self.store.root)).as_posix()
@@ -63,7 +73,8 @@ class Contents:
         check_entry(folder)
         names = json.loads((folder / CHECKSUMS).read_text())
         files = {name: (folder / name).read_bytes() for name in names}
-        files[RECORD] = _json(self.privacy.of_record(json.loads(files[RECORD])))
+        record = self.privacy.of_record(json.loads(files[RECORD]))
+        files[RECORD] = _json(record | {"recipe": self._withheld.of(record["recipe"])})
         sums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         files[CHECKSUMS] = _json(sums)
         return {self._in_store(folder / name): content for name, content in files.items()}
@@ -71,19 +82,27 @@ class Contents:
     def _header(self) -> bytes:
         used = self.plan.context.known.used
         notes = {key_of(*self._moved.renamed(json.loads(key))): fact for key, fact in used.items()}
-        return _json({"format": FORMAT, "id": BUNDLE, "generation": 0, "inputs": {BUNDLE: notes}})
+        with noting_digests() as digested:
+            make_plan(self.plan.study, self.plan.origin)
+        self._withheld.add_aliases(digested)
+        header = {"format": FORMAT, "id": BUNDLE, "generation": 0, "inputs": {BUNDLE: notes}}
+        aliases = self.store.aliases() | self._withheld.aliases
+        return _json(header | {"aliases": aliases} if aliases else header)
 
     def _records(self) -> Files:
         files = {(STORE / "store.json").as_posix(): self._header()}
         for run in self.plan.runs:
-            if not run.cached:
-                continue
-            files |= self._entry(self.store.run_path(run.identity))
-            for identity in filter(None, run.scoring.identities.values()):
-                scored = self.store.evaluations_path(run.identity) / identity
-                files |= self._entry(scored) if scored.is_dir() else {}
-        checks = sorted(self.store.root.glob("checks/*.json"))
-        return files | {self._in_store(path): path.read_bytes() for path in checks}
+            if run.cached:
+                files |= self._entry(self.store.run_path(run.identity))
+            for owner, identities in run.scores.items():
+                paths = (evaluation_path(self.store, owner, key) for key in identities.values())
+                for path in filter(Path.is_dir, paths):
+                    files |= self._entry(path)
+        planned = (check for part in self.plan.sections.values() for check in part.inputs)
+        checks = (
+            check_path(self.store, check["identity"]) for check in planned if "corpus" in check
+        )
+        return files | {self._in_store(p): p.read_bytes() for p in checks if p.is_file()}
 
     def _budget(self) -> Files:
         """What a budget has chosen and spent, under the study's new name."""
@@ -94,18 +113,22 @@ class Contents:
         files = {self._in_store(path): path.read_bytes() for path in charges}
         return files | {str(budgeting.FILE): _json({str(LOCAL_STUDY): allocation})}
 
-    def _code(self) -> Iterator[tuple[str, Path]]:
-        """The user's code, by the names that its identity has for its files."""
+    def _code_files(self) -> Iterator[tuple[str, CodeFile]]:
+        """The user's files that identities hold, by the names that they have there."""
         for evaluation in planned_evaluations(self.plan.context).values():
             if evaluation.function:
-                yield from ((name, f.path) for name, f in evaluation.function.code.files.items())
-        for job in (run.job for run in self.plan.runs):
-            snapshots = []
-            if isinstance(job, PretrainJob) and job.snapshot:
-                snapshots = [job.snapshot]
-            elif isinstance(job, PairJob):
-                snapshots = [command.snapshot for command in job.commands.values()]
-            yield from ((f.name, f.path) for each in snapshots for f in each.files if f.copied)
+                yield from evaluation.function.code.files.items()
+        snapshots = {each.path: each for run in self.plan.runs for each in run.snapshots}
+        for file in (file for snapshot in snapshots.values() for file in snapshot.files):
+            yield file.name, self.plan.context.code_files.read(file.path)
+
+    def _code(self) -> Files:
+        """Programs as they are. Any other file could be a corpus or hold a secret."""
+        return {
+            name: file.content or b"" if _is_a_program(file) else self._withheld.file(file)
+            for name, file in self._code_files()
+            if not name.startswith(OUTSIDE)
+        }
 
     def _logs(self) -> Iterator[tuple[str, Path]]:
         """The logs that the study imports, which its tables are read from."""
@@ -115,8 +138,7 @@ class Contents:
 
     def files(self) -> Files:
         """Every file's content, by its path in the bundle."""
-        users = {name: path for name, path in self._code() if not name.startswith(OUTSIDE)}
-        users |= dict(self._logs())
+        users = dict(self._logs())
         if LOCK_FILE.is_file():
             users[str(LOCK_FILE)] = LOCK_FILE
         texts = {
@@ -125,6 +147,6 @@ class Contents:
             PROFILE: (assets.ROOT / PROFILE).read_text(),
             str(LOCAL_STUDY): dump_yaml(self.study),
         }
-        files = {name: text.encode() for name, text in texts.items()}
+        files = {name: text.encode() for name, text in texts.items()} | self._code()
         files |= {name: path.read_bytes() for name, path in users.items()}
         return files | self._budget() | self._records()

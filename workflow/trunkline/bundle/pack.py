@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
+from trunkline.base.written import replacing
 from trunkline.bundle.contents import Contents, Files
 from trunkline.studies.planner import LOCAL_STUDY, Plan, make_plan, read_study
 
@@ -17,7 +18,11 @@ NO_TIME = (1980, 1, 1, 0, 0, 0)
 
 def _stored(plan: Plan) -> dict[str, bool]:
     """Each run that the store has, with whether it is scored too."""
-    return {run.identity: not run.scoring.jobs for run in plan.runs if run.cached}
+    return {
+        run.identity: not (run.scoring.jobs or run.scoring.lacking)
+        for run in plan.runs
+        if run.cached
+    }
 
 
 def _try_out(archive: bytes, plan: Plan) -> None:
@@ -29,13 +34,12 @@ def _try_out(archive: bytes, plan: Plan) -> None:
         except InputError as error:
             cause = str(error).replace(folder, "the bundle")
             raise InputError(f"{plan.origin}: its bundle could not be redrawn: {cause}") from None
-    lost = _stored(plan).keys() - there.keys()
+    lost = {identity for identity, _ in _stored(plan).items() - there.items()}
     if lost:
         label = next(run.job.label for run in plan.runs if run.identity in lost)
         raise InputError(
             f"{plan.origin}: a bundle would not find {len(lost):,} run(s), such as {label}. Their "
-            "identity holds a file that cannot be packed: one outside the project, or a large one "
-            "that a command reads."
+            "identity holds a file outside the project, which cannot be packed."
         )
 
 
@@ -51,11 +55,12 @@ def _zipped(files: Files) -> bytes:
 
 def write_bundle(plan: Plan, content: dict[str, Any], path: Path, as_is: bool) -> list[str]:
     """Write the bundle of a study whose files say `content`, and return the names in it."""
+    plan.refuse_stale()
     if not _stored(plan):
         raise InputError(f"{plan.origin}: no run has finished yet, so there is nothing to pack")
-    contents = Contents(plan, content)
+    contents = Contents(plan, content, as_is)
     files = contents.files()
-    leaks = [*dict.fromkeys(contents.privacy.leaks(files, contents.study, str(LOCAL_STUDY)))]
+    leaks = [*dict.fromkeys(contents.privacy.leaks(files, str(LOCAL_STUDY)))]
     if leaks and not as_is:
         listed = "".join(f"  {leak}\n" for leak in leaks[:MOST_SHOWN])
         raise InputError(
@@ -65,5 +70,6 @@ def write_bundle(plan: Plan, content: dict[str, Any], path: Path, as_is: bool) -
         )
     archive = _zipped(files)
     _try_out(archive, plan)
-    path.write_bytes(archive)
+    with replacing(path) as scratch:
+        scratch.write_bytes(archive)
     return sorted(files)

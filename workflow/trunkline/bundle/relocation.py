@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from trunkline.base.folders import typed_path
+
 ELSEWHERE = Path("elsewhere")
 # The keys whose values are paths. No identity holds those.
 PATH_KEYS = {
@@ -17,7 +19,7 @@ AS_WRITTEN = {"command", "env", "options", "settings"}
 
 
 def _whole(text: str) -> Path:
-    return Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
+    return Path(os.path.abspath(typed_path(text)))  # noqa: PTH100
 
 
 class Relocation:

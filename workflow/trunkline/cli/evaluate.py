@@ -3,13 +3,12 @@
 import os
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from trunkline.base.errors import InputError, warn
-from trunkline.base.folders import WORK
+from trunkline.base.folders import WORK, typed_path
 from trunkline.cli.options import (
     AsJson,
     ConfigFiles,
@@ -118,7 +117,7 @@ def evaluate(
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     opened = open_device(device, torch.get_num_threads(), PLACE)
     keep_freed_memory()
-    folder = Path(model).expanduser()
+    folder = typed_path(model)
     if folder.is_dir():
         scorable = _from_transformers(os.fspath(folder), opened, precision or "fp32")
     elif re.fullmatch(r"[0-9a-fA-F]+", model):

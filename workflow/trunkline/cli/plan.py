@@ -51,6 +51,7 @@ def plan(
     else:
         _print_costs(planned, costs)
     planned.refuse_misfits()
+    planned.refuse_stale()
 
 
 def _hours(hours: float, is_a_guess: bool) -> str:

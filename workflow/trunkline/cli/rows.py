@@ -5,7 +5,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +17,7 @@ from trunkline.spec.jobs import ArmsJob, DataJob, write_job
 from trunkline.spec.recipes import FinetuneRecipe
 from trunkline.studies.planner import Plan, make_plan
 
+ROWS_COUNTED = 1000
 OPEN, CLOSE = "⟦", "⟧"
 # They would steer the terminal.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -35,26 +36,45 @@ def _readings(plan: Plan) -> Iterator[tuple[DataJob, int]]:
                     yield section.data[arm.data.identity], arm.max_length
 
 
-def _look(plan: Plan, job: DataJob, max_length: int, count: int) -> dict[str, Any]:
-    from trunkline.data.preview import first_rows
-    from trunkline.data.rows import HELD_OUT, ChatRows
-    from trunkline.data.tokenizer import Encoder
+@contextmanager
+def _tokenized(plan: Plan, job: DataJob, most: int | None) -> Iterator[Path]:
+    """The folder of the prepared rows, or else of the first `most` of them."""
+    from trunkline.data.chat import write_first_rows
+    from trunkline.store.entries import new_entry, write_json
     from trunkline.store.prepared import prepared_meta, require_prepared, shard_path
     from trunkline.worker.runner import run_job
 
-    if not prepared_meta(plan.store, job.identity):
-        with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+        is_prepared = prepared_meta(plan.store, job.identity)
+        if most and not is_prepared:
+            plan.store.create()
+            with new_entry(Path(scratch, "rows")) as folder:
+                write_json(folder / "meta.json", write_first_rows(job, folder, most))
+            yield Path(scratch, "rows")
+            return
+        if not is_prepared:
             write_job(path := Path(scratch, "job.json"), job)
             run_job(path)
+        yield shard_path(require_prepared(plan.store, job.identity)[0], 0)
+
+
+def _look(plan: Plan, job: DataJob, max_length: int, count: int, whole: bool) -> dict[str, Any]:
+    from trunkline.data.preview import first_rows
+    from trunkline.data.rows import HELD_OUT, ChatRows
+    from trunkline.data.tokenizer import Encoder
+    from trunkline.store.entries import read_json
+
     assert job.recipe.tokenizer
-    folder = shard_path(require_prepared(plan.store, job.identity)[0], 0)
-    encoder = Encoder(plan.store.tokenizer_path(job.recipe.tokenizer.identity))
-    rows = ChatRows(folder, max_length, packing=False, seed=0)
-    found: dict[str, Any] = {"data": job.place, "max_length": max_length, **rows.counts}
-    found["validation"] = None
-    if job.recipe.validates:
-        found["validation"] = ChatRows(folder, max_length, False, 0, HELD_OUT).counts
-    return found | {"first": first_rows(rows, encoder, count)}
+    with _tokenized(plan, job, None if whole else max(count, ROWS_COUNTED)) as folder:
+        encoder = Encoder(plan.store.tokenizer_path(job.recipe.tokenizer.identity))
+        rows, meta = ChatRows(folder, max_length, False, 0), read_json(folder, "meta.json")
+        found: dict[str, Any] = {"data": job.place, "max_length": max_length, **rows.counts}
+        if meta["rows"] > rows.counts["conversations"]:
+            found["of_conversations"] = meta["rows"]
+        found["validation"] = None
+        if job.recipe.validates:
+            found["validation"] = ChatRows(folder, max_length, False, 0, HELD_OUT).counts
+        return found | {"first": first_rows(rows, encoder, count)}
 
 
 def _count_words(counts: dict[str, Any]) -> str:
@@ -70,6 +90,10 @@ def _print(found: dict[str, Any]) -> None:
         parts = (OPEN + s["text"] + CLOSE if s["target"] else s["text"] for s in row["stretches"])
         print(CONTROLS.sub(lambda sign: json.dumps(sign[0])[1:-1], "".join(parts)))
     print(f"\n{found['data']}, at max_length {found['max_length']:,}:")
+    if "of_conversations" in found:
+        print(
+            f"Of {found['of_conversations']:,} rows, only the first are counted. Add --all for all."
+        )
     print(f"Training has {_count_words(found)}.")
     if found["validation"]:
         print(f"Validation has {_count_words(found['validation'])}.")
@@ -80,6 +104,9 @@ def _print(found: dict[str, Any]) -> None:
 
 def rows(
     count: Annotated[int, typer.Option("--count", "-n", min=0, help="The rows to show.")] = 3,
+    whole: Annotated[
+        bool, typer.Option("--all", help="Tokenize and count all rows, not only the first 1,000.")
+    ] = False,
     configfile: ConfigFiles = None,
     config: Overrides = None,
     as_json: AsJson = False,
@@ -87,7 +114,7 @@ def rows(
     """Show a fine-tune's first rows as the model will see them, and count what is left out."""
     plan = make_plan(*chosen_study(configfile, config))
     plan.require_inputs()
-    found = [_look(plan, job, max_length, count) for job, max_length in _readings(plan)]
+    found = [_look(plan, job, length, count, whole) for job, length in _readings(plan)]
     if not found:
         raise InputError(f'{plan.origin}: only "finetune" and "variants" have rows to show')
     if as_json:

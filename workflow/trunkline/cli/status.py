@@ -13,7 +13,7 @@ from trunkline.cli.options import AsJson, ConfigFiles, Overrides, print_json, st
 from trunkline.plan.cost import estimate
 from trunkline.plan.section import Section
 from trunkline.spec.jobs import Job, PretrainJob
-from trunkline.store.attempts import attempts
+from trunkline.store.attempts import Attempt, all_attempts, attempts
 from trunkline.store.store import Store
 from trunkline.store.waits import current_wait
 from trunkline.studies.kinds import KINDS
@@ -91,8 +91,11 @@ def _seconds_left(store: Store, section: Section, runs: list[JobStatus]) -> floa
     return seconds / len(running)
 
 
-def _section_status(store: Store, section: Section) -> SectionStatus:
-    """The status of a section's runs. Its other jobs are listed only while they matter."""
+def _section_status(store: Store, section: Section, tried: list[Attempt]) -> SectionStatus:
+    """The status of a section's runs. Its other jobs are listed only while they matter.
+
+    `tried` has the attempts that the study has made for it, also at runs that it no longer has.
+    """
     runs = [_job_status(store, run.job, run.cached) for run in section.runs]
     pilots = (run.job.as_pilot() for run in section.runs if isinstance(run.job, PretrainJob))
     preliminary: dict[str, Job] = {job.identity: job for job in pilots}
@@ -102,13 +105,15 @@ def _section_status(store: Store, section: Section) -> SectionStatus:
     others: list[Job] = [*section.checks, *scoring]
     before += [_job_status(store, job, False) for job in others]
     counts = Counter(run["state"] for run in runs)
+    listed = {job["identity"] for job in runs + before}
+    earlier = sum(attempt.device_hours for attempt in tried if attempt.identity not in listed)
     return SectionStatus(
         done=counts["done"],
         running=counts["running"],
         failed=counts["failed"],
         waiting=counts["waiting"],
         to_score=len(section.to_score),
-        device_hours=sum(job["device_hours"] for job in runs + before),
+        device_hours=sum(job["device_hours"] for job in runs + before) + earlier,
         seconds_left=_seconds_left(store, section, runs),
         jobs=[job for job in before if job["state"] in SHOWN or job["cause"]] + runs,
     )
@@ -151,7 +156,11 @@ def _leaders(plan: Plan, name: str) -> list[str]:
 
 
 def _report(plan: Plan) -> Report:
-    return {name: _section_status(plan.store, part) for name, part in plan.sections.items()}
+    own = [attempt for attempt in all_attempts(plan.store) if attempt.root == plan.context.root]
+    return {
+        name: _section_status(plan.store, part, [each for each in own if each.section == name])
+        for name, part in plan.sections.items()
+    }
 
 
 def _text(plan: Plan, report: Report, with_leaders: bool = False) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from trunkline.base.startup import large_imports
+from trunkline.base.written import write_text
 from trunkline.launch.manifests import read_stored, read_summary
 from trunkline.launch.outputs import SUMMARY, SUMMARY_PAGE
 from trunkline.store.store import Store
@@ -62,4 +63,4 @@ def page(folder: Path, figures: Annotated[list[Path] | None, typer.Argument()] =
         for kind in KINDS.values()
         if kind.figures and not kind.stands_alone
     }
-    (folder / SUMMARY_PAGE).write_text(html(folder, captions), encoding="utf-8")
+    write_text(folder / SUMMARY_PAGE, html(folder, captions))

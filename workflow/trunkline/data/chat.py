@@ -16,7 +16,7 @@ from trunkline.data.chat_template import ChatTemplate, Rendered
 from trunkline.data.conversations import conversations_of
 from trunkline.data.documents import check_unchanged
 from trunkline.data.order import content_key
-from trunkline.data.rows import HELD_OUT, PLACES
+from trunkline.data.rows import HELD_OUT, PLACES, order_in_files
 from trunkline.data.shards import corpus_encoder, text_source
 from trunkline.data.stream import token_type
 from trunkline.data.tokenizer import Encoder, ensure_tokenizer
@@ -91,6 +91,19 @@ def _encoder(job: DataJob, rows: list[Conversation], folder: Path) -> Encoder:
         return ensure_tokenizer(job, lambda size: up_to_bytes((row.text for row in rows), size))
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         return corpus_encoder(job.teacher, text_source(job.teacher, Path(scratch, "spill")))
+
+
+def write_first_rows(job: DataJob, folder: Path, most: int) -> dict[str, int]:
+    """For a look at them: only the rows that come first in their files, of each part."""
+    rows, left_out = _shuffled(job)
+    parts = _split(job, rows)
+    encoder = _encoder(job, parts[0], folder)
+    render = _renderer(encoder, isinstance(job.recipe.tokenizer, Pretrained))
+    for part, stem in zip(parts, ("", HELD_OUT), strict=True):
+        first = heapq.nsmallest(most, part, key=lambda row: order_in_files(row.place))
+        _write(first, encoder, render, f"{folder}/{stem}")
+    counts = {"vocab_size": encoder.vocab_size, "left_out": left_out}
+    return counts | {"rows": len(parts[0]), "held_out": len(parts[1])}
 
 
 def write_chat(job: DataJob, folder: Path) -> dict[str, int]:

@@ -22,6 +22,8 @@ from trunkline.store.entries import file_digest, stamp
 
 # A text file is cut into passages, so that even a single book can be shuffled and split.
 PASSAGE_CHARACTERS = 8192
+# A tokenizer takes over 100 bytes of memory for each character of one document.
+LONGEST_DOCUMENT = 2**24
 PARQUET_ROWS = 256
 NEXT_VALUE = re.compile(r"[^\s,]")
 
@@ -114,6 +116,11 @@ def text_of(row: dict[str, Any], key: str, place: str) -> str:
     if not isinstance(text, str):
         raise InputError(
             f'{place}: "{key}" must be text, not {json.dumps(text, default=repr)[:40]}'
+        )
+    if len(text) > LONGEST_DOCUMENT:
+        raise InputError(
+            f'{place}: "{key}" has {len(text):,} characters, and the limit for one document is '
+            f"{LONGEST_DOCUMENT:,}. Split it, or save it as a text file, which is read in passages."
         )
     if not _is_unicode(text):
         raise InputError(f'{place}: "{key}" holds half of a surrogate pair, which is no character')

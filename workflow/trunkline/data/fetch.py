@@ -9,7 +9,7 @@ from trunkline.base.progress import say
 from trunkline.data.tokenizer import fetch_tokenizer
 from trunkline.inputs.hub import hub_failure
 from trunkline.spec.combinations import model_sizes
-from trunkline.spec.jobs import FetchJob
+from trunkline.spec.jobs import BaseJob, FetchJob
 from trunkline.spec.recipes import HubSource
 from trunkline.store.rates import save_rate
 from trunkline.store.store import Store
@@ -55,8 +55,13 @@ def fetch(job: FetchJob) -> None:
     save_rate(store, source.identity, model_sizes(config) | {"parameters": parameters})
 
 
+def fetch_models(job: BaseJob) -> None:
+    for model in job.hub_models:
+        fetch(FetchJob.of(job, model, weights=True))
+
+
 def pinned_cache(models: Sequence[HubSource], folder: Path) -> dict[str, str]:
-    """The variables under which a command finds these models by name, at their pinned commits.
+    """The variables under which a user's code finds these models by name, at their pinned commits.
 
     `folder` becomes a cache with links into the real one, in which `main` is the pinned commit.
     It has the real one's datasets, and no other model.

@@ -40,6 +40,11 @@ class LongRow(TypedDict):
     usual_tokens: int
 
 
+def order_in_files(place: str) -> tuple[str, int]:
+    name, line = re.findall(r"(.*?)(?:(?:line|row) (\d+)\D*)?$", place)[0]
+    return name, int(line or 0)
+
+
 def pack(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Put items into bins by best fit: the longest first, into the fullest bin that takes it."""
     bins: list[list[int]] = []
@@ -115,8 +120,7 @@ class ChatRows:
         return self._places[bisect.bisect_right(self._ends, span.start) - 1]
 
     def order_in_files(self, span: slice) -> tuple[str, int, int]:
-        name, line = re.findall(r"(.*?)(?:(?:line|row) (\d+)\D*)?$", self.place_of(span))[0]
-        return name, int(line or 0), span.start
+        return *order_in_files(self.place_of(span)), span.start
 
     def longest(self, position: int, count: int) -> LongRow:
         spans = (span for at in range(position, position + count) for span in self._row_at(at))

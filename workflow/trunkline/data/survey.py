@@ -7,7 +7,6 @@ keeps the one that it had.
 import contextlib
 import functools
 import heapq
-import json
 import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -23,7 +22,7 @@ from trunkline.plan.data import RowsTokenizer, rows_job
 from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import READING, Pretrained
 from trunkline.spec.sources import RowSource
-from trunkline.store.entries import write_json
+from trunkline.store.entries import parsed, write_json
 from trunkline.store.prepared import prepared_meta
 
 # Templates whose masks may have changed: those with tags, and those that end all with EOS.
@@ -76,7 +75,7 @@ def _surveyed(context: Context, job: DataJob) -> Survey:
 def _remembered(context: Context, job: DataJob, must_look: bool) -> Survey | None:
     path = context.store.root / "checks" / f"rows-{job.identity}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
-        return Survey(*json.loads(path.read_text()))
+        return parsed(Survey, path.read_bytes())
     if not must_look:
         return None
     survey = context.once(path, functools.partial(_surveyed, context, job))

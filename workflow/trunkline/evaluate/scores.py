@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trunkline.store.evaluations import LARGEST_METRIC
+
 Tokens = NDArray[np.int64]
 Values = NDArray[np.float64]
 
@@ -59,9 +61,9 @@ class Ratio(NamedTuple):
 
     @property
     def value(self) -> float | None:
-        """None where it is not finite, since JSON has no NaN."""
+        """None where it is not finite, since JSON has no NaN, or only stands for infinity."""
         value = float(self.amounts.sum() / self.weights.sum())
-        return value if math.isfinite(value) else None
+        return value if abs(value) < LARGEST_METRIC else None
 
 
 @dataclass(frozen=True)

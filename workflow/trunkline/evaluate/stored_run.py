@@ -23,7 +23,7 @@ from trunkline.spec.recipes import (
     PretrainRecipe,
 )
 from trunkline.store.store import WEIGHTS_FILE, Record, Store
-from trunkline.train.export import CONFIG, export_run, kept_weights, write_tokenizer
+from trunkline.train.export import CONFIG, export_run, kept_weights, write_llama, write_tokenizer
 from trunkline.train.llama import Llama
 
 
@@ -148,6 +148,9 @@ class StoredRun:
         if not isinstance(self.recipe.model, PretrainModel):
             model = self._saved_model()
             return self.weights if model is None else model
+        return self._as_transformers(scratch)
+
+    def _as_transformers(self, scratch: Path) -> Any:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             export_run(self.store, self.record, Path(folder))
             return self._from_folder(Path(folder))
@@ -168,7 +171,18 @@ class StoredRun:
 
 
 class BaseModel(StoredRun):
-    """The model that a fine-tune starts from, read as that fine-tune's own would be."""
+    """The model that a run starts from, read as that run's own would be."""
+
+    def _with_weights(self, model: nn.Module) -> Any:
+        return model.to(self.device).eval()
+
+    def _as_transformers(self, scratch: Path) -> Any:
+        assert isinstance(self.recipe, PretrainRecipe)
+        assert isinstance(self.recipe.model, PretrainModel)
+        weights = Llama(self.recipe.model, self.recipe.vocab_size).state_dict()
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            write_llama(self.store, self.recipe, weights, Path(folder))
+            return self._from_folder(Path(folder))
 
     def _saved_model(self) -> Any:
         from trunkline.train.finetuned_weights import base_folder

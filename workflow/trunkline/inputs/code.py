@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.files import Digests
-from trunkline.spec.base import digest
+from trunkline.inputs.files import Digests, is_withheld
+from trunkline.inputs.known import Known
+from trunkline.spec.base import ALIASES, digest
 from trunkline.spec.load import short_path
 from trunkline.store.entries import stamp
 from trunkline.store.installed import UNCOUNTED
@@ -33,6 +34,8 @@ MOST_BYTES = 64 * 2**20
 # In a snapshot, this holds the files that belong under none of its roots.
 OUTSIDE = ".outside"
 HAS_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+# Code that names one of these reads docstrings, as for a prompt or for its options' defaults.
+READS_DOCSTRINGS = {"__doc__", "getdoc", "getsource", "get_json_schema", "docopt", "dspy"}
 
 
 def _canonical(node: Any) -> Any:
@@ -75,12 +78,33 @@ class CodeFile:
             return self.sha256
         return digest(_canonical(self.tree) if self.path.suffix == ".py" else self.content.hex())
 
+    @functools.cached_property
+    def _nodes(self) -> list[ast.AST]:
+        with suppress(InputError):
+            return list(ast.walk(self.tree)) if self.path.suffix == ".py" else []
+        return []
+
+    @property
+    def docstrings(self) -> list[str | None]:
+        nodes = (node for node in self._nodes if isinstance(node, HAS_DOCSTRING))
+        return [ast.get_docstring(node, clean=False) for node in nodes]
+
+    @functools.cached_property
+    def reads_docstrings(self) -> bool:
+        """Whether it does for more than a command's help, as in `description=__doc__`."""
+        keywords = (node for node in self._nodes if isinstance(node, ast.keyword))
+        helps = (node for node in keywords if node.arg in ("description", "epilog", "help"))
+        shown = {inner for node in helps for inner in ast.walk(node)}
+        fields = ("id", "attr", "name", "module", "value")
+        words = (getattr(n, field, None) for n in self._nodes if n not in shown for field in fields)
+        return any(isinstance(word, str) and word in READS_DOCSTRINGS for word in words)
+
 
 class CodeFiles:
     """Reads each file only once, so that an edit cannot split a study."""
 
-    def __init__(self, digests: Digests, most_bytes: int = MOST_BYTES) -> None:
-        self._digests, self._most_bytes = digests, most_bytes
+    def __init__(self, digests: Digests, known: Known, most_bytes: int = MOST_BYTES) -> None:
+        self._digests, self._known, self._most_bytes = digests, known, most_bytes
         self._read: dict[Path, CodeFile] = {}
 
     def read(self, path: Path) -> CodeFile:
@@ -91,7 +115,10 @@ class CodeFiles:
             else:
                 content = path.read_bytes()
                 sha256 = hashlib.sha256(content).hexdigest()
-                self._read[path] = CodeFile(path, before, sha256, content)
+                self._read[path] = CodeFile(path, before, ALIASES.get(sha256, sha256), content)
+                if is_withheld(path):
+                    cause = f'"{short_path(path)}" was left out of the bundle'
+                    self._known.lacking[str(path)] = cause
         return self._read[path]
 
 
@@ -238,9 +265,12 @@ class Code:
     def meanings(self, our_python: bool = True) -> dict[str, str]:
         """Code for another Python may have syntax that ours lacks, and then counts by its bytes."""
         meanings = {}
+        with_docstrings = any(file.reads_docstrings for file in self.files.values())
         for name, file in self.files.items():
             try:
                 meanings[name] = file.meaning
+                if with_docstrings and any(file.docstrings):
+                    meanings[name] = digest([file.meaning, file.docstrings])
             except InputError:
                 if our_python:
                     raise

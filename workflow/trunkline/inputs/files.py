@@ -2,17 +2,21 @@
 
 import contextlib
 import glob
-import json
 import os
 import sysconfig
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from typing_extensions import TypedDict
+
 from trunkline.base.errors import AbsentError, InputError, TrunklineError
+from trunkline.base.folders import typed_path
 from trunkline.base.textfile import COMPRESSED
+from trunkline.spec.base import WITHHELD
 from trunkline.spec.files import Format, SourceFile
 from trunkline.spec.sources import DataSource
-from trunkline.store.entries import file_digest, stamp, write_json
+from trunkline.store.entries import file_digest, parsed, stamp, write_json
 
 NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 NOT_TEXT = {".zip", ".tar", ".tgz", ".bz2", ".xz", ".parquet", ".arrow", ".pdf"}
@@ -26,30 +30,55 @@ BUILT_IN_FORMATS: dict[str, Format] = {
 REMEMBER_BYTES = 2**20
 # A file's clock is coarse, so one that has just changed can change again under the same stamp.
 SETTLED_SECONDS = 2.0
+STAND_IN_BYTES = 200
+
+
+class Remembered(TypedDict):
+    stamp: list[int]
+    sha256: str
 
 
 class Digests:
     """File digests, remembered by size and change time, which no program can set back."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._unsaved = path, 0
         try:
-            self.known = dict(json.loads(path.read_text()))
-        except (OSError, ValueError, TypeError):
+            self.known = parsed(dict[str, Remembered], path.read_bytes())
+        except (OSError, ValueError):
             self.known = {}
 
     def of(self, path: Path) -> str:
         status, now = path.stat(), stamp(path)
         entry = self.known.get(str(path))
         if entry and entry["stamp"] == now:
-            return str(entry["sha256"])
+            return entry["sha256"]
         settled = time.time() - status.st_ctime > SETTLED_SECONDS
         sha256 = file_digest(path)
         if settled and status.st_size >= REMEMBER_BYTES:
-            self.known[str(path)] = {"stamp": now, "sha256": sha256}
-            with contextlib.suppress(TrunklineError):
-                write_json(self.path, self.known)
+            self.known[str(path)] = Remembered(stamp=now, sha256=sha256)
+            self._unsaved += status.st_size
+            # So saving costs a small part of what hashing does, however many files there are.
+            if self._unsaved >= REMEMBER_BYTES * len(self.known):
+                self.save()
         return sha256
+
+    def save(self) -> None:
+        if self._unsaved:
+            self._unsaved = 0
+            with contextlib.suppress(TrunklineError):
+                write_json(self.path, self.known, indent=None)
+
+    def of_those_there(self, names: Iterable[str]) -> Iterator[str]:
+        """The digests of the files that these names and patterns find, where some may find none."""
+        for name in names:
+            with contextlib.suppress(AbsentError):
+                yield from map(self.of, expand([name], ""))
+
+
+def is_withheld(path: Path) -> bool:
+    """Whether a file is a bundle's stand-in for one that it leaves out."""
+    return path.stat().st_size < STAND_IN_BYTES and path.read_bytes().startswith(WITHHELD.encode())
 
 
 def stdlib_files() -> list[Path]:
@@ -67,7 +96,7 @@ def stdlib_files() -> list[Path]:
 
 def _matches(name: str, place: str) -> list[Path]:
     """The file of that name, or else the sorted matches of that pattern."""
-    path = Path(name).expanduser()
+    path = typed_path(name)
     if path.is_dir():
         raise InputError(f'{place}: "{name}" is a folder. Name its files, as in "{path}/*".')
     if path.exists() or not glob.has_magic(name):
@@ -92,6 +121,8 @@ def expand(names: list[str], place: str, empty: bool = False) -> list[Path]:
                 raise InputError(f'{place}: cannot read "{path}": Permission denied')
             if not (empty or path.stat().st_size):
                 raise InputError(f'{place}: "{path}" is empty')
+            if not empty and is_withheld(path):
+                raise AbsentError(f'{place}: "{path}" was left out of the bundle')
             found[path.absolute()] = None
     return list(found)
 

@@ -1,16 +1,18 @@
 """An arm's own interpreter and variables, and the versions of the libraries that they give it."""
 
 import functools
+import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from trunkline.base.errors import AbsentError, InputError
+from trunkline.base.folders import OWN, typed_path
 from trunkline.inputs.known import Known, key_of
 from trunkline.spec.arms import Interpreter, Process
 from trunkline.spec.base import digest
@@ -25,6 +27,8 @@ TRAINING_LIBRARIES = (
     *("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "flash-attn"),
     *("verl", "vllm", "sglang", "ray"),
 )
+# Among an arm's libraries, this stands for the files on its own PYTHONPATH.
+ON_THE_PATH = "PYTHONPATH"
 TIMEOUT_SECONDS = 60
 T = TypeVar("T")
 
@@ -50,7 +54,7 @@ class CommandEnvironment(NamedTuple):
 
 def find_python(name: str, place: str) -> Path:
     """An interpreter's path. A link is not followed, since its place names its environment."""
-    found = shutil.which(Path(name).expanduser() if name.startswith("~") else name)
+    found = shutil.which(typed_path(name) if name.startswith("~") else name)
     if not found:
         raise AbsentError(f'{place}: python "{name}" is no program (looked from {Path.cwd()})')
     return Path(found).absolute()
@@ -80,10 +84,33 @@ def _ask(
 _ask_once = functools.cache(_ask)
 
 
+def _files_on_path(entry: Path) -> Iterator[Path]:
+    """All files of a folder on PYTHONPATH, or only the code if it holds the project."""
+    holds_the_project = Path.cwd().is_relative_to(entry)
+    for folder, inner, names in os.walk(entry, followlinks=not holds_the_project):
+        is_results = OWN in inner or "store.json" in names or "pyvenv.cfg" in names
+        if is_results and Path(folder) != entry:
+            inner.clear()
+            continue
+        inner[:] = [name for name in inner if name != "__pycache__" and not name.startswith(".")]
+        is_all = not holds_the_project or ("__init__.py" in names and Path(folder) != entry)
+        yield from (Path(folder, name) for name in names if is_all or name.endswith((".py", ".so")))
+
+
+def _version_of_path(value: str) -> str:
+    """An arm is not watched, which would change its speed. So all that it can import counts."""
+    found = hashlib.sha256()
+    for name in filter(None, value.split(os.pathsep)):
+        entry = Path(name).resolve()
+        files = [entry] if entry.is_file() else _files_on_path(entry)
+        installed.add_files(found, entry, files)
+    return f"0+source.{found.hexdigest()[:12]}"
+
+
 def _installed_in(
     python: Path | None,
     variables: Mapping[str, str],
-    names: Iterable[str],
+    names: Collection[str],
     place: str,
     ask: Callable[..., str] = _ask_once,
 ) -> Installed:
@@ -92,13 +119,16 @@ def _installed_in(
     It runs under the variables, since PYTHONPATH can put other libraries first.
     """
     program = str(python or sys.executable)
-    wanted = tuple(sorted(set(names) - {"python"}))
+    wanted = tuple(sorted(set(names) - {"python", ON_THE_PATH}))
     answer = ask(program, tuple(sorted({**os.environ, **variables}.items())), wanted, Path.cwd())
     try:
-        return Installed(**json.loads(answer))
+        found = Installed(**json.loads(answer))
     except (ValueError, TypeError):
         cause = answer or "it printed nothing"
         raise InputError(f"{place}: {program} does not run as Python: {cause}") from None
+    if ON_THE_PATH in names:
+        found.versions[ON_THE_PATH] = _version_of_path(variables["PYTHONPATH"])
+    return found
 
 
 def check_environment(planned: Environment, python: Path | None, place: str) -> None:
@@ -154,6 +184,8 @@ def arm_environment(
     if not (process.python or process.variables or process.libraries):
         return None, None
     counted = {"python", *libraries, *(process.libraries or ())}
+    if process.variables.get("PYTHONPATH"):
+        counted.add(ON_THE_PATH)
 
     def find() -> tuple[dict[str, str], Path | None]:
         python = find_python(process.python, place) if process.python else None

@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trunkline.base.errors import AbsentError, TrunklineError
-from trunkline.spec.base import digest
+from trunkline.spec.base import ALIASES, digest
 from trunkline.spec.files import KnownFile
 from trunkline.spec.load import short_path
-from trunkline.store.store import Store
+from trunkline.store.store import IDENTITY, Store
 
 # In a bundle's store, this stands for the project that it was made from.
 BUNDLE = "bundle"
+# Among a project's notes: where the store lay when they were made.
+PLACE = "store"
 T = TypeVar("T")
 Location = TypeVar("Location")
 
@@ -30,9 +32,12 @@ def key_of(*parts: object) -> str:
 class Known:
     """Every method takes a fact as plain JSON, under a key that says which input it is of."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, study: str) -> None:
+        """`study` is the name of the study's root."""
         self._store, self._notes = store, store.notes()
-        self._project = digest(str(Path.cwd()))[:16]
+        ALIASES.update(store.aliases())
+        # Whose notes these are. A new study of a project starts with the project's.
+        self._owners = [study[:16], digest(str(Path.cwd()))[:16]]
         # The facts that this plan rests on.
         self.used: dict[str, Any] = {}
         # By key, why a note had to stand in for what this machine has.
@@ -41,31 +46,48 @@ class Known:
         self.listings: dict[str, dict[str, str]] = {}
 
     def _noted(self, key: str) -> Any:
-        """This project's note. For one that has moved, the note on which all others agree."""
-        for project in (self._project, BUNDLE):
-            if key in self._notes.get(project, ()):
-                return self._notes[project][key]
-        others = [notes[key] for notes in self._notes.values() if key in notes]
+        """The study's own note. Others count only in a project that has brought its store along."""
+        for owner in (*self._owners, BUNDLE):
+            if key in self._notes.get(owner, ()):
+                return self._notes[owner][key]
+        if not self._store.root.is_relative_to(Path.cwd()):
+            return None
+        brought = (notes for notes in self._notes.values() if notes.get(PLACE) != self._place)
+        others = [notes[key] for notes in brought if key in notes]
         return others[0] if others and others.count(others[0]) == len(others) else None
+
+    @property
+    def _place(self) -> str:
+        return digest(str(self._store.root.resolve()))[:16]
 
     def was_a_folder(self, key: str) -> bool:
         """Whether a name that could also be one on the Hub stood for a folder in the bundle."""
         return key in self._notes.get(BUNDLE, ())
 
     def of_files(
-        self, key: str, find: Callable[[], tuple[T, Location]]
+        self,
+        key: str,
+        find: Callable[[], tuple[T, Location]],
+        present: Callable[[], Iterable[str]] = list,
     ) -> tuple[T, Location | None]:
-        """What identifies some files, and where they lie. A note counts only if they are absent."""
+        """What identifies some files, and where they lie. A note counts only if they are absent.
+
+        `present` gives the digests of any that are there all the same, which the note must be of.
+        """
         location: Location | None = None
         try:
             fact, location = find()
         except AbsentError as error:
             fact = self._noted(key)
-            if fact is None:
+            if fact is None or not self._covers(fact, present()):
                 raise
             self.lacking.setdefault(key, str(error))
         self.used[key] = fact
         return fact, location
+
+    def _covers(self, fact: Any, digests: Iterable[str]) -> bool:
+        listings = map(self._store.listing, IDENTITY.findall(json.dumps(fact)))
+        return set(digests) <= {each for files in listings for each in (files or {}).values()}
 
     def of_machine(
         self, key: str, find: Callable[[], tuple[T, Location]], what: str
@@ -85,7 +107,8 @@ class Known:
 
     def lasting(self, key: str, find: Callable[[], T]) -> T:
         """A fact whose key names its input by content. An empty one may only be out of reach."""
-        fact = self.used.get(key) or self._noted(key) or find()
+        anyones = (notes[key] for notes in self._notes.values() if key in notes)
+        fact = self.used.get(key) or self._noted(key) or next(anyones, None) or find()
         if fact:
             self.used[key] = fact
         return fact
@@ -102,12 +125,13 @@ class Known:
 
     def save(self) -> None:
         """Note the facts in the store, if there is one that we may write to."""
-        noted = self._notes.setdefault(self._project, {})
-        new = {key: fact for key, fact in self.used.items() if noted.get(key) != fact}
-        if new and self._store.header():
-            with suppress(TrunklineError, OSError):
-                self._store.add_notes(self._project, new)
-                noted |= new
+        for owner in self._owners if self._store.header() else ():
+            noted, facts = self._notes.setdefault(owner, {}), self.used | {PLACE: self._place}
+            new = {key: fact for key, fact in facts.items() if noted.get(key) != fact}
+            if new:
+                with suppress(TrunklineError, OSError):
+                    self._store.add_notes(owner, new)
+                    noted |= new
         with suppress(TrunklineError):
             for sha256, files in self.listings.items() if self._store.header() else ():
                 self._store.add_listing(sha256, files)

@@ -6,21 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import AbsentError, InputError
+from trunkline.base.folders import typed_path
 from trunkline.inputs.files import Digests, described
 from trunkline.inputs.hub import CONFIG, Pins, hub_file
 from trunkline.inputs.known import Known, key_of
 from trunkline.spec.base import digest
-from trunkline.spec.files import Folder
+from trunkline.spec.files import GENERATION_CONFIG, TOKENIZER, WEIGHTS, Folder
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import FolderSource, HubSource, Pretrained, RunSource
 from trunkline.spec.sources import FolderName, HubName
 
-WEIGHTS = ("config.json", "model*.safetensors", "model.safetensors.index.json")
-TOKENIZER = (
-    *("tokenizer*", "*.model", "vocab*", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-)
-GENERATION_CONFIG = "generation_config.json"
 TEMPLATES = ("tokenizer_config.json", "chat_template.jinja")
 
 
@@ -41,7 +36,7 @@ class Models:
 
     def _resolve(self, name: HubName | FolderName, place: str) -> tuple[Pretrained, Pretrained]:
         text = name.hub if isinstance(name, HubName) else name.folder
-        folder = Path(text).expanduser().absolute()
+        folder = typed_path(text).absolute()
         key = key_of("model", text)
         if isinstance(name, HubName):
             # Transformers itself takes a folder of that name in preference to the Hub.

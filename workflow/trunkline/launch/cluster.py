@@ -77,15 +77,16 @@ class ClusterLaunch(HeadLaunch):
         for task in self.tasks.by_identity.values():
             resources.layout(task, self.site)
             self.jobs |= {job.identity: job for job in task.jobs}
+            self._sections |= {job.identity: task.section or "" for job in task.jobs}
 
     def _take_stage(self, section: str) -> None:
         super()._take_stage(section)
         self.tasks.add_training(section, self.plan.parts[section])
         self._take_jobs()
 
-    def begin(self) -> None:
+    def begin(self, written: Collection[Path]) -> None:
         self._try_placements()
-        super().begin()
+        super().begin(written)
         (self.folder / STOP_FILE).touch()
         self.begun = True
         self._asked.clear()

@@ -13,19 +13,22 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.base.cards import visible_cards
-from trunkline.base.errors import InfrastructureError, InputError
-from trunkline.base.folders import WORK
+from trunkline.base.errors import InfrastructureError, InputError, TrunklineError
+from trunkline.base.folders import OWN, RESULTS, WORK
+from trunkline.base.written import is_noted
 from trunkline.launch.manifests import Manifests, edited_files, manifests, outdated_parts
 from trunkline.launch.outdated import Outdated
 from trunkline.launch.outputs import LOOK, SUMMARY, Outputs
 from trunkline.plan.section import Run, chains, scoring_bundles
 from trunkline.spec.jobs import CheckJob, FinetuneJob, Job, PretrainJob, ScoringJob, write_job
+from trunkline.spec.options import Keep
 from trunkline.store.entries import write_json
+from trunkline.studies.garbage import leave_root
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
 
@@ -66,7 +69,10 @@ class HeadLaunch:
     """A launch that trains on this machine."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self.root = plan, plan.context.root
+        self._held = contextlib.ExitStack()
+        # The section of each job that trains or scores.
+        self._sections: dict[str, str] = {}
         self.outputs = Outputs(plan.study.results_path)
         self._marked = Outdated(self.outputs.root)
         self.folder = LAUNCHES / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
@@ -102,6 +108,7 @@ class HeadLaunch:
         for sequence in _sequences(self.plan, part):
             self.sequences[sequence.identity] = sequence
             self.jobs |= {job.identity: job for job in sequence.jobs}
+            self._sections |= {job.identity: part for job in sequence.jobs}
 
     @functools.cached_property
     def _cards(self) -> int:
@@ -166,6 +173,10 @@ class HeadLaunch:
                 awaited = {self.plan.parts[name].waits_for or name for name in undecided}
                 self._stages.append([p for name in sorted(awaited) for p in self.receipts(name)])
             wait_for(self._stages_over)
+            if self._stages_over and not any(self._stages[-2:]):
+                refusals = (part.refusal for part in self.plan.parts.values() if part.refusal)
+                stuck = f'{self.plan.origin}: "{undecided[0]}" waits for runs that nothing trains'
+                raise InputError(next(refusals, stuck))
             self._stages_over += 1
             self.plan = self.plan.advanced()
             for name in undecided:
@@ -228,21 +239,56 @@ class HeadLaunch:
             path for part in self.outdated for path in self.outputs.of_part(part)
         ] + self._marked.listed()
 
-    def begin(self) -> None:
-        """Write the job files and mark outdated results, once Snakemake holds its lock."""
+    def _refuse_others_files(self, written: Collection[Path]) -> None:
+        """Refuse to write over a file that is not ours. Earlier versions kept fewer notes."""
+        root = self.outputs.root
+        parts = (part for part in (*KINDS, SUMMARY) if self.outputs.manifest(part).exists())
+        earlier = {path for part in parts for path in self.outputs.of_part(part)}
+        earlier.update(self._marked.listed())
+        if (root / OWN).is_dir():
+            earlier.update(path for path in written if path.suffix == ".log")
+        others = [p for p in written if p.exists() and not (is_noted(p) or p in earlier)]
+        if others and root != RESULTS:
+            raise InputError(
+                f"{self.plan.origin}: results: the study would replace these files, which it did "
+                f"not write: {', '.join(map(str, sorted(others)))}. Move them, or name "
+                'another "results".'
+            )
+
+    def begin(self, written: Collection[Path]) -> None:
+        """Write the job files and mark outdated results, once Snakemake holds its lock.
+
+        `written` has the files that the rules are about to write.
+        """
+        root = self.outputs.root
+        of_parts = {path for part in self.asked for path in self.outputs.of_part(part)}
+        logs = [path for path in written if path.suffix == ".log" and path.is_relative_to(root)]
+        # Under pruning, the rules that come after a stage are not known yet.
+        results = of_parts.intersection([*written, *self.targets()])
+        self._refuse_others_files([*results, *logs])
         parts = self.outdated & ALONE & self.asked
         if self.asked - ALONE:
             self._write_jobs()
+            # While this is held, `gc` does not put an edited study in the place of this one.
+            self._held.enter_context(self.plan.store.shared_lock(f"launch-{self.root}"))
             absent = set(KINDS) - set(self.plan.parts)
             parts |= absent | (self.outdated - ALONE)
-        self._marked.keep_edits(path for part in parts for path in edited_files(self.outputs, part))
+        (root / OWN).mkdir(parents=True, exist_ok=True)
+        replaced = {path for part in parts for path in self.outputs.of_part(part)}
+        edited = (path for part in parts for path in edited_files(self.outputs, part))
+        self._marked.keep_edits([*edited, *results.intersection([*written, *replaced])])
         # What another study left must not pass for this one's, even if this launch then fails.
-        self._marked.mark(path for part in parts for path in self.outputs.of_part(part))
+        self._marked.mark(replaced)
         for part in parts:
             self.outputs.manifest(part).unlink(missing_ok=True)
 
     def end(self) -> Iterator[str]:
         """Settle the outdated results, and say if any are left."""
+        self._held.close()
+        if self._written and self.plan.study.keep != Keep():
+            # What it gives up, it may give up only now.
+            with contextlib.suppress(TrunklineError):
+                leave_root(self.plan.advanced(self.plan.sections))
         self._marked.settle()
         of_the_study = [
             path for part in {*KINDS, SUMMARY} - ALONE for path in self.outputs.of_part(part)
@@ -262,14 +308,18 @@ class HeadLaunch:
         if shortage:
             raise InputError(shortage)
         self.plan.refuse_misfits(self.asked)
+        awaited = {self.plan.parts[name].waits_for for name in self.asked & self.plan.parts.keys()}
         for name, section in self.plan.parts.items():
-            if section.refusal and name in self.asked:
+            if section.refusal and name in self.asked | awaited:
                 raise InputError(section.refusal)
-            if section.budget and name in self.asked:
+            if section.budget and name in self.asked | awaited:
                 section.budget.check(section)
         self.plan.store.create()
-        self.plan.context.known.save()
+        leave_root(self.plan)
         self._propose(manifests(self.plan))  # A new store has an id only now.
         for identity in self.jobs.keys() - self._written:
-            write_job(self.folder / f"{identity}.json", self.jobs[identity])
+            named = {"root": self.root, "section": self._sections.get(identity, "")}
+            write_job(
+                self.folder / f"{identity}.json", self.jobs[identity].model_copy(update=named)
+            )
             self._written.add(identity)

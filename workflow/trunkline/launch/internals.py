@@ -89,3 +89,9 @@ def quote_for_the_shell() -> None:
         return usual(value, quote, base64_encode)
 
     job_arguments.format_cli_value = formatted
+
+
+def files_to_write(workflow: Any) -> list[Path]:
+    """The outputs and logs of the jobs that are to run."""
+    jobs = workflow.dag.needrun_jobs()
+    return [Path(file) for job in jobs for file in (*job.output, *job.log)]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from trunkline.base import assets
-from trunkline.base.written import was_edited
+from trunkline.base.written import is_as_written, is_noted
 from trunkline.launch.outputs import LOOK, SUMMARY, Outputs
 from trunkline.plan.kind import Kind, Stored
 from trunkline.plan.section import Section
@@ -130,7 +130,8 @@ def outdated_parts(plan: Plan, parts: Manifests) -> set[str]:
 
 
 def edited_files(outputs: Outputs, part: str) -> list[Path]:
-    return [path for path in outputs.of_part(part) if was_edited(path)]
+    ours = filter(is_noted, outputs.of_part(part))
+    return [path for path in ours if path.exists() and not is_as_written(path)]
 
 
 def _read(path: Path) -> Any:

@@ -2,7 +2,7 @@
 
 Snakemake deletes a job's outputs before it starts. So each outdated file has a copy under
 `.work/outdated/`, from which it comes back if the job fails. Those copies are also the list of what
-has to be made again.
+has to be made again. A file that we never wrote is not touched.
 """
 
 import os
@@ -12,8 +12,15 @@ from pathlib import Path
 
 from trunkline.base.errors import warn
 from trunkline.base.folders import OWN
+from trunkline.base.written import (
+    forget_written,
+    is_as_written,
+    is_noted,
+    keep_copy,
+    note_written,
+    write_text,
+)
 from trunkline.launch.outputs import SUMMARY_PAGE
-from trunkline.store.entries import file_digest
 
 NOTICE = "OUTDATED.md"
 WORDS = (
@@ -34,7 +41,7 @@ def _add_banner(path: Path) -> None:
         text = text.replace("<h1", f"<p><strong>{WORDS}</strong></p>\n<h1", 1)
     else:
         text = f"**{WORDS}**\n\n{text}"
-    path.write_text(text, encoding="utf-8")
+    write_text(path, text)
 
 
 class Outdated:
@@ -53,6 +60,8 @@ class Outdated:
 
     def _write_notice(self) -> None:
         paths = self.listed()
+        if self.notice.exists() and not self.notice.read_bytes().startswith(WORDS.encode()):
+            return
         if not paths:
             self.notice.unlink(missing_ok=True)
             return
@@ -60,17 +69,18 @@ class Outdated:
         self.notice.write_text("\n".join([f"{WORDS} That holds for these files:", "", *lines, ""]))
 
     def keep_edits(self, paths: Iterable[Path]) -> None:
-        """Copy files that were edited to where nothing replaces them, and say so."""
-        for path in sorted(set(paths)):
-            copy = self.root / "edited" / f"{path.stem}-{file_digest(path)[:8]}{path.suffix}"
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
-            warn(f"{path} was edited, and is made again from the store. Your version is in {copy}.")
+        """Copy those of these files that are not as we wrote them, so that they can be replaced."""
+        for path in sorted({*paths, *self.listed()}):
+            if path.is_file() and not is_as_written(path):
+                why = "was edited" if is_noted(path) else "may have been edited"
+                copy = keep_copy(path, self.root)
+                warn(f"{path} {why}, and is made again from the store. Your version is in {copy}.")
+                note_written(path)
 
     def mark(self, paths: Iterable[Path]) -> None:
-        """Mark these files as outdated, beside any that already are."""
+        """Mark those of these files that are ours as outdated, beside any that already are."""
         for path in {*paths, *self.listed()}:
-            if path.is_file():
+            if is_as_written(path):
                 _add_banner(path)
                 self._copy_of(path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, self._copy_of(path))
@@ -94,6 +104,8 @@ class Outdated:
         if any(path in marked or not path.exists() for path in wanted):
             return
         for path in marked:
-            path.unlink()
+            if is_as_written(path):
+                path.unlink()
+            forget_written(path)
             self._copy_of(path).unlink()
         self._write_notice()

@@ -46,3 +46,14 @@ class TrackioRun:
 
     def close(self) -> None:
         self._run.finish()
+
+
+def remove_runs(project: str, ends: tuple[str, ...]) -> None:
+    """Remove a project's runs whose names end so, with their points that still wait."""
+    from trackio import fragments
+    from trackio.sqlite_storage import SQLiteStorage
+
+    fragments.import_inbox_dir()
+    for name in SQLiteStorage.get_runs(project):
+        if name.endswith(ends):
+            SQLiteStorage.delete_run(project, name)

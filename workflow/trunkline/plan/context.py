@@ -12,6 +12,7 @@ from trunkline.inputs.hub import Pins
 from trunkline.inputs.known import Known, key_of
 from trunkline.inputs.models import Models
 from trunkline.plan.section import Section
+from trunkline.spec.base import digest
 from trunkline.spec.options import StudyOptions
 from trunkline.store.store import Store
 
@@ -31,8 +32,10 @@ class Context:
         self.store = Store(study.store_path)
         self.pins = Pins(LOCK_FILE)
         self.digests = Digests(WORK / "digests.json")
-        self.known = Known(self.store)
-        self.code_files = CodeFiles(self.digests)
+        # The name of the study's root in the store. It lasts through any edit of the file.
+        self.root = digest([str(Path.cwd()), origin.removesuffix(" with --config"), study.results])
+        self.known = Known(self.store, self.root)
+        self.code_files = CodeFiles(self.digests, self.known)
         self.models = Models(self.pins, self.digests, self.known)
         # The latest plan of each section, for those that are planned after it.
         self.parts: dict[str, Section] = {}

@@ -1,6 +1,5 @@
 """The number of parameters of a user's model, which a child process builds once to count them."""
 
-import json
 import subprocess
 from contextlib import suppress
 
@@ -10,7 +9,7 @@ from trunkline.base.processes import module_command
 from trunkline.spec.base import digest
 from trunkline.spec.files import Snapshot
 from trunkline.spec.recipes import Function
-from trunkline.store.entries import write_json
+from trunkline.store.entries import parsed, write_json
 
 MOST_SECONDS = 300
 
@@ -19,7 +18,7 @@ def counted_parameters(function: Function, snapshot: Snapshot, place: str) -> in
     """The count is remembered under the function's identity, and every job checks it."""
     path = WORK / "parameters" / f"{digest(function.plain())}.json"
     with suppress(OSError, ValueError):
-        return int(json.loads(path.read_text()))
+        return parsed(int, path.read_bytes())
     module = "trunkline.train.count_parameters"
     command = module_command(module, snapshot.path, function.model_dump_json())
     try:

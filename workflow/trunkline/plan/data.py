@@ -1,10 +1,12 @@
 """From a study's sources of data to their recipes, and to the jobs that prepare them."""
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from trunkline.base.errors import AbsentError, InputError
+from trunkline.base.folders import typed_path
 from trunkline.inputs.files import folder_files, source_files
 from trunkline.inputs.known import key_of
 from trunkline.inputs.token_files import token_corpus
@@ -188,7 +190,9 @@ def _token_corpus(
 
     names = [source.tokens, source.validation_tokens]
     key = key_of("tokens", *names, source.validation_fraction, source.dtype, vocab_size)
-    corpus, splits = context.known.of_files(key, find)
+    named = [name for each in names for name in each or ()]
+    present = functools.partial(context.digests.of_those_there, named)
+    corpus, splits = context.known.of_files(key, find, present)
     for split, files in (splits or {}).items():
         if corpus[split]:
             context.known.list_files(corpus[split], files)
@@ -206,7 +210,8 @@ def local_files(context: Context, source: DataSource, place: str) -> LocalFiles:
             what = f'"{source.builtin}", which is made from the source of Python\'s own library'
             fact, files = context.known.of_machine(key, find, what)
         else:
-            fact, files = context.known.of_files(key, find)
+            present = functools.partial(context.digests.of_those_there, source.files or [])
+            fact, files = context.known.of_files(key, find, present)
         if source.builtin:
             context.known.listings[fact[0]] = {source.builtin: fact[0]}
         elif files:
@@ -228,7 +233,7 @@ def refuse_tables(files: list[SourceFile], place: str) -> None:
 
 
 def dataset_origin(context: Context, name: str, revision: str | None, place: str) -> DatasetOrigin:
-    folder = Path(name).expanduser().absolute()
+    folder = typed_path(name).absolute()
     # `datasets` itself takes a folder of that name in preference to the Hub.
     key = key_of("dataset", name)
     if not (folder.is_dir() or context.known.was_a_folder(key)):

@@ -1,5 +1,6 @@
 """From a study's evaluations to their recipes, which name no run yet, and to their items."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,7 +113,7 @@ def _bytes(spec: Evaluation, items: DataJob) -> int:
 def _function(context: Context, spec: Evaluation, place: str) -> tuple[UserFunction, Function]:
     assert spec.function
     sources = expand(spec.sources or [], f"{place}.sources", empty=True)
-    found = read_function(context, spec.function, sources, f"{place}.function")
+    found = read_function(context, spec.function, sources, spec.ignored, f"{place}.function")
     first = ["the model", "the tokenizer"]
     if spec.kind != "function":
         first.append("the rows")
@@ -120,7 +121,11 @@ def _function(context: Context, spec: Evaluation, place: str) -> tuple[UserFunct
     unused = spec.options.keys() - arguments.keys()
     if unused:
         raise InputError(f'{place}.options: "{spec.function}" takes no "{min(unused)}"')
-    return found, Function(name=spec.function, sha256=found.sha256, arguments=arguments)
+    models = context.pins.pin_models(spec.hub_models or (), f"{place}.hub_models")
+    named = Function(
+        name=spec.function, sha256=found.sha256, arguments=arguments, hub_models=models
+    )
+    return found, named
 
 
 def _token_files(
@@ -131,7 +136,10 @@ def _token_files(
         return corpus.model_dump(mode="json"), files
 
     key = key_of("scored tokens", spec.tokens, spec.dtype, spec.vocab_size)
-    corpus, files = context.known.of_files(key, find)
+    present = functools.partial(context.digests.of_those_there, spec.tokens or [])
+    corpus, files = context.known.of_files(key, find, present)
+    if files:
+        context.known.list_files(corpus["validation"], files)
     return TokenFiles(**corpus), files or []
 
 

@@ -11,6 +11,7 @@ from trunkline.base.errors import InputError
 from trunkline.inputs.code import Code, CodeFile
 from trunkline.inputs.known import key_of
 from trunkline.inputs.snapshots import planned_files, write_snapshot
+from trunkline.inputs.variables import shell_variables
 from trunkline.plan.context import Context
 from trunkline.spec.files import Snapshot
 from trunkline.spec.load import short_path
@@ -57,7 +58,9 @@ def _module_name(source: CodeFile) -> str:
     return source.path.parent.stem if is_package else source.path.stem
 
 
-def read_function(context: Context, name: str, sources: Iterable[Path], place: str) -> UserFunction:
+def read_function(
+    context: Context, name: str, sources: Iterable[Path], ignored: Sequence[str] | None, place: str
+) -> UserFunction:
     """The function `module:function`, with all that it imports and the files of `sources`."""
     module, _, function = name.partition(":")
     parts = module.split(".")
@@ -72,9 +75,10 @@ def read_function(context: Context, name: str, sources: Iterable[Path], place: s
         )
     key, what = key_of("imports", code.identity()), f'the libraries that "{name}" imports'
     libraries = context.known.value(key, code.libraries, what)
-    sha256 = code.identity(sorted(libraries.items()))
+    shells = shell_variables(context.known, code, (), ignored or ())
+    sha256 = code.identity(sorted((libraries | shells).items()))
     versions = {f"the library {library}": version for library, version in libraries.items()}
-    context.known.listings[sha256] = code.meanings() | versions
+    context.known.listings[sha256] = code.meanings() | versions | shells
     return UserFunction(code, sha256, _signature(source, function, place))
 
 

@@ -21,6 +21,17 @@ from trunkline.store.evaluations import (
 )
 from trunkline.store.store import Store
 
+MOST_SCORES = 200_000
+
+
+def refuse_too_many_scores(context: Context, runs: int) -> None:
+    count = len(context.study.named_evaluations)
+    if count * runs > MOST_SCORES:
+        raise InputError(
+            f"{context.place('evaluations')}: {count:,} evaluations of {runs:,} runs are "
+            f"{count * runs:,} scores, and the limit is {MOST_SCORES:,}"
+        )
+
 
 class PlannedCheck(TypedDict):
     """One evaluation against one corpus, as a section lists it among its `inputs`."""
@@ -123,6 +134,13 @@ class Scorer:
                 drops_weights_after=[s.recipe.identity for s in wanted] if is_temporary else [],
             )
 
+    def _trial(self, job: ScoringJob) -> ScoringJob | None:
+        name = job.evaluations[0].name
+        if not (self.evaluations[name].function and self.evaluations[name].spec.try_first):
+            return None
+        label = f"try {name} on an untrained model"
+        return job.model_copy(update={"is_a_trial": True, "label": label, "allowance": None})
+
     def _all_scored(self, run: Run) -> list[Scored]:
         assert isinstance(run.job, PretrainJob | FinetuneJob)
         has_tokenizer = run.job.recipe.data.tokenizer is not None
@@ -155,6 +173,9 @@ class Scorer:
                 identities |= dict.fromkeys(scored.name for scored in wanted)
                 wanted = []
         scoring = Scoring(identities, list(self._jobs(run, wanted, model)))
+        trials = [] if run.cached else list(filter(None, map(self._trial, scoring.jobs)))
+        if trials:
+            job = job.model_copy(update={"trials": trials})
         if not run.cached and job.keep.weights == "none":
             job = job.model_copy(update={"keep": job.keep.model_copy(update={"weights": "all"})})
         return replace(run, job=job, scoring=scoring)
@@ -162,9 +183,7 @@ class Scorer:
     def of_the_base(self, run: Run) -> tuple[str, dict[str, str], list[ScoringJob]]:
         """Of the model that a fine-tune starts from: an identity, its evaluations, their jobs."""
         assert isinstance(run.job, FinetuneJob)
-        recipe = run.job.recipe
-        model = recipe.model_dump(mode="json", include={"model", "precision", "device"})
-        base = digest(["base", model, recipe.data.plain()["tokenizer"]])
+        base = run.job.recipe.base_identity
         scored = [self.scored(name, base, has_tokenizer=True) for name in self.evaluations]
         wanted = [s for s in scored if not has_evaluation(self.store, base, s.recipe.identity)]
         named = run.job.model_copy(update={"label": f"{run.job.base}, before any training"})

@@ -2,9 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from trunkline.spec.jobs import CheckJob, DataJob, Job, ScoringJob, TrainingJob
+from trunkline.spec.files import Snapshot
+from trunkline.spec.jobs import (
+    CheckJob,
+    DataJob,
+    FinetuneJob,
+    Job,
+    PairJob,
+    PretrainJob,
+    ScoringJob,
+    TrainingJob,
+)
 
 RUNS_SCORED_TOGETHER = 16
 
@@ -17,6 +28,8 @@ class Scoring:
     identities: dict[str, str | None] = field(default_factory=dict)
     # The jobs for those that the store lacks.
     jobs: list[ScoringJob] = field(default_factory=list)
+    # For the first run of a fine-tune's base model: the identities of that model's evaluations.
+    of_the_base: dict[str, str] = field(default_factory=dict)
 
     @property
     def lacking(self) -> list[str]:
@@ -46,6 +59,22 @@ class Run:
         return [*self.scoring.jobs] if self.cached else [self.job, *self.scoring.jobs]
 
     @property
+    def scores(self) -> dict[str, dict[str, str]]:
+        """The identities of the evaluations that it shows, by whose they are and by their names."""
+        found = {self.identity: {name: key for name, key in self.scoring.identities.items() if key}}
+        if isinstance(self.job, FinetuneJob) and self.scoring.of_the_base:
+            found[self.job.recipe.base_identity] = self.scoring.of_the_base
+        return found
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        """The user's code that trains it."""
+        job = self.job
+        if isinstance(job, PairJob):
+            return [command.snapshot for command in job.commands.values()]
+        return [job.snapshot] if isinstance(job, PretrainJob) and job.snapshot else []
+
+    @property
     def needs(self) -> list[str]:
         """The data that those jobs read."""
         items = [identity for job in self.scoring.jobs for identity in job.uses]
@@ -73,6 +102,13 @@ class Unpaid(NamedTuple):
 
     run: Run
     times: int
+
+
+class Stale(NamedTuple):
+    """A stored run, score or state that the study would use, and that is no longer true."""
+
+    path: Path
+    words: str
 
 
 class SectionBudget(Protocol):
@@ -119,6 +155,7 @@ class Section:
     # What the user should hear before it starts, and why it cannot start at all.
     warnings: list[str] = field(default_factory=list)
     refusal: str | None = None
+    stale: list[Stale] = field(default_factory=list)
 
     @property
     def to_score(self) -> list[Run]:

@@ -18,6 +18,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import AutoLocator
 
 from trunkline.base.errors import warn
+from trunkline.base.written import replacing
 from trunkline.report import fonts, venue
 from trunkline.report.lettering import SMALL, wrap
 from trunkline.report.looks import COLOURS, RED
@@ -165,9 +166,9 @@ def _mark_partial(canvas: Canvas, share: str) -> None:
 def _save(canvas: Canvas, stem: Path) -> None:
     # Both files keep the layout, which takes longer to find than either takes to draw.
     canvas.set_layout_engine("none")
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    canvas.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
-    canvas.savefig(stem.with_suffix(".png"))
+    with replacing(stem.with_suffix(".pdf")) as pdf, replacing(stem.with_suffix(".png")) as png:
+        canvas.savefig(pdf, metadata={"CreationDate": None})
+        canvas.savefig(png)
 
 
 @contextmanager

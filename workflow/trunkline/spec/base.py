@@ -4,7 +4,8 @@ import difflib
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal
 
@@ -32,6 +33,12 @@ SYNONYMS = {
     "target_modules": "targets",
 }
 
+# A bundle has stand-ins for the values and files that it withholds. For each digest of something
+# with a stand-in, this has the digest of the real thing, so that all identities stay as they were.
+ALIASES: dict[str, str] = {}
+WITHHELD = "withheld-from-the-bundle-"
+_digested: list[Any] | None = None
+
 
 class Quoted(str):
     """Text that stood in quotes, so that it is no number even where any type would do."""
@@ -47,7 +54,21 @@ def text_digest(text: str) -> str:
 
 def digest(value: Any) -> str:
     """The SHA-256 of a value's canonical JSON."""
-    return text_digest(canonical_json(value))
+    if _digested is not None:
+        _digested.append(value)
+    found = text_digest(canonical_json(value))
+    return ALIASES.get(found, found)
+
+
+@contextmanager
+def noting_digests() -> Iterator[list[Any]]:
+    """Yield a list of every value that is digested inside."""
+    global _digested
+    _digested = []
+    try:
+        yield _digested
+    finally:
+        _digested = None
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

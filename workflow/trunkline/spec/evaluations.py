@@ -15,7 +15,7 @@ SOURCE_KEYS = {"hub": {"subset", "revision", "split"}, "tokens": {"vocab_size", 
 SCORING_KEYS = {
     "text": {"metric", "text_field"},
     "multiple_choice": {"metric", "context_field", "choices_field", "answer_field"},
-    "function": {"options", "sources", "ignored"},
+    "function": {"options", "sources", "ignored", "hub_models", "try_first"},
 }
 
 
@@ -62,6 +62,11 @@ class Evaluation(DataSource):
     """With `function`: files that it reads and that Trunkline does not find by itself."""
     ignored: Names | None = None
     """• With `function`: files and folders that it reads and that decide no result."""
+    hub_models: Names | None = None
+    """With `function`: the models that it loads from the Hub, each as NAME or NAME@REVISION."""
+    try_first: bool = True
+    """• With `function`: try it on an untrained model and a few items before anything is
+    trained."""
 
     @property
     def kind(self) -> str:

@@ -9,6 +9,14 @@ from trunkline.spec.base import Spec
 Format = Literal["text", "jsonl", "parquet", "python", "python-code", "python-prose"]
 # For estimates only.
 COMPRESSION = 3
+# In a model's folder, the files that identify the model, and those that identify its tokenizer.
+WEIGHTS = ("config.json", "model*.safetensors", "model.safetensors.index.json")
+TOKENIZER = (
+    *("tokenizer*", "*.model", "vocab*", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*"),
+)
+GENERATION_CONFIG = "generation_config.json"
+MODEL_FILES = (*WEIGHTS, *TOKENIZER, GENERATION_CONFIG)
 
 
 class KnownFile(Spec):

@@ -13,7 +13,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from trunkline.base.errors import InputError
 from trunkline.base.steering import Steering, for_a_loss, for_a_pair
 from trunkline.spec.base import Device, Spec, digest
-from trunkline.spec.files import Folder, Outside, Snapshot, SourceFile, TokenFile
+from trunkline.spec.files import MODEL_FILES, Folder, Outside, Snapshot, SourceFile, TokenFile
 from trunkline.spec.options import Budget, Keep
 from trunkline.spec.recipes import (
     ArmRecipe,
@@ -100,6 +100,9 @@ class BaseJob(Spec):
     trackio: str | None = None
     # The share of a card's peak that the study expects, for estimates.
     mfu: float | None = None
+    # The name of its study's root in the store, and its section. The head process fills them in.
+    root: str = ""
+    section: str = ""
 
     @property
     def is_shown_live(self) -> bool:
@@ -128,6 +131,11 @@ class BaseJob(Spec):
         return []
 
     @property
+    def holds(self) -> list[str]:
+        """The runs whose weights it reads or writes."""
+        return []
+
+    @property
     def runs_a_command(self) -> bool:
         """Whether a user's program trains it."""
         return False
@@ -146,18 +154,38 @@ class BaseJob(Spec):
         """The models whose weights it reads from the Hub client's cache."""
         return []
 
+    @property
+    def listed_models(self) -> list[HubSource]:
+        """Those of them that a user's code loads, by name and with any of their files."""
+        return self.hub_models if self.runs_a_command else []
+
+    @property
+    def known_models(self) -> list[HubSource]:
+        """All of the Hub that its identity pins, and that a user's code may therefore load."""
+        return self.hub_models
+
+    @property
+    def model_folder(self) -> Path | None:
+        """Where a user's model lies that it loads."""
+        return None
+
+    @property
+    def read_in_place(self) -> list[Path]:
+        """A user's tokens and a model's files, which its identity holds."""
+        return []
+
 
 class FetchJob(BaseJob):
     kind: Literal["fetch"] = "fetch"
     source: HubSource
     weights: bool
-    # With the weights, all else that `from_pretrained` may want: for a user's command.
+    # With the weights, all else that `from_pretrained` may want: for a user's code.
     whole: bool = False
 
     @classmethod
     def of(cls, job: BaseJob, source: HubSource, weights: bool) -> Self:
         label = f"fetch the {'weights' if weights else 'tokenizer'} of {source.hub}"
-        whole = job.runs_a_command
+        whole = weights and source in job.listed_models
         return cls(
             store=job.store,
             label=label,
@@ -212,7 +240,7 @@ class DataJob(BaseJob):
 
     @property
     def uses(self) -> list[str]:
-        return [self.recipe.identity] if self.part else []
+        return [self.recipe.identity] if self.is_a_step else []
 
     @property
     def is_sharded(self) -> bool:
@@ -274,9 +302,12 @@ class PretrainJob(BaseJob):
     # What the study leaves to it, and the most rows in a pass once more have not fitted the card.
     choices: list[Choice] = []
     most_rows: int | None = None
+    # The evaluations of the user's that are tried before it trains.
+    trials: list["ScoringJob"] = []
 
     def as_pilot(self) -> Self:
-        return self.unseen().model_copy(update={"pilot": True, "label": f"pilot with {self.label}"})
+        changes = {"pilot": True, "label": f"pilot with {self.label}", "trials": []}
+        return self.unseen().model_copy(update=changes)
 
     @property
     def identity(self) -> str:
@@ -310,6 +341,10 @@ class PretrainJob(BaseJob):
         return [*owners, *recipe.corpora]
 
     @property
+    def holds(self) -> list[str]:
+        return [self.identity]
+
+    @property
     def runs_a_command(self) -> bool:
         return self.recipe.trainer is not None
 
@@ -327,7 +362,18 @@ class PretrainJob(BaseJob):
 
     @property
     def hub_models(self) -> list[HubSource]:
-        return self.recipe.trainer.hub_models if self.recipe.trainer else []
+        return self.recipe.hub_models
+
+    @property
+    def listed_models(self) -> list[HubSource]:
+        return self.hub_models
+
+    @property
+    def known_models(self) -> list[HubSource]:
+        tokenizer = self.recipe.data.tokenizer
+        return (
+            [tokenizer, *self.hub_models] if isinstance(tokenizer, HubSource) else self.hub_models
+        )
 
     @property
     def all_token_files(self) -> list[TokenFile]:
@@ -336,7 +382,7 @@ class PretrainJob(BaseJob):
         return [file for files in splits for file in files]
 
     @property
-    def token_paths(self) -> list[Path]:
+    def read_in_place(self) -> list[Path]:
         return [file.path for file in self.all_token_files]
 
 
@@ -423,6 +469,8 @@ class FinetuneJob(ArmsJob):
     # What the study leaves to it, and the most rows in a pass once more have not fitted the card.
     choices: list[Choice] = []
     most_rows: int | None = None
+    # The evaluations of the user's that are tried before it trains.
+    trials: list["ScoringJob"] = []
 
     @property
     def identity(self) -> str:
@@ -442,6 +490,10 @@ class FinetuneJob(ArmsJob):
     @property
     def uses(self) -> list[str]:
         return [self.recipe.whole.identity, self.recipe.data.identity]
+
+    @property
+    def holds(self) -> list[str]:
+        return [self.identity, *self.recipe.made_from]
 
     @property
     def saves_when_told(self) -> bool:
@@ -486,6 +538,8 @@ class ScoringJob(BaseJob):
     allowance: Allowance | None = None
     # Where the weights were stored only to be scored: the evaluations after which they go.
     drops_weights_after: list[str] = []
+    # Whether it only tries a function on the run's untrained model, and stores nothing.
+    is_a_trial: bool = False
 
     @property
     def identities(self) -> list[str]:
@@ -493,7 +547,13 @@ class ScoringJob(BaseJob):
 
     @property
     def identity(self) -> str:
-        return digest(["score", *self.identities])
+        if not self.is_a_trial:
+            return digest(["score", *self.identities])
+        # One try serves all runs that give the function the same kind of model.
+        model = self.recipe.model_dump(mode="json", include={"kind", "model", "device"})
+        model["code"] = self.snapshot and self.snapshot.path.name
+        tried = [[s.recipe.model_dump(exclude={"run"}), s.chosen_metric] for s in self.evaluations]
+        return digest(["try", model, tried])
 
     @property
     def tokenizers(self) -> list[HubSource]:
@@ -501,11 +561,43 @@ class ScoringJob(BaseJob):
         return [scored.recipe.tokenizer for scored in self.evaluations if scored.recipe.tokenizer]
 
     @property
+    def _base(self) -> list[HubSource]:
+        return [self.recipe.model] if isinstance(self.recipe.model, HubSource) else []
+
+    @property
     def hub_models(self) -> list[HubSource]:
         recipe = self.recipe
-        if isinstance(recipe, FinetuneRecipe) and isinstance(recipe.model, HubSource):
-            return [recipe.model] if self.scores_the_base or recipe.lora else []
-        return []
+        is_read = self.scores_the_base or self.is_a_trial or getattr(recipe, "lora", None)
+        return list(dict.fromkeys([*(self._base if is_read else []), *self.listed_models]))
+
+    @property
+    def named_models(self) -> list[HubSource]:
+        """Those that the study lists for its functions."""
+        functions = [scored.recipe.function for scored in self.evaluations]
+        if isinstance(self.recipe, PretrainRecipe):
+            functions.append(self.recipe.functions.get("model"))
+        return [model for function in functions if function for model in function.hub_models]
+
+    @property
+    def listed_models(self) -> list[HubSource]:
+        named = self.named_models
+        has_function = any(scored.recipe.function for scored in self.evaluations)
+        return list(dict.fromkeys([*(self._base if has_function else []), *named]))
+
+    @property
+    def known_models(self) -> list[HubSource]:
+        sources = (self.recipe.data.tokenizer, *self.tokenizers, *self._base, *self.hub_models)
+        return [source for source in sources if isinstance(source, HubSource)]
+
+    @property
+    def model_folder(self) -> Path | None:
+        return self.base_folder
+
+    @property
+    def read_in_place(self) -> list[Path]:
+        tokens = [file.path for scored in self.evaluations for file in scored.token_files]
+        folder = self.base_folder
+        return tokens + [p for name in MODEL_FILES for p in (folder.glob(name) if folder else ())]
 
     @property
     def rate_key(self) -> str:
@@ -524,6 +616,10 @@ class ScoringJob(BaseJob):
     def uses(self) -> list[str]:
         read = (scored.recipe.data for scored in self.evaluations)
         return [data.identity for data in read if isinstance(data, DataRecipe)]
+
+    @property
+    def holds(self) -> list[str]:
+        return [self.run, *self.recipe.made_from]
 
     @property
     def steering(self) -> Steering:

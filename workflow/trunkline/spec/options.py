@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from trunkline.base.folders import RESERVED, RESULTS
+from trunkline.base.folders import RESERVED, RESULTS, typed_path
 from trunkline.spec.base import (
     Amount,
     Device,
@@ -55,6 +55,12 @@ class Budget(Spec):
         return f"{amount:,.0f} tokens" if self.tokens else f"{amount:,.4g} GPU-hours"
 
 
+def _a_home(text: str) -> str:
+    if typed_path(text).as_posix().startswith("~"):
+        raise ValueError(f'"{text}" starts with the name of no user. For your home, write "~/".')
+    return text
+
+
 def _no_switch(text: str) -> str:
     if text.lower() in ("true", "false", "yes", "no", "on", "off"):
         raise ValueError(f'expected a folder such as "results/live", not "{text}"')
@@ -63,7 +69,7 @@ def _no_switch(text: str) -> str:
 
 def _results_folder(text: str) -> str:
     """A folder's name in the one form that Snakemake's targets have."""
-    path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
+    path = Path(os.path.abspath(typed_path(_a_home(text))))  # noqa: PTH100
     folder = Path(short_path(path))
     if Path.cwd().is_relative_to(path):
         raise ValueError(f'"{text}" holds the project. Name a folder such as "results/my-study".')
@@ -77,7 +83,7 @@ def _results_folder(text: str) -> str:
 
 
 class StudyOptions(Spec):
-    store: Text = "results/store"
+    store: Annotated[Text, AfterValidator(_a_home)] = "results/store"
     """• Where runs are kept."""
     results: Annotated[Text, AfterValidator(_results_folder)] = str(RESULTS)
     """• The folder for this study's tables, figures and summary. Give each study its own."""
@@ -101,7 +107,7 @@ class StudyOptions(Spec):
     """• The summary says that the study was sized for show."""
     trackio: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """• A Trackio project that shows every run while it trains. It needs the `trackio` extra."""
-    tensorboard: Annotated[Text, AfterValidator(_no_switch)] | None = None
+    tensorboard: Annotated[Text, AfterValidator(_no_switch), AfterValidator(_a_home)] | None = None
     """• A folder in which TensorBoard sees every run while it trains. It needs the `logs` extra."""
     figures: FigureOptions = FigureOptions()
     """• The width, the font size and the labels of the figures."""
@@ -122,11 +128,11 @@ class StudyOptions(Spec):
 
     @property
     def store_path(self) -> Path:
-        return Path(self.store).expanduser().absolute()
+        return typed_path(self.store).absolute()
 
     @property
     def tensorboard_path(self) -> Path | None:
-        return Path(self.tensorboard).expanduser().absolute() if self.tensorboard else None
+        return typed_path(self.tensorboard).absolute() if self.tensorboard else None
 
     @property
     def results_path(self) -> Path:

@@ -192,7 +192,7 @@ def _by_its_kind(value: Any) -> Any:
 class FinetuneSettings(Spec):
     steps: Count = 100
     """The number of updates."""
-    epochs: Positive | None = added(None)
+    epochs: Annotated[Positive, Field(le=10**6)] | None = added(None)
     """The number of passes over the rows, in place of `steps`. No step mixes two passes, so the
     last step of each may have fewer rows."""
     schedule: Annotated[FinetuneSchedule, BeforeValidator(_by_its_kind)] = added(FinetuneSchedule())

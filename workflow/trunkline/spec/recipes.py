@@ -52,6 +52,11 @@ class Recipe(Spec):
     def identity(self) -> str:
         return digest(self.plain())
 
+    @property
+    def made_from(self) -> list[str]:
+        """The stored runs whose weights it starts from."""
+        return []
+
 
 class Corpus(Spec):
     """Local files by their content. Neither their names nor their order count."""
@@ -220,6 +225,7 @@ class Function(Spec):
     sha256: str
     # The settings and options that it asks for, with their values.
     arguments: dict[str, Any]
+    hub_models: list[HubSource] = added([])
 
 
 class UserSizes(Spec):
@@ -276,6 +282,12 @@ class PretrainRecipe(Recipe):
         return dict(sorted({part.data.identity: part.data for part in parts}.items()))
 
     @property
+    def hub_models(self) -> list[HubSource]:
+        """Those that the user's code loads."""
+        parts = [self.trainer] if self.trainer else self.functions.values()
+        return list(dict.fromkeys(model for part in parts for model in part.hub_models))
+
+    @property
     def trunk(self) -> str:
         return trunk_of(self.plain())
 
@@ -328,6 +340,16 @@ class FinetuneRecipe(FinetuneSettings, Recipe):
     def whole(self) -> "FinetuneRecipe":
         """The run that goes on to the end. It owns the states of all that stop on the way."""
         return self.model_copy(update={"stop_after": None})
+
+    @property
+    def made_from(self) -> list[str]:
+        return [self.model.run] if isinstance(self.model, RunSource) else []
+
+    @property
+    def base_identity(self) -> str:
+        """The name under which the model that it starts from is scored."""
+        model = self.model_dump(mode="json", include={"model", "precision", "device"})
+        return digest(["base", model, self.data.plain()["tokenizer"]])
 
     @property
     def stores_only_its_adapter(self) -> bool:

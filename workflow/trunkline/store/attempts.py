@@ -21,7 +21,8 @@ from pathlib import Path
 from trunkline.base import progress
 from trunkline.base.errors import OutOfTimeError, StoppedError, TrunklineError, naming_os_errors
 from trunkline.base.progress import Report
-from trunkline.store.entries import stamp, write_json
+from trunkline.store.entries import parsed, stamp, write_json
+from trunkline.store.provenance import ATTEMPT_VARIABLE
 from trunkline.store.store import Store
 
 HEARTBEAT_SECONDS = 5.0
@@ -37,6 +38,11 @@ class Attempt:
     log: str | None
     # The states and data that it needs while it runs.
     uses: list[str]
+    # The runs whose weights it reads or writes.
+    holds: list[str] = field(default_factory=list)
+    # The root of its study, and the section there.
+    root: str = ""
+    section: str = ""
     host: str = field(default_factory=platform.node)
     job_id: str | None = field(default_factory=lambda: os.environ.get("SLURM_JOB_ID"))
     started: float = field(default_factory=time.time)
@@ -68,7 +74,10 @@ def recording(store: Store, attempt: Attempt) -> Iterator[Path]:
                 write()
 
     write()
-    os.environ[progress.FILE_VARIABLE] = str(folder / "progress.json")
+    own = {progress.FILE_VARIABLE: str(folder / "progress.json"), ATTEMPT_VARIABLE: str(folder)}
+    # One attempt can hold another.
+    outer = {name: os.environ[name] for name in own if name in os.environ}
+    os.environ.update(own)
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
     try:
@@ -80,7 +89,8 @@ def recording(store: Store, attempt: Attempt) -> Iterator[Path]:
         attempt.cause = str(error) if isinstance(error, TrunklineError) else repr(error)
         raise
     finally:
-        del os.environ[progress.FILE_VARIABLE]
+        del os.environ[progress.FILE_VARIABLE], os.environ[ATTEMPT_VARIABLE]
+        os.environ.update(outer)
         ended.set()
         heart.join()
         # On a full disk, the job's own error is the one to report.
@@ -100,7 +110,7 @@ def _read_journal(path: Path, *_stamp: int) -> dict[str, list[Attempt]]:
     found: dict[str, list[Attempt]] = {}
     for line in path.read_bytes().splitlines():
         with suppress(ValueError, TypeError):
-            attempt = Attempt(**json.loads(line))
+            attempt = parsed(Attempt, line)
             found.setdefault(attempt.identity, []).append(attempt)
     return found
 
@@ -119,9 +129,9 @@ def attempts(store: Store, identity: str) -> list[Attempt]:
     by_start = {}
     for path in (store.root / "attempts" / identity).glob("*/attempt.json"):
         with suppress(OSError, ValueError, TypeError):
-            attempt = Attempt(**json.loads(path.read_text()))
+            attempt = parsed(Attempt, path.read_bytes())
             by_start[attempt.started] = attempt
-            attempt.progress = json.loads(path.with_name("progress.json").read_text())
+            attempt.progress = parsed(Report, path.with_name("progress.json").read_bytes())
     by_start |= {attempt.started: attempt for attempt in _journal(store).get(identity, ())}
     found = [by_start[start] for start in sorted(by_start)]
     for attempt in found:
@@ -132,11 +142,10 @@ def attempts(store: Store, identity: str) -> list[Attempt]:
 
 
 def all_attempts(store: Store) -> list[Attempt]:
-    names = {path.name for path in (store.root / "attempts").glob("*/")} | _journal(store).keys()
+    names = {*store.names("attempts"), *_journal(store)}
     return [attempt for name in sorted(names) for attempt in attempts(store, name)]
 
 
-def running_uses(store: Store) -> dict[str, Attempt]:
-    """The states' owners and the data that running jobs need, each with one such job."""
-    running = (attempt for attempt in all_attempts(store) if attempt.state == "running")
-    return {key: attempt for attempt in running for key in attempt.uses}
+def running(store: Store) -> list[Attempt]:
+    tried = (attempt for name in store.names("attempts") for attempt in attempts(store, name))
+    return [attempt for attempt in tried if attempt.state == "running"]

@@ -1,22 +1,33 @@
-"""An entry is a folder that appears whole, by one rename after fsync, and never changes."""
+"""An entry is a folder that appears whole, by one rename after fsync, and never changes.
 
+Its `checksums.json` lists its files, and so is also the proof that we wrote them. No other file is
+ever deleted.
+"""
+
+import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from trunkline.base.errors import InfrastructureError, naming_os_errors
+from pydantic import TypeAdapter
+
+from trunkline.base.errors import InfrastructureError, naming_os_errors, warn
 
 CHECKSUMS = "checksums.json"
 SCRATCH = ".tmp-"
+# What a job leaves if it is killed while it writes.
+LEFTOVER = re.compile(r"\.tmp-(.*-[0-9a-f]{32}|spill|pilot-\w{8})")
 HASHING_THREADS = 8
 READ_ONLY = 0o444
+T = TypeVar("T")
 
 
 class DamagedEntryError(InfrastructureError):
@@ -104,17 +115,49 @@ def _seal(folder: Path) -> None:
     _fsync(folder)
 
 
+def written_files(path: Path) -> Iterator[Path]:
+    """The files that we wrote into an entry, a leftover, or a folder of those."""
+    if LEFTOVER.fullmatch(path.name) or path.name == "__pycache__":
+        yield from (file for file in (path, *path.rglob("*")) if not file.is_dir())
+        return
+    with suppress(OSError, ValueError, TypeError, AttributeError):
+        listed = json.loads((path / CHECKSUMS).read_text()).keys()
+        inside = (name for name in listed if name[:1] != "/" and ".." not in name.split("/"))
+        yield from filter(Path.is_file, (path / name for name in (*inside, CHECKSUMS)))
+    for folder in path.glob("*"):
+        if not folder.is_symlink() and (folder.is_dir() or LEFTOVER.fullmatch(folder.name)):
+            yield from written_files(folder)
+
+
+def remove_empty_folders(path: Path) -> None:
+    for folder, _, _ in os.walk(path, topdown=False):
+        with suppress(OSError):
+            Path(folder).rmdir()
+
+
 def remove_entry(path: Path) -> None:
-    """Take an entry out in one step, so that nobody sees half of it."""
-    scratch = _scratch_name(path)
+    """Take an entry, or a folder of entries, out in one step, so that nobody sees half of it.
+
+    Any file in it that we did not write is left beside it, and named in a warning.
+    """
+    if path.is_symlink() or (LEFTOVER.fullmatch(path.name) and path.is_file()):
+        path.unlink()
+        return
+    ours = {file.relative_to(path) for file in written_files(path)}
+    has_others = any(not f.is_dir() and f.relative_to(path) not in ours for f in path.rglob("*"))
+    # `gc` takes a scratch folder whole, so nobody else's file is ever in one.
+    aside = path.with_name(f"{path.name}.kept-{uuid.uuid4().hex[:8]}")
+    moved = aside if has_others else _scratch_name(path)
     try:
-        path.rename(scratch)
+        path.rename(moved)
     except FileNotFoundError:
         return
-    if scratch.is_dir():
-        shutil.rmtree(scratch, ignore_errors=True)
-    else:
-        scratch.unlink()
+    for name in ours:
+        with suppress(OSError):
+            (moved / name).unlink()
+    remove_empty_folders(moved)
+    if has_others:
+        warn(f"{path} held files that Trunkline has no note of writing. They are now in {moved}.")
 
 
 def check_entry(path: Path, *names: str) -> None:
@@ -153,3 +196,13 @@ def read_json(entry: Path, name: str) -> Any:
     """Read one file of an entry, once it has passed its checksum."""
     check_entry(entry, name)
     return json.loads((entry / name).read_text())
+
+
+@functools.cache
+def _reader(form: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(form)
+
+
+def parsed(form: type[T], content: bytes) -> T:
+    """JSON that no checksum guards. Raises a ValueError unless it has the form."""
+    return cast(T, _reader(cast(Any, form)).validate_json(content))

@@ -1,20 +1,23 @@
 """Stored evaluations, under the run that they score, and the checks of their items."""
 
-import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
+
+from typing_extensions import TypedDict
 
 from trunkline.base.errors import InputError
 from trunkline.spec.recipes import EvaluationRecipe
-from trunkline.store.entries import DamagedEntryError, new_entry, read_json, write_json
+from trunkline.store.entries import DamagedEntryError, new_entry, parsed, read_json, write_json
 from trunkline.store.provenance import provenance
 from trunkline.store.store import Record, Store
 
 # Beside an evaluation's record: for each metric, every item's value and weight.
 ITEMS_FILE = "items.safetensors"
+# A larger value, such as the largest float, counts as infinite. Its square would be.
+LARGEST_METRIC = 1e150
 
 
 def evaluation_path(store: Store, run: str, identity: str) -> Path:
@@ -36,10 +39,14 @@ def lacks_weights_for(store: Store, run: str, identities: Iterable[str]) -> bool
 
 @contextmanager
 def new_evaluation(
-    store: Store, recipe: EvaluationRecipe, result: dict[str, Any], device_name: str
+    store: Store,
+    recipe: EvaluationRecipe,
+    result: dict[str, Any],
+    device_name: str,
+    made_from: Sequence[str] = (),
 ) -> Iterator[Path]:
     """Yield the evaluation's folder, for the files that go beside its record."""
-    record = Record(recipe.identity, recipe.plain(), result, provenance(device_name))
+    record = Record(recipe.identity, recipe.plain(), result, provenance(device_name, made_from))
     with new_entry(evaluation_path(store, recipe.run, recipe.identity)) as folder:
         write_json(folder / "record.json", vars(record))
         yield folder
@@ -48,9 +55,12 @@ def new_evaluation(
 def read_evaluation(store: Store, run: str, identity: str) -> Record:
     path = evaluation_path(store, run, identity)
     try:
-        return Record(**read_json(path, "record.json"))
+        record = Record(**read_json(path, "record.json"))
     except DamagedEntryError as error:
         raise DamagedEntryError(f"{error}. Delete {path}, and it is scored again.") from None
+    metrics = record.result["metrics"]
+    metrics |= {name: None for name, value in metrics.items() if abs(value or 0) >= LARGEST_METRIC}
+    return record
 
 
 def chosen_value(result: Mapping[str, Any], metric: str, place: str) -> float:
@@ -75,17 +85,17 @@ class Overlap(TypedDict):
     first_found: list[int]
 
 
-def _check_path(store: Store, identity: str) -> Path:
+def check_path(store: Store, identity: str) -> Path:
     return store.root / "checks" / f"{identity}.json"
 
 
 def save_overlap(store: Store, identity: str, overlap: Overlap) -> None:
-    write_json(_check_path(store, identity), overlap)
+    write_json(check_path(store, identity), overlap)
 
 
 def known_overlap(store: Store, identity: str) -> Overlap | None:
     try:
-        return json.loads(_check_path(store, identity).read_text())
+        return parsed(Overlap, check_path(store, identity).read_bytes())
     except (OSError, ValueError):
         return None
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import platform
 import sys
+from collections.abc import Iterable
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
@@ -44,16 +46,20 @@ def editable_folders(library: metadata.Distribution) -> list[Path]:
     return [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
 
 
+def add_files(digest: Any, folder: Path, paths: Iterable[Path]) -> None:
+    """Add some of a folder's files to a digest, with their names."""
+    for path in sorted(filter(Path.is_file, paths)):
+        size = path.stat().st_size
+        content = path.read_bytes() if size <= MOST_BYTES else b"%d" % size
+        digest.update(os.fsencode(path.relative_to(folder)) + content)
+
+
 def _source_digest(library: metadata.Distribution) -> str:
     """The digest of a library that came from a folder: of its files, or of pip's list of them."""
     digest = hashlib.sha256()
     folders = editable_folders(library)
     for folder in folders:
-        for path in sorted(folder.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
-                size = path.stat().st_size
-                content = path.read_bytes() if size <= MOST_BYTES else b"%d" % size
-                digest.update(path.relative_to(folder).as_posix().encode() + content)
+        add_files(digest, folder, (p for p in folder.rglob("*") if "__pycache__" not in p.parts))
     listed = "" if folders else library.read_text("RECORD") or ""
     for line in sorted(listed.splitlines()):
         # The others hold this machine's paths.

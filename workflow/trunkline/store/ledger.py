@@ -1,11 +1,12 @@
 """What a budget has spent: a small file for each attempt, rewritten while the attempt runs."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
 
+from typing_extensions import TypedDict
+
+from trunkline.store.entries import parsed
 from trunkline.store.store import Store
 
 
@@ -14,7 +15,8 @@ class LedgerEntry(TypedDict):
 
     identity: str
     pilot: bool
-    failed: bool
+    # In the file, None until it has ended.
+    failed: bool | None
     tokens: int
     gpu_hours: float
 
@@ -27,7 +29,7 @@ def entries(store: Store, ledger: str) -> Iterator[LedgerEntry]:
     """The attempts that a budget was charged for."""
     for path in ledger_path(store, ledger).glob("[!.]*.json"):
         with suppress(OSError, ValueError):
-            entry = json.loads(path.read_text())
+            entry = parsed(LedgerEntry, path.read_bytes())
             if entry["failed"] is None:
                 # It never said how it ended. If its lock is free, it was killed.
                 entry["failed"] = not store.is_locked(entry["identity"])

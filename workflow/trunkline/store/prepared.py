@@ -84,7 +84,7 @@ def check_untouched(data: Path, meta: PreparedMeta) -> None:
 
 
 def damaged_shards(data: Path) -> Iterator[tuple[Path, str]]:
-    for path in sorted(data.glob("[0-9]*")):
+    for path in sorted(data.glob("[0-9]" * 6)):
         try:
             check_entry(path)
         except DamagedEntryError as error:

@@ -1,10 +1,11 @@
 """Where and with what a result was made."""
 
 import functools
+import json
 import os
 import platform
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NotRequired, TypedDict
@@ -14,6 +15,8 @@ from trunkline.base.errors import InputError
 from trunkline.store.installed import version_of
 
 LIBRARIES = ("trunkline", "torch", "transformers", "tokenizers", "numpy")
+# Names the folder that the processes of the present attempt share.
+ATTEMPT_VARIABLE = "TRUNKLINE_ATTEMPT"
 
 
 class Provenance(TypedDict):
@@ -30,6 +33,10 @@ class Provenance(TypedDict):
     # The jobs that trained the state that this one went on from, each with its last `step`.
     earlier: NotRequired[list["Provenance"]]
     step: NotRequired[int]
+    # Of a state or a base model's score, which have no recipe to say so: the run that it came from.
+    made_from: NotRequired[list[str]]
+    # What a user's code has learnt beside its identity. See `watch.observed`.
+    observed: NotRequired[dict[str, str]]
 
 
 def versions(names: Iterable[str]) -> dict[str, str]:
@@ -72,8 +79,24 @@ def _loaded_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **versions(LIBRARIES)}
 
 
-def provenance(device_name: str) -> Provenance:
-    return {
+def observed_so_far() -> dict[str, str]:
+    """What the watches of this job's processes have noted. A later null takes a note back."""
+    folder = os.environ.get(ATTEMPT_VARIABLE)
+    paths = Path(folder).glob("observed-*.jsonl") if folder else ()
+    # A line without its end is still being written.
+    notes = [json.loads(line) for path in paths for line in path.read_text().split("\n")[:-1]]
+    taken_back = {key for key, value in notes if value is None}
+    return {key: value for key, value in sorted(notes, key=str) if key not in taken_back}
+
+
+def all_observed(made: Provenance) -> dict[str, str]:
+    """What was observed in any of the jobs that made something."""
+    jobs = (made, *made.get("earlier", []))
+    return {key: value for job in jobs for key, value in job.get("observed", {}).items()}
+
+
+def provenance(device_name: str, made_from: Sequence[str] = ()) -> Provenance:
+    made: Provenance = {
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "libraries": dict(_loaded_versions()),
         "commit": _commit(),
@@ -82,6 +105,11 @@ def provenance(device_name: str) -> Provenance:
         "job_id": os.environ.get("SLURM_JOB_ID"),
         "variables": steering.inherited(steering.ON_A_GPU),
     }
+    if made_from:
+        made["made_from"] = list(made_from)
+    if observed := observed_so_far():
+        made["observed"] = observed
+    return made
 
 
 def unknown_origin(step: int) -> Provenance:

@@ -1,12 +1,11 @@
 """The latest measured speed and memory of each kind of job. They only ever inform estimates."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
 from trunkline.base.errors import TrunklineError
 from trunkline.spec.base import digest
-from trunkline.store.entries import write_json
+from trunkline.store.entries import parsed, write_json
 from trunkline.store.store import Store
 
 # Fewer steps say more about a job's start than about its speed.
@@ -25,6 +24,8 @@ def save_rate(store: Store, key: str, measured: dict[str, Any]) -> None:
 
 def known_rate(store: Store, key: str) -> dict[str, Any]:
     try:
-        return dict(json.loads((store.root / "rates" / f"{key}.json").read_text()))
-    except (OSError, ValueError, TypeError):
+        found = parsed(dict[str, Any], (store.root / "rates" / f"{key}.json").read_bytes())
+    except (OSError, ValueError):
         return {}
+    kinds = {name: str if name in ("source", "name") else int | float for name in found}
+    return found if all(isinstance(found[name], kind) for name, kind in kinds.items()) else {}

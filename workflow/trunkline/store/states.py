@@ -15,12 +15,15 @@ from trunkline.spec.recipes import FinetuneRecipe, PretrainRecipe, Recipe
 from trunkline.spec.schedule import WsdSchedule
 from trunkline.spec.steps import StepPlan
 from trunkline.spec.trunks import trunk_names
-from trunkline.store.entries import new_entry, remove_entry
+from trunkline.store.entries import new_entry, read_json, remove_entry
+from trunkline.store.provenance import Provenance, unknown_origin
+from trunkline.store.roots import Wanted
 from trunkline.store.store import Store
 
 NAME = re.compile(r"(fork|step)-(\d+)")
 # The one before the latest is the fallback for a damaged file.
 CHECKPOINTS_KEPT = 2
+ORIGINS = "origins.json"
 
 
 @dataclass(frozen=True, order=True)
@@ -38,6 +41,13 @@ def saved_states(store: Store, owner: str) -> list[State]:
         if name:
             states.append(State(step=int(name[2]), is_fork=name[1] == "fork", path=path))
     return sorted(states)
+
+
+def origins_of(state: Path, step: int) -> list[Provenance]:
+    """Where each stretch of a state's steps was trained."""
+    if not (state / ORIGINS).exists():
+        return [unknown_origin(step)]
+    return list(read_json(state, ORIGINS))
 
 
 class Trunks:
@@ -110,8 +120,14 @@ class RunStates:
         for state in self.usable()[1:]:
             remove_entry(state.path)
 
-    def finish(self, keep: str, ends_chain: bool, kept_forks: Collection[int] = ()) -> None:
-        """Remove the states of a finished run, but for the forks that `keep` names.
+    def finish(
+        self,
+        keep: str,
+        ends_chain: bool,
+        kept_forks: Collection[int] = (),
+        others: Wanted | None = None,
+    ) -> None:
+        """Remove the states of a finished run, but for the forks that `keep` or `others` want.
 
         `kept_forks` are the last of other decays, and go only with the whole trunk.
         """
@@ -125,7 +141,8 @@ class RunStates:
         for state in forks:
             superseded = ends_chain and (keep == "none" or state != forks[-1])
             is_passed = state.step < self.fork or (state.step == self.fork and superseded)
-            if is_passed and state.step not in kept_forks:
+            is_wanted = state.step in kept_forks or (others and others.state(state.path))
+            if is_passed and not is_wanted:
                 remove_entry(state.path)
 
 

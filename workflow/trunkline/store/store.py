@@ -11,18 +11,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, cast
 
 from filelock import Timeout
+from typing_extensions import TypedDict
 
 from trunkline.base.deadline import time_is_up
 from trunkline.base.errors import InputError, OutOfTimeError
 from trunkline.base.locks import flock
 from trunkline.base.progress import say
 from trunkline.store.entries import (
+    LEFTOVER,
     DamagedEntryError,
     new_entry,
+    parsed,
     read_json,
+    remove_empty_folders,
     remove_entry,
     write_json,
 )
@@ -32,6 +36,12 @@ FORMAT = 1
 IDENTITY = re.compile(r"[0-9a-f]{64}")
 # In a sweep's run's entry, and in that of its weights.
 HISTORY_FILE, WEIGHTS_FILE = "history.safetensors", "weights.safetensors"
+FOLDERS = (
+    *("runs", "weights", "staged", "evaluations", "tokenizers", "states", "data"),
+    *("roots", "attempts", "rates", "ledgers", "checks", "listings", "locks"),
+)
+# The names that we give in those folders. The store's own folder may be a user's scratch folder.
+OWN_NAME = re.compile(r"(\w+-)?[0-9a-f]{64}(\.json)?|[0-9a-f]{32}|earlier\.json|finished\.jsonl")
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,20 @@ class Header(TypedDict):
 Notes = dict[str, dict[str, Any]]
 
 
+class Marker(Header):
+    """All of `store.json`."""
+
+    inputs: NotRequired[Notes]
+    # In a bundle. See `spec.base.ALIASES`.
+    aliases: NotRequired[dict[str, str]]
+
+
+def _is_a_repeat(old: Record, new: Record) -> bool:
+    """Whether training again has given the same weights. A trainer's loss need not tell."""
+    same = all(old.result.get(key) == new.result.get(key) for key in ("status", "loss", "losses"))
+    return same and "trainer" not in new.recipe
+
+
 class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -71,11 +95,14 @@ class Store:
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"{self.root}: the store must be a folder, and this is a file")
         try:
-            header: dict[str, Any] = json.loads(self._marker.read_text())
+            content = self._marker.read_bytes()
+            header: dict[str, Any] = json.loads(content)
             newer = header["format"] > FORMAT
+            if not newer:
+                parsed(Marker, content)
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise InputError(
                 f"{self._marker} is damaged. Delete it: it is written anew, and no run is lost."
             ) from None
@@ -91,8 +118,10 @@ class Store:
         marked = self._marked()
         if marked is None:
             return None
-        marked.pop("inputs", None)
-        return cast(Header, marked)
+        return cast(Header, {key: marked[key] for key in Header.__annotations__})
+
+    def aliases(self) -> dict[str, str]:
+        return (self._marked() or {}).get("aliases", {})
 
     def notes(self) -> Notes:
         """What the store remembers of its studies' inputs."""
@@ -107,8 +136,8 @@ class Store:
 
     def listing(self, sha256: str) -> dict[str, str] | None:
         """The files that a digest in a recipe was of, each with its own digest."""
-        with suppress(OSError, ValueError):
-            return dict(json.loads((self.root / "listings" / f"{sha256}.json").read_text()))
+        with suppress(OSError, ValueError, TypeError):
+            return parsed(dict[str, str], (self.root / "listings" / f"{sha256}.json").read_bytes())
         return None
 
     def add_listing(self, sha256: str, files: dict[str, str]) -> None:
@@ -119,6 +148,9 @@ class Store:
         if self.header() is None:
             with self.lock("store"):
                 if self.header() is None:
+                    # Without this folder, it is a store that was used before there were roots.
+                    if not self.identities():
+                        (self.root / "roots").mkdir(exist_ok=True)
                     self._write_header(uuid.uuid4().hex, 0)
 
     def _write_header(self, name: str, generation: int) -> None:
@@ -140,6 +172,14 @@ class Store:
                     raise OutOfTimeError(f"the job's time is nearly up, and {name[:12]} is taken")
             yield
 
+    @contextmanager
+    def shared_lock(self, name: str) -> Iterator[None]:
+        """Hold a lock, unless another process does. Either way it counts as held."""
+        with ExitStack() as held:
+            with suppress(Timeout):
+                held.enter_context(flock(self.root / "locks" / name, seconds=0.5))
+            yield
+
     def retire_lock(self, name: str) -> None:
         """Remove the file of a lock that we hold, once its job is done.
 
@@ -159,21 +199,20 @@ class Store:
             return True
 
     def parts(self) -> list[Path]:
-        """All that is the store's own. Its folder can hold other things, even the project."""
-        folders = (
-            "runs",
-            "weights",
-            "tokenizers",
-            "states",
-            "data",
-            "attempts",
-            "rates",
-            "ledgers",
-            "evaluations",
-            "checks",
-            "listings",
-        )
-        return [self._marker, self.root / "locks", *(self.root / name for name in folders)]
+        return [self._marker, *(self.root / name for name in FOLDERS)]
+
+    def owns(self, path: Path) -> bool:
+        """Whether a path lies under a name that we give."""
+        if not path.is_relative_to(self.root):
+            return False
+        folder, name, *_ = (*path.relative_to(self.root).parts, "", "")
+        is_ours = folder == "locks" or OWN_NAME.fullmatch(name) or LEFTOVER.fullmatch(name)
+        return path == self._marker or (folder in FOLDERS and bool(is_ours))
+
+    def names(self, folder: str) -> list[str]:
+        """The identities that one of its folders has."""
+        names = (path.name for path in (self.root / folder).glob("*"))
+        return sorted(name for name in names if IDENTITY.fullmatch(name))
 
     def run_path(self, identity: str) -> Path:
         return self.root / "runs" / identity
@@ -197,8 +236,11 @@ class Store:
         return self.run_path(identity).is_dir()
 
     def identities(self) -> list[str]:
-        names = (path.name for path in (self.root / "runs").glob("*"))
-        return sorted(name for name in names if IDENTITY.fullmatch(name))
+        return self.names("runs")
+
+    def staged_weights(self, identity: str) -> Path:
+        """Where a run's new weights wait for its record. They take their place together."""
+        return self.root / "staged" / identity / "weights"
 
     @contextmanager
     def new_run(
@@ -209,14 +251,37 @@ class Store:
         device_name: str,
         earlier: Sequence[Provenance] = (),
     ) -> Iterator[Path]:
-        """Yield the run's folder, for any files that go beside its record."""
+        """Yield the run's folder, for any files that go beside its record. Hold the run's lock."""
         made = provenance(device_name)
         if earlier:
             made["earlier"] = list(earlier)
         record = Record(identity, recipe, result, made)
-        with new_entry(self.run_path(identity)) as folder:
+        with new_entry(self.staged_weights(identity).with_name("run")) as folder:
             write_json(folder / "record.json", vars(record))
             yield folder
+        self.settle(identity)
+
+    def settle(self, identity: str) -> None:
+        """Put a staged run in its place if it is whole, and clear what is staged in any case.
+
+        An earlier result goes only now. If the job is killed in here, the next one finishes this.
+        """
+        weights = self.staged_weights(identity)
+        run = weights.with_name("run")
+        if run.is_dir():
+            new = Record(**read_json(run, "record.json"))
+            if not (self.has(identity) and _is_a_repeat(self.read(identity), new)):
+                self._remove_result(identity)
+            moves = {weights: self.weights_path(identity), run: self.run_path(identity)}
+            for staged, place in moves.items():
+                if staged.is_dir() and not (staged is run and place.is_dir()):
+                    remove_entry(place)
+                    place.parent.mkdir(exist_ok=True)
+                    staged.rename(place)
+        elif not self.has(identity):
+            # Without their record they must not pass for those of the next training.
+            remove_entry(self.weights_path(identity))
+        remove_entry(weights.parent)
 
     def read(self, identity: str) -> Record:
         try:
@@ -229,28 +294,29 @@ class Store:
             ) from None
         return record
 
-    def _remove_record(self, identity: str) -> None:
+    def remove_parts(self, paths: Sequence[Path]) -> None:
+        """Remove entries that tables may have been made from."""
+        if not paths:
+            return
         with self.lock("store"):
-            # First, so that no table built from this run can pass as current after a crash.
+            # First, so that no such table can pass as current after a crash.
             header = self.header()
             assert header is not None
             self._write_header(header["id"], header["generation"] + 1)
-            remove_entry(self.run_path(identity))
+        for path in paths:
+            remove_entry(path)
+            if IDENTITY.fullmatch(path.parent.name):
+                remove_empty_folders(path.parent)
 
-    def make_way(self, identity: str) -> None:
-        """Remove all that came of an earlier training of a run. The caller holds the run's lock.
-
-        Weights that an attempt left need not be the new ones, and neither need those that an old
-        record and its evaluations speak of.
-        """
-        if self.has(identity):
-            self._remove_record(identity)
-        remove_entry(self.evaluations_path(identity))
-        remove_entry(self.weights_path(identity))
+    def _remove_result(self, identity: str) -> None:
+        paths = (self.evaluations_path(identity), self.run_path(identity))
+        self.remove_parts(list(filter(Path.is_dir, paths)))
 
     def drop(self, identity: str) -> None:
         """Remove a run with its weights, its evaluations and its own states."""
         self.create()
         with self.lock(identity):
+            remove_entry(self.staged_weights(identity).parent)
             remove_entry(self.states_path(identity))
-            self.make_way(identity)
+            self._remove_result(identity)
+            remove_entry(self.weights_path(identity))

@@ -1,12 +1,14 @@
 """Checking every entry of a store against its checksums."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from trunkline.spec.base import digest
+from trunkline.spec.base import ALIASES, digest
 from trunkline.store.entries import DamagedEntryError, check_entry, read_json
 from trunkline.store.store import Store
 
+ENTRY = re.compile(r"[0-9a-f]{64}|((fork|step|text|part)-)?\d+")
 # Where each kind of entry lies, and what to do about a damaged one.
 KINDS = {
     "runs/*": "Restore it, or drop it with `trunkline forget {name:.12}`.",
@@ -26,9 +28,10 @@ def _check_identity(run: Path) -> None:
 
 def check_store(store: Store) -> Iterator[tuple[Path, str | None]]:
     """Each entry, with what is wrong with it, if anything."""
+    ALIASES.update(store.aliases())
     for pattern, remedy in KINDS.items():
         for path in sorted(store.root.glob(pattern)):
-            if any(part.startswith(".") for part in path.relative_to(store.root).parts):
+            if not (store.owns(path) and ENTRY.fullmatch(path.name)):
                 continue
             try:
                 check_entry(path)

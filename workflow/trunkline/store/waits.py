@@ -1,13 +1,12 @@
 """Why a job has not started: what Slurm last did with it, as the head process has seen."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from trunkline.base.errors import TrunklineError
 from trunkline.store.attempts import attempts
-from trunkline.store.entries import write_json
+from trunkline.store.entries import parsed, write_json
 from trunkline.store.store import Store
 
 # A job that is "rejected" is not submitted again.
@@ -39,7 +38,7 @@ def note_wait(store: Store, identity: str, reason: Reason, cause: str) -> None:
 
 def current_wait(store: Store, identity: str) -> Wait | None:
     with suppress(OSError, ValueError, TypeError):
-        wait = Wait(**json.loads(_path(store, identity).read_text()))
+        wait = parsed(Wait, _path(store, identity).read_bytes())
         return wait if wait.attempts == _attempts(store, identity) else None
     return None
 

@@ -1,21 +1,96 @@
-"""What a store can lose: never a result or a tokenizer, nor anything that a study can still use."""
+"""What a study wants kept, as its root, and what a store can lose since no root wants it.
+
+A result or a tokenizer is never among that, nor any file that we did not write.
+"""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from trunkline.spec.jobs import FinetuneJob, PretrainJob
 from trunkline.spec.recipes import PretrainRecipe
-from trunkline.store.attempts import running_uses
-from trunkline.store.entries import SCRATCH, scratch_target
+from trunkline.store.entries import LEFTOVER, SCRATCH, scratch_target, written_files
+from trunkline.store.roots import Root, States, Wanted, of_running_jobs, save_root
 from trunkline.store.states import Trunks, last_forks, saved_states
-from trunkline.store.store import Store
+from trunkline.store.store import FOLDERS, Store
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
 
 # A younger scratch folder may be a save that is still going on.
 ABANDONED_SECONDS = 3600
+
+
+def _wanted_states(plan: Plan) -> States:
+    wanted: States = {}
+    trunks, keep = Trunks(plan.store), plan.study.keep.states
+    # The recipes of each trunk, and the trunks on which a run may yet be trained.
+    recipes: dict[str, list[PretrainRecipe]] = {}
+    unfinished: set[str] = set()
+    for run in plan.runs:
+        if not run.cached:
+            wanted[run.identity] = "all"
+        if isinstance(run.job, FinetuneJob) and run.job.recipe.stop_after:
+            whole = run.job.recipe.whole.identity
+            may_go_on = keep != "none" or not plan.decided or not run.cached
+            if may_go_on and not plan.store.has(whole):
+                wanted[whole] = "all"
+        if isinstance(run.job, PretrainJob):
+            trunk = run.job.recipe.trunk
+            recipes.setdefault(trunk, []).append(run.job.recipe)
+            # Pruning can still come back to any trunk.
+            if not (run.cached and plan.decided):
+                unfinished.add(trunk)
+    for trunk, on_trunk in recipes.items():
+        forks = [state for state in trunks.states(on_trunk[0]) if state.is_fork]
+        of_long_decays = last_forks(on_trunk)[:-1]
+        last = [state for state in forks if state.step in of_long_decays] + forks[-1:]
+        kept = [state.path.name for state in {"forks": forks, "last": last, "none": []}[keep]]
+        for owner in {trunk, *trunks.owners(on_trunk[0])}:
+            wanted[owner] = "all" if trunk in unfinished else kept
+    return wanted
+
+
+def _wanted_weights(plan: Plan) -> set[str]:
+    """Those that `keep` names, and those that a job has yet to read."""
+    policy = plan.study.keep.weights
+    wanted = {name for run in plan.runs for job in run.jobs for name in job.holds}
+    if policy == "none":
+        return {name for run in plan.runs for job in run.scoring.jobs for name in job.holds}
+    for name, section in plan.sections.items():
+        winners = KINDS[name].winners
+        if winners and policy == "winners" and section.is_finished:
+            wanted |= winners(plan.store, section)
+        else:
+            # Until a section is complete, any of it can win. A stopped fine-tune has no weights.
+            stopped = (run for run in section.runs if getattr(run.job.recipe, "stop_after", None))
+            wanted |= {run.identity for run in section.runs} - {run.identity for run in stopped}
+    return wanted
+
+
+def root_of(plan: Plan) -> Root:
+    study, weights = plan.study, _wanted_weights(plan)
+    return Root(
+        study=plan.origin,
+        project=str(Path.cwd()),
+        results=study.results,
+        day=datetime.now(UTC).date().isoformat(),
+        weights=sorted(weights),
+        gives_up=sorted({run.identity for run in plan.runs} - weights),
+        states=_wanted_states(plan),
+        data=sorted({identity for part in plan.parts.values() for identity in part.data}),
+        tensorboard=str(study.tensorboard_path) if study.tensorboard else None,
+        trackio=study.trackio,
+    )
+
+
+def leave_root(plan: Plan) -> None:
+    """Tell the store what the study wants kept, and what identifies its inputs."""
+    root = root_of(plan)
+    with plan.store.lock("roots"):
+        save_root(plan.store, plan.context.root, root)
+    plan.context.known.save()
 
 
 @dataclass(frozen=True)
@@ -25,92 +100,42 @@ class Garbage:
 
     @property
     def bytes(self) -> int:
-        return sum(file.stat().st_size for file in _files(self.path))
-
-
-def _files(path: Path) -> list[Path]:
-    return [file for file in (path, *path.rglob("*")) if file.is_file()]
-
-
-def _usable_states(plan: Plan) -> Iterator[Path]:
-    trunks = Trunks(plan.store)
-    # The recipes of each trunk, and the trunks on which a run may yet be trained.
-    recipes: dict[str, list[PretrainRecipe]] = {}
-    unfinished: set[str] = set()
-    for run in plan.runs:
-        if not run.cached:
-            yield from (state.path for state in saved_states(plan.store, run.identity))
-        if isinstance(run.job, FinetuneJob) and run.job.recipe.stop_after:
-            whole = run.job.recipe.whole.identity
-            may_go_on = plan.study.keep.states != "none" or not plan.decided or not run.cached
-            if may_go_on and not plan.store.has(whole):
-                yield from (state.path for state in saved_states(plan.store, whole))
-        if isinstance(run.job, PretrainJob):
-            trunk = run.job.recipe.trunk
-            recipes.setdefault(trunk, []).append(run.job.recipe)
-            # Pruning can still come back to any trunk.
-            if not (run.cached and plan.decided):
-                unfinished.add(trunk)
-    for trunk, on_trunk in recipes.items():
-        states = trunks.states(on_trunk[0])
-        if trunk not in unfinished:
-            forks = [state for state in states if state.is_fork]
-            of_long_decays = last_forks(on_trunk)[:-1]
-            last = [state for state in forks if state.step in of_long_decays] + forks[-1:]
-            states = {"forks": forks, "last": last, "none": []}[plan.study.keep.states]
-        yield from (state.path for state in states)
-
-
-def _unwanted_weights(plans: Sequence[Plan], contenders: Collection[str]) -> set[str]:
-    """Weights that every study of the run gives up. Those of other studies' runs all stay."""
-    unwanted: dict[str, bool] = {}
-    for plan in plans:
-        policy = plan.study.keep.weights
-        for run in plan.runs:
-            lost = policy == "none" or (policy == "winners" and run.identity not in contenders)
-            unwanted[run.identity] = unwanted.get(run.identity, True) and lost and not run.jobs
-    return {identity for identity, lost in unwanted.items() if lost}
+        return sum(file.lstat().st_size for file in written_files(self.path))
 
 
 def _abandoned(store: Store, path: Path) -> bool:
-    newest = max(item.stat().st_mtime for item in [path, *_files(path)])
+    newest = max(item.lstat().st_mtime for item in [path, *path.rglob("*")])
     writers = (scratch_target(path), path.parent.name)
     return time.time() - newest > ABANDONED_SECONDS and not any(map(store.is_locked, writers))
 
 
-def find_garbage(plans: Sequence[Plan], contenders: Collection[str]) -> Iterator[Garbage]:
-    """All that these studies of one store can lose. `contenders` are runs that keep weights."""
-    store = plans[0].store
-    running = set(running_uses(store))
-    usable = {path for plan in plans for path in _usable_states(plan)}
-    for owner in sorted((store.root / "states").glob("[!.]*")):
-        for state in saved_states(store, owner.name):
-            if owner.name not in running and state.path not in usable:
-                yield Garbage(state.path, "a state that the study cannot use, or does not keep")
-    read = running | {key for plan in plans for part in plan.parts.values() for key in part.data}
-    for path in sorted((store.root / "data").glob("[!.]*")):
-        if path.name not in read and not store.is_locked(path.name):
-            yield Garbage(path, "prepared data that the study does not read")
-    for identity in sorted(_unwanted_weights(plans, contenders)):
-        if store.weights_path(identity).exists():
-            yield Garbage(store.weights_path(identity), "weights that the study does not keep")
-    for folder in ("*", "states/[!.]*", "data/[!.]*", "evaluations/[!.]*"):
-        for path in sorted(store.root.glob(f"{folder}/{SCRATCH}*")):
-            if _abandoned(store, path):
-                yield Garbage(path, "left by a job that was killed while it wrote")
+def _unwanted(store: Store, roots: list[Root]) -> Iterator[Garbage]:
+    wanted = Wanted([*roots, of_running_jobs(store)])
+    for owner in store.names("states"):
+        for state in saved_states(store, owner):
+            if not wanted.state(state.path):
+                yield Garbage(state.path, "a state that no study can use, or keeps")
+    for identity in store.names("data"):
+        if not (wanted.data(identity) or store.is_locked(identity)):
+            yield Garbage(store.data_path(identity), "prepared data that no study reads")
+    for identity in store.names("staged"):
+        weights = store.staged_weights(identity)
+        if not (weights.with_name("run").is_dir() or store.is_locked(identity)):
+            yield Garbage(weights.parent, "left by a job that was killed while it wrote")
+    # Weights cannot be had again for less than their run cost, so a study has to give them up.
+    given_up = {identity for root in roots for identity in root.gives_up}
+    for identity in store.names("weights"):
+        if identity in given_up and not wanted.weights_of(identity):
+            yield Garbage(store.weights_path(identity), "weights that no study keeps")
 
 
-def contenders(plan: Plan) -> set[str]:
-    """The runs whose weights stay because they won. Until a section is complete, any of it can."""
-    found: set[str] = set()
-    if plan.study.keep.weights != "winners":
-        return found
-    for name, section in plan.sections.items():
-        winners = KINDS[name].winners
-        if winners is None:
-            continue
-        if not section.is_finished:
-            found |= {run.identity for run in section.runs}
-        else:
-            found |= winners(plan.store, section)
+def find_garbage(store: Store, roots: Iterable[Root]) -> list[Garbage]:
+    found = [item for item in _unwanted(store, list(roots)) if any(written_files(item.path))]
+    taken = {item.path for item in found}
+    for folder in FOLDERS:
+        for pattern in (f"{folder}/{SCRATCH}*", f"{folder}/*/{SCRATCH}*"):
+            for path in sorted(filter(store.owns, store.root.glob(pattern))):
+                is_ours = LEFTOVER.fullmatch(path.name) and path.parent not in taken
+                if is_ours and _abandoned(store, path):
+                    found.append(Garbage(path, "left by a job that was killed while it wrote"))
     return found

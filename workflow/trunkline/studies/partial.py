@@ -1,10 +1,12 @@
 """Tables, figures and a summary from the runs that have finished so far, marked as partial."""
 
 import shutil
+import tempfile
 from pathlib import Path
 
-from trunkline.base.errors import InputError
-from trunkline.base.folders import RESULTS
+from trunkline.base.errors import InputError, warn
+from trunkline.base.folders import OWN, RESULTS
+from trunkline.base.written import forget_written, is_as_written, keep_copy, replacing
 from trunkline.plan.kind import Kind, Stored
 from trunkline.plan.section import Run, Section
 from trunkline.spec.recipes import Longest
@@ -37,8 +39,8 @@ def _has_begun(section: Section) -> bool:
     return any(not isinstance(run.job.recipe, Longest) for run in _finished(section))
 
 
-def _write_section(plan: Plan, kind: Kind) -> None:
-    read, folder = plan.read_by(kind.name), partial_folder(plan)
+def _write_section(plan: Plan, kind: Kind, folder: Path) -> None:
+    read = plan.read_by(kind.name)
     inputs = {name: plan.parts[name].inputs for name in read}
     followed = {name: plan.finished(name) for name in read if name != kind.name}
     decisions = plan.parts[kind.name].decisions
@@ -57,15 +59,34 @@ def counts(shares: dict[str, str]) -> str:
     return "; ".join(f"{name}: {share}" for name, share in shares.items())
 
 
+def _take_over(made: Path, folder: Path) -> None:
+    """Put new partial results in the place of the old, and leave a user's files as they are."""
+    new = {folder / file.relative_to(made): file for file in made.rglob("*") if file.is_file()}
+    for path, file in new.items():
+        if path.is_file() and not is_as_written(path):
+            warn(f"{path} is replaced. What it held is in {keep_copy(path, folder.parent)}.")
+        with replacing(path) as scratch:
+            shutil.copyfile(file, scratch)
+    for path in list(folder.rglob("*")):
+        if path not in new and is_as_written(path):
+            path.unlink()
+            forget_written(path)
+
+
 def write_partial(plan: Plan) -> dict[str, str]:
     """Write the partial results anew, and return for each section how many runs are in."""
-    shutil.rmtree(partial_folder(plan), ignore_errors=True)
+    plan.refuse_stale()
     trained = {name for name, section in plan.sections.items() if _has_begun(section)}
     begun = [name for name in plan.parts if trained.intersection(plan.read_by(name))]
+    shares = {name: _share(section) for name, section in plan.sections.items()}
+    work = plan.study.results_path / OWN
+    work.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=work, prefix="partial-") as made:
+        for name in begun:
+            _write_section(plan, KINDS[name], Path(made))
+        if begun:
+            write_partial_summary(Path(made), begun, counts(shares), plan.study.demonstration)
+        _take_over(Path(made), partial_folder(plan))
     if not begun:
         raise InputError(f"{plan.origin}: no run has finished yet")
-    for name in begun:
-        _write_section(plan, KINDS[name])
-    shares = {name: _share(section) for name, section in plan.sections.items()}
-    write_partial_summary(partial_folder(plan), begun, counts(shares), plan.study.demonstration)
     return shares

@@ -14,6 +14,8 @@ from trunkline.plan.context import Context
 from trunkline.plan.cost import evaluations_cost
 from trunkline.plan.kind import Kind
 from trunkline.plan.section import Run, Section
+from trunkline.plan.stale import with_staleness
+from trunkline.spec.base import WITHHELD
 from trunkline.spec.jobs import CheckJob, DataJob
 from trunkline.store.prepared import prepared_meta
 from trunkline.store.store import Named, Store
@@ -104,6 +106,11 @@ class Plan:
         if certain:
             raise InputError("\n".join(certain))
 
+    def refuse_stale(self) -> None:
+        for section in self.parts.values():
+            if section.stale:
+                raise InputError(section.stale[0].words)
+
     def require_inputs(self) -> None:
         """Raise if the store's notes have had to stand in for any input."""
         for cause in self.context.known.lacking.values():
@@ -121,9 +128,9 @@ class Plan:
             if section.retraining:
                 yield f"{self.context.place(name)}: {_weights_are_gone(self, section)}"
 
-    def advanced(self) -> "Plan":
-        """This plan with the runs that its undecided sections ask for, now that more are in."""
-        kinds = [KINDS[name] for name in self.undecided]
+    def advanced(self, sections: Iterable[str] = ()) -> "Plan":
+        """This plan with these sections, or else its undecided ones, as they are now."""
+        kinds = [KINDS[name] for name in sections or self.undecided]
         return replace(self, parts=self.parts | _plan_parts(self.context, self.study, kinds))
 
 
@@ -169,8 +176,13 @@ def make_plan(study: Study, origin: str, replan: bool = False) -> Plan:
     context = Context(study, origin, replan)
     # This refuses a store in a format that this version cannot read.
     context.store.header()
+    if context.store.aliases() and WITHHELD in study.model_dump_json():
+        context.known.lacking[WITHHELD] = f'{origin}: the values that begin with "{WITHHELD}"'
     kinds = [kind for kind in KINDS.values() if study.section(kind) or kind.stands_alone]
-    parts = _plan_parts(context, study, kinds)
+    try:
+        parts = _plan_parts(context, study, kinds)
+    finally:
+        context.digests.save()
     if not all(section.is_finished for section in parts.values()):
         _check_dashboards(context)
     to_prepare = _to_prepare(context.store, parts.values(), bool(context.known.lacking))
@@ -180,7 +192,8 @@ def make_plan(study: Study, origin: str, replan: bool = False) -> Plan:
 def _plan_parts(context: Context, study: Study, kinds: Iterable[Kind]) -> dict[str, Section]:
     parts = {}
     for kind in kinds:
-        parts[kind.name] = context.parts[kind.name] = kind.plan(context, study.section(kind))
+        section = with_staleness(context, kind.plan(context, study.section(kind)))
+        parts[kind.name] = context.parts[kind.name] = section
     return parts
 
 

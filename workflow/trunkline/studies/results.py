@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from trunkline.base.written import note_written
+from trunkline.base.written import write_text
 from trunkline.plan.kind import Figure, Kind
 from trunkline.spec.figures import FigureOptions
 from trunkline.tables.folder import TableFolder
@@ -23,9 +23,7 @@ def write(folder: Path, made: Mapping[str, pd.DataFrame | str]) -> None:
     """Write what a step has made: tables by their names, and texts by their paths."""
     for name, content in made.items():
         if isinstance(content, str):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(content, encoding="utf-8")
-            note_written(folder / name)
+            write_text(folder / name, content)
         else:
             TableFolder(folder).write(name, content)
 
@@ -61,8 +59,6 @@ def _draw(
 def draw(figure: Figure, folder: Path, options: FigureOptions | None = None) -> None:
     """Write a figure into the folder's `figures`, by default as the folder's study sets it."""
     _draw(figure, folder, options or figure_options(folder))
-    for drawn in folder.glob(f"figures/{figure.name}.*"):
-        note_written(drawn)
 
 
 def as_object(figure: Figure, folder: Path, options: FigureOptions) -> "matplotlib.figure.Figure":

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from trunkline.base.written import write_text
 from trunkline.report.prose import Tables, escape, table
 from trunkline.report.provenance import provenance_table
 from trunkline.report.summary import markdown, summary_blocks
@@ -73,7 +74,7 @@ def summary(
 
 
 def _write(folder: Path, text: str) -> None:
-    (folder / "summary.md").write_text(text, encoding="utf-8")
+    write_text(folder / "summary.md", text)
 
 
 def write_study_summary(

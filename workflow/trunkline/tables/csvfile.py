@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from trunkline.base.written import note_written
+from trunkline.base.written import replacing
 from trunkline.spec.functions import OPTION
 
 # Columns that hold text even when it looks like a number or like "NA".
@@ -55,9 +55,8 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     # A fine-tune's grid can give any key a column.
     for name in table.select_dtypes(exclude=["number", "bool"]).columns.difference(list(guarded)):
         guarded[name] = pd.Series([*map(_guarded, table[name])], table.index, object)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    table.assign(**guarded).to_csv(path, index=False, lineterminator="\n")
-    note_written(path)
+    with replacing(path) as scratch:
+        table.assign(**guarded).to_csv(scratch, index=False, lineterminator="\n")
 
 
 def read_table(path: Path, imported: bool = False) -> pd.DataFrame:

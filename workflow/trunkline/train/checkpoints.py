@@ -15,21 +15,13 @@ from trunkline.base.deadline import time_is_up
 from trunkline.base.errors import OutOfTimeError, StalledError, warn
 from trunkline.base.progress import say
 from trunkline.spec.jobs import FinetuneJob, PretrainJob
-from trunkline.store.entries import DamagedEntryError, read_json, remove_entry, write_json
-from trunkline.store.provenance import Provenance, provenance, unknown_origin
-from trunkline.store.states import RunStates
+from trunkline.store.entries import DamagedEntryError, remove_entry, write_json
+from trunkline.store.provenance import Provenance, provenance
+from trunkline.store.states import ORIGINS, RunStates, origins_of
 from trunkline.store.store import Store
 from trunkline.train.ranks import Ranks
 
 Saved = TypeVar("Saved")
-ORIGINS = "origins.json"
-
-
-def _origins(state: Path, step: int) -> list[Provenance]:
-    """Where each stretch of a state's steps was trained."""
-    if not (state / ORIGINS).exists():
-        return [unknown_origin(step)]
-    return list(read_json(state, ORIGINS))
 
 
 @contextmanager
@@ -63,7 +55,7 @@ class Checkpoints:
         for step, name in json.loads(self.ranks.from_first(listed)):
             saved = None
             try:
-                earlier = _origins(Path(name), step)
+                earlier = origins_of(Path(name), step)
                 saved = read(Path(name))
             except DamagedEntryError as error:
                 warn(f"{error}. Going back to an earlier state.")
@@ -81,7 +73,7 @@ class Checkpoints:
         with written_together(self.states.new(step), self.ranks) as folder:
             write(folder)
             if self.ranks.first:
-                here = provenance(self.device_name)
+                here = provenance(self.device_name, self.job.recipe.made_from)
                 here["step"] = step
                 write_json(folder / ORIGINS, [*self.earlier, here])
         self.saved_step, self._saved_at = step, time.monotonic()

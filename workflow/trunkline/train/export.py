@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 
 from safetensors.torch import load_file, save
+from torch import Tensor
 
 from trunkline.base.errors import InputError, naming_os_errors
 from trunkline.spec.parts import PretrainModel
 from trunkline.spec.recipes import FinetuneRecipe, PretrainRecipe, TrainedTokenizer
-from trunkline.store.entries import CHECKSUMS, check_entry, read_json, remove_entry, write_json
+from trunkline.store.entries import CHECKSUMS, check_entry, read_json, write_json
 from trunkline.store.store import WEIGHTS_FILE, Record, Store
 from trunkline.store.train_stats import train_stats
 from trunkline.train.as_transformers import transformers_config, transformers_weights
@@ -57,19 +58,31 @@ def _copy(entry: Path, folder: Path, *left_out: str) -> None:
     shutil.copytree(entry, folder, ignore=ignore, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
-def _export_pretrained(store: Store, record: Record, weights: Path, folder: Path) -> None:
-    recipe, eos = PretrainRecipe.model_validate(record.recipe), None
+def _write_sweep_tokenizer(store: Store, recipe: PretrainRecipe, folder: Path) -> int | None:
     tokenizer = recipe.data.tokenizer
-    if tokenizer:
-        source = store.tokenizer_path(tokenizer.identity)
-        eos = write_tokenizer(source, folder, recipe.model.context)
-    if not isinstance(recipe.model, PretrainModel):
-        # Only the user's own code knows how to load these.
-        _copy(weights, folder)
-        return
-    named = transformers_weights(recipe.model, load_file(weights / WEIGHTS_FILE))
+    if tokenizer is None:
+        return None
+    return write_tokenizer(store.tokenizer_path(tokenizer.identity), folder, recipe.model.context)
+
+
+def write_llama(
+    store: Store, recipe: PretrainRecipe, weights: dict[str, Tensor], folder: Path
+) -> None:
+    assert isinstance(recipe.model, PretrainModel)
+    eos = _write_sweep_tokenizer(store, recipe, folder)
+    named = transformers_weights(recipe.model, weights)
     (folder / "model.safetensors").write_bytes(save(named, {"format": "pt"}))
     write_json(folder / CONFIG, transformers_config(recipe, eos))
+
+
+def _export_pretrained(store: Store, record: Record, weights: Path, folder: Path) -> None:
+    recipe = PretrainRecipe.model_validate(record.recipe)
+    if isinstance(recipe.model, PretrainModel):
+        write_llama(store, recipe, load_file(weights / WEIGHTS_FILE), folder)
+    else:
+        # Only the user's own code knows how to load these.
+        _write_sweep_tokenizer(store, recipe, folder)
+        _copy(weights, folder)
 
 
 def _write_finetuned_tokenizer(store: Store, recipe: FinetuneRecipe, folder: Path) -> int | None:
@@ -127,7 +140,8 @@ def export_run(
             else:
                 _export_finetuned(store, record, weights, folder, base)
     except BaseException:
+        # The folder was empty.
         for path in list(folder.glob("*")):
-            remove_entry(path)
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
         raise
     return sorted(path.name for path in folder.iterdir())

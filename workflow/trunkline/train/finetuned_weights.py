@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from trunkline.base.errors import InputError
 from trunkline.base.folders import WORK
 from trunkline.inputs.files import Digests
-from trunkline.inputs.models import WEIGHTS, folder_source
-from trunkline.spec.files import Folder
+from trunkline.inputs.models import folder_source
+from trunkline.spec.files import WEIGHTS, Folder
 from trunkline.spec.recipes import FinetuneRecipe, FolderSource, HubSource
 from trunkline.store.entries import read_json, write_json
 from trunkline.train import lora

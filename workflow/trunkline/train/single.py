@@ -155,10 +155,8 @@ def run_single(run: Finetuning, job: FinetuneJob, folder: Path) -> dict[str, Any
         single.best.restore()
         if run.recipe.stop_after and run.ranks.first:
             single.checkpoints.states.leave_the_last()
-    weights = Store(job.store).weights_path(job.identity)
-    if run.ranks.first:
-        Store(job.store).make_way(job.identity)
     if result["status"] == "completed" and job.keep.weights != "none":
+        weights = Store(job.store).staged_weights(job.identity)
         with written_together(new_entry(weights), run.ranks) as entry:
             write_weights(single.trainer.model, run.recipe, run.origin, run.ranks, entry)
     sizes = {"rows": run.rows.counts, "sequences": len(run.rows)}

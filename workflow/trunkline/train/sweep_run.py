@@ -8,6 +8,7 @@ from trunkline.data.run_data import RunData
 from trunkline.spec.jobs import PretrainJob
 from trunkline.store.entries import new_entry
 from trunkline.store.rates import STEPS_FOR_A_RATE, save_rate
+from trunkline.store.roots import Wanted
 from trunkline.store.store import Store
 from trunkline.train.checkpoints import Checkpoints
 from trunkline.train.ranks import Ranks
@@ -57,18 +58,16 @@ class SweepRun:
         """Store the weights, then the record, and drop the states that are of no more use."""
         identity = self.recipe.identity
         self.data.check_files()
-        weights = self.store.weights_path(identity)
-        self.store.make_way(identity)
-        if write_weights and self.job.keep.weights != "none":
-            with new_entry(weights) as folder:
+        others = Wanted.by_others(self.store, self.job.root)
+        if write_weights and (self.job.keep.weights != "none" or others.weights_of(identity)):
+            with new_entry(self.store.staged_weights(identity)) as folder:
                 write_weights(folder)
         result = {**outcome, **self.data.counts(self.checkpoints.start), **seconds}
         origins = self.checkpoints.device_name, self.checkpoints.earlier
         with self.store.new_run(identity, self.recipe.plain(), result, *origins) as folder:
             write_history(folder)
-        self.checkpoints.states.finish(
-            self.job.keep.states, self.job.ends_chain, self.job.kept_forks
-        )
+        job = self.job
+        self.checkpoints.states.finish(job.keep.states, job.ends_chain, job.kept_forks, others)
 
     def steps_per_second(self, seconds: Seconds) -> float | None:
         """This attempt's speed, unless it had too few steps to tell."""

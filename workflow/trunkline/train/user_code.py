@@ -46,7 +46,7 @@ def from_snapshot(job: PretrainJob | ScoringJob) -> Iterator[None]:
         if not theirs:
             raise
         place = f"{Path(theirs[-1].filename).relative_to(root)}: line {theirs[-1].lineno}"
-        left_out = missing_module(Judge(job.snapshot, []), str(error))
+        left_out = missing_module(Judge(job.snapshot, job), str(error))
         raise left_out or InputError(
             f"{place}: {type(error).__name__}: {first_line(error)}."
         ) from None

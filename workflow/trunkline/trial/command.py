@@ -28,7 +28,6 @@ from trunkline.spec.placeholders import fill, values_of
 from trunkline.spec.recipes import CommandRecipe
 from trunkline.store.entries import check_entry, write_json
 from trunkline.store.provenance import cpu_name
-from trunkline.store.store import Store
 from trunkline.trial.failures import Diagnosis, Ending, plain
 from trunkline.trial.folder import RESULT, read_trial
 from trunkline.trial.outside_memory import GpuMemory, TreeMemory
@@ -116,7 +115,8 @@ class CommandTrial:
             watcher.check()
             now = time.monotonic()
             if now - listed > TREE_SECONDS:
-                listed, pids = now, [p.pid for p in psutil.Process().children(recursive=True)]
+                children = psutil.Process().children(recursive=True)
+                listed, pids = now, [child.pid for child in children if child.pid != watcher.tracer]
             if self.memory.sample(pids):
                 self.diagnosis.declare(self.phases.current, "its processes together passed the cap")
                 break
@@ -134,9 +134,7 @@ class CommandTrial:
         check_entry(self.snapshot.path)
         check_unchanged(self.snapshot.in_place)
         variables = self.recipe.environment.variables
-        judge = Judge(
-            self.snapshot, [self.folder], variables, read_only=Store(self.job.store).parts()
-        )
+        judge = Judge(self.snapshot, self.job, [self.folder], variables)
         with Watcher(judge.answer) as watcher:
             try:
                 ending = self._follow(self._start(watcher), watcher)

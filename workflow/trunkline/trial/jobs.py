@@ -10,6 +10,7 @@ from trunkline.base.startup import release_memory
 from trunkline.spec.jobs import FinetuneJob, PairJob
 from trunkline.spec.recipes import Boundary, Longest, Pair, Settings
 from trunkline.store.rates import card_key, save_rate
+from trunkline.store.roots import Wanted
 from trunkline.store.states import RunStates
 from trunkline.store.stopped import cut_short, longer_run
 from trunkline.store.store import Store
@@ -86,6 +87,8 @@ def run_pair(job: PairJob, folder: Path, nodes: int) -> None:
 
 def run_finetune(job: FinetuneJob, folder: Path, nodes: int) -> None:
     recipe, store = job.recipe, Store(job.store)
+    if Wanted.by_others(store, job.root).weights_of(job.identity):
+        job = job.model_copy(update={"keep": job.keep.model_copy(update={"weights": "all"})})
     longer = longer_run(store, recipe) if job.keep.weights == "none" else None
     if longer:
         result = cut_short(longer.result, recipe)

@@ -17,11 +17,11 @@ from trunkline.base.errors import InputError, RanOutError
 from trunkline.base.processes import PARENT_VARIABLE, failure, module_command
 from trunkline.base.spawn import Spawn
 from trunkline.base.steering import PINNED_ALLOCATOR
-from trunkline.data.fetch import fetch
+from trunkline.data.fetch import fetch_models
 from trunkline.inputs.interpreters import check_environment
 from trunkline.live import points
 from trunkline.live.following import following
-from trunkline.spec.jobs import ArmsJob, FetchJob, FinetuneJob, PairJob
+from trunkline.spec.jobs import ArmsJob, FinetuneJob, PairJob
 from trunkline.spec.recipes import ArmRecipe
 from trunkline.store import steplog
 from trunkline.store.provenance import check_versions, versions
@@ -58,6 +58,8 @@ class Launcher:
         # Trunkline alone is lent to the arm, and none of the libraries that lie beside it.
         paths = [str(self.folder / "lent"), variables.get("PYTHONPATH", os.getenv("PYTHONPATH"))]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        # So that no file in the working directory can pass for a library.
+        variables["PYTHONSAFEPATH"] = "1"
         nodes = -(-recipe.world_size * self.nodes // job.ranks)
         command = [str(python or sys.executable), "-m", "trunkline.trial.arm", str(folder)]
         name = f"arm {arm}" if job.kind == "pair" else ""
@@ -99,8 +101,10 @@ class Launcher:
             label += f" arm {trial.arm}"
         if job.kind == "pair" and job.recipe.kind != "pair":
             label += f" trial {self._trials[trial.arm]}"
-        # The stages of a pruned fine-tune make one curve.
-        identity = job.identity if job.kind == "pair" else job.recipe.whole.identity
+        identity = job.identity
+        if job.kind == "finetune" and job.recipe.stop_after:
+            # The stages of a pruned fine-tune make one curve.
+            identity, label = job.recipe.whole.identity, label.rpartition(" to ")[0]
         source = folder / (steplog.FILE if trial.recipe.kind == "finetune" else points.FILE)
         return following(job, label, identity, trial.recipe.plain(), source)
 
@@ -124,8 +128,7 @@ class Launcher:
 @contextmanager
 def launching(job: PairJob | FinetuneJob, shared: Path, nodes: int) -> Iterator[Launcher]:
     """A launcher for the job's trials. `shared` is a folder that all the job's nodes see."""
-    for model in job.hub_models:
-        fetch(FetchJob.of(job, model, weights=True))
+    fetch_models(job)
     with ExitStack() as stack:
         lent = shared.absolute() / "trials" / "lent"
         lent.mkdir(parents=True)

@@ -1,52 +1,46 @@
-"""What happens when a user's code opens a file."""
+"""What happens when a user's code asks about a file.
+
+Its planned files, libraries and the job's own go ahead. Reading any other file of the user's stops
+the job, with the line to add to the study. What it learns without reading is noted.
+"""
 
 import errno
+import fnmatch
 import functools
+import glob
+import itertools
 import json
 import os
+import re
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
+import psutil
+
 from trunkline.base.errors import InputError
+from trunkline.base.folders import WORK
 from trunkline.spec.files import PlannedFile, Snapshot
+from trunkline.spec.jobs import BaseJob
 from trunkline.store.entries import file_digest, stamp
 from trunkline.store.installed import UNCOUNTED, is_from_source
-from trunkline.watch.places import PACKAGES, Places
+from trunkline.store.store import Store
+from trunkline.watch.calls import GO_AHEAD, Answer, Call
+from trunkline.watch.mirror import Mirror
+from trunkline.watch.observed import Fact, Observer, note
+from trunkline.watch.places import PACKAGES, SHARED_MEMORY, Places
 
 # File systems and their servers keep coarse clocks.
 CLOCK_SLACK_SECONDS = 2
-
-
-@dataclass(frozen=True)
-class Opening:
-    # Absolute, with any links still in it.
-    path: Path
-    flags: int
-    # Whether the opener can be handed another file in its place.
-    can_swap: bool
-
-    @property
-    def may_write(self) -> bool:
-        return self.flags & os.O_ACCMODE != os.O_RDONLY
-
-    @property
-    def only_writes(self) -> bool:
-        """Whether what the file holds now cannot reach the opener."""
-        return bool(self.flags & os.O_ACCMODE == os.O_WRONLY or self.flags & os.O_TRUNC)
-
-
-@dataclass(frozen=True)
-class Answer:
-    """With neither field, the file is opened as usual."""
-
-    error: int = 0
-    instead: Path | None = None
-
-
-GO_AHEAD = Answer()
+HUB_MODEL = re.compile(r"/models--([^/]+)(?:/snapshots/([0-9a-f]{40}))?")
+# What these start has files of its own, or is no child of the job's.
+OUT_OF_SIGHT = {"docker", "podman", "apptainer", "singularity", "enroot", "ssh", "srun", "sbatch"}
+NETWORK, DOWNLOADERS = "network", {"curl", "wget"}
+LIBRARIES_MEMORY = re.compile(r"__KMP_|nccl|psm|sem\.|cuda|nv|torch_|ucx|vader|sm_segment")
 
 
 @functools.cache
@@ -66,38 +60,101 @@ def _plain_name(library: str) -> str:
     return library.lower().replace("_", "-")
 
 
-class Judge:
-    """Lets planned files and libraries through, and raises for any other file of the user's."""
+def _listens_here(port: int) -> bool:
+    """Whether a port of this machine is one of the job's own, or is not open yet."""
+    own = {process.pid for process in psutil.Process().children(recursive=True)}
+    with suppress(psutil.Error):
+        servers = (c for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN)
+        return all(server.pid in own for server in servers if server.laddr[1:] == (port,))
+    return True
 
+
+class Notes:
+    """Notes what the code learns of paths that it does not read, but not of what it makes."""
+
+    def __init__(self, observer: Observer, planned: Sequence[Path]) -> None:
+        self._observer, self._directory = observer, observer.places.directory
+        self._noted: set[str] = set()
+        # The folders that the code has made, and the paths whose presence tells it nothing.
+        self._made: set[Path] = set()
+        self._plain = {place for path in planned for place in (path, *path.parents)}
+        self._scratch = {Path(tempfile.gettempdir()).resolve(), Path("/tmp"), SHARED_MEMORY}
+
+    def _key(self, fact: Fact, path: Path) -> str:
+        return f"{fact} {self._observer.name(path)}"
+
+    def add(self, fact: Fact, path: Path) -> None:
+        key = self._key(fact, path)
+        if key in self._noted or not self._made.isdisjoint((path, *path.parents)):
+            return
+        self._noted.add(key)
+        if path not in self._scratch:
+            note(key, self._observer.value(fact, key.partition(" ")[2], keep=True))
+
+    def looked_at(self, path: Path) -> None:
+        if path.name.startswith("__init__."):
+            # An import asks so of any folder that has a module's name.
+            self._plain.add(path.parent)
+            return
+        if path in self._plain or not self._observer.counts(path):
+            return
+        # Folders outside the project differ from node to node.
+        is_inside = path.is_relative_to(self._directory)
+        if is_inside or not (path.is_dir() or path.parent in self._scratch):
+            self.add("path", path)
+
+    def changed(self, path: Path, is_a_new_folder: bool = False) -> None:
+        if is_a_new_folder:
+            self._made.add(path)
+        for place in (path, *path.parents):
+            self._plain.add(place)
+            for key in self._noted.intersection(
+                [self._key("path", place), self._key("content", place)]
+            ):
+                self._noted.remove(key)
+                note(key, None)
+
+
+class Judge:
     def __init__(
         self,
         snapshot: Snapshot,
-        ours: Sequence[Path],
+        job: BaseJob,
+        ours: Sequence[Path] = (),
         variables: Mapping[str, str] | None = None,
-        copy: Path | None = None,
-        read_only: Sequence[Path] = (),
     ) -> None:
-        """`ours` are the job's own files and folders, and `copy` is where the snapshot is run.
-
-        Only a command is given `read_only`: the store, and tokens that are read where they lie.
-        """
-        self.snapshot = snapshot
+        """`ours` are the job's own files and folders, and `variables` those of its code."""
+        self.snapshot, self._job = snapshot, job
         self.places = Places(snapshot.directory, snapshot.ignored, snapshot.editable, variables)
-        self._copy = (copy or snapshot.path).resolve()
+        self._store = Store(job.store.resolve())
+        self._copy = snapshot.path.resolve()
         self._ours = [path.resolve() for path in (*ours, snapshot.path)]
-        self._read_only = [path.resolve() for path in read_only]
+        if not job.runs_a_command:
+            self._ours.append(self.places.directory / WORK)
+        # What the job reads where it lies, and the identity holds as data or as a model.
+        self._inputs = {path.resolve() for path in job.read_in_place}
+        self._base = job.model_folder and job.model_folder.resolve()
+        self._models = {m.hub.replace("/", "--").lower(): m.revision for m in job.known_models}
         self._planned = {file.path: file for file in snapshot.files}
         self._counted = {*UNCOUNTED, *map(_plain_name, snapshot.libraries)}
         self._began = time.time() - CLOCK_SLACK_SECONDS
         self._written: set[Path] = set()
-        # The last read-only file that the code tried to open for writing.
+        self._observer = Observer(self.places, self._store)
+        self._notes = Notes(self._observer, [self.places.directory, *self._planned, *self._inputs])
+        # By thread: the folders whose listing Python has explained, and the last path looked at.
+        self._explained: set[tuple[int, Path]] = set()
+        self._looked_at: dict[int, Path] = {}
+        # The folders that were searched for a pattern, and the ends of the patterns.
+        self._globbing, self._globbed, self._patterns = set[int](), set[Path](), set[str]()
+        # Where a trainer runs, and the last read-only file that the code tried to write to.
+        self.mirror: Mirror | None = None
         self.denied: Path | None = None
         self._is_plain_library = functools.cache(self._holds_a_plain_library)
 
     def _holds_a_plain_library(self, name: str) -> bool:
         """Whether all in a folder can go ahead. Nearly every file is in such a one."""
         folder = Path(name).resolve()
-        special = (*self._ours, *self._read_only, *self._planned)
+        special = (*self._ours, self._store.root, *self._inputs, *self._planned)
         if any(folder.is_relative_to(path) or path.parent == folder for path in special):
             return False
         if folder.name in PACKAGES or not self.places.holds_libraries(folder):
@@ -105,52 +162,195 @@ class Judge:
         self._check_library(folder)
         return True
 
-    def answer(self, opening: Opening) -> Answer:
-        if self._is_plain_library(os.path.dirname(opening.path)):  # noqa: PTH120
+    def answer(self, call: Call) -> Answer:
+        if call.kind == "connect":
+            host, _, port = str(call.path).rpartition(":")
+            is_local = host in ("localhost", "::1", "0.0.0.0", "") or host.startswith("127.")
+            if not (is_local and _listens_here(int(port))):
+                self._check_ignored(NETWORK, f"connects to {call.path}")
             return GO_AHEAD
-        folder = opening.path.parent.resolve()
-        path = folder / opening.path.name
+        if (
+            call.kind == "run"
+            and call.path.name in OUT_OF_SIGHT | DOWNLOADERS
+            and call.path.is_file()
+        ):
+            name = call.path.name
+            self._check_ignored(NETWORK if name in DOWNLOADERS else name, f"starts {name}")
+        self._check_model(call)
+        is_mirrored = self.mirror and call.path.is_relative_to(self.mirror.top)
+        if not is_mirrored and self._is_a_librarys(call):
+            return GO_AHEAD
+        # Loggers call it, and it reads every file that has changed.
+        if call.program == "git":
+            return GO_AHEAD
+        place = self.mirror.prepare_for(call) if self.mirror and is_mirrored else None
+        if call.kind in ("open", "run") and not call.path.is_dir():
+            return self._opened(call, place)
+        self._asked(call, place)
+        return GO_AHEAD
+
+    def _is_a_librarys(self, call: Call) -> bool:
+        folder = os.path.dirname(call.path)  # noqa: PTH120
+        if call.kind in ("open", "run"):
+            return self._is_plain_library(folder)
+        # To look at a library is not to load it.
+        with suppress(InputError):
+            return self._is_plain_library(folder)
+        return True
+
+    def _check_ignored(self, name: str, deed: str) -> None:
+        if name not in self.snapshot.ignored:
+            raise InputError(
+                f"{self.snapshot.place}: the code {deed}, and what it gets that way is not in its "
+                'identity, so nothing was stored. Save that to a file under "sources". If it '
+                f"decides no result, or never changes, add this line: {self._line('ignored', name)}"
+            )
+
+    def _check_model(self, call: Call) -> None:
+        """Refuse a model of the Hub that the study has not pinned, or another commit of one."""
+        found = call.kind in ("open", "look") and HUB_MODEL.search(str(call.path))
+        if not found or "/.locks/" in str(call.path):
+            return
+        pinned, name = self._models.get(found[1].lower()), found[1].replace("--", "/")
+        is_other = call.kind == "open" and found[2] not in (None, pinned)
+        is_listed = name in self.snapshot.ignored or call.path.resolve() in self._planned
+        if (is_other or not pinned) and not (is_listed or self._is_a_listed_folder(found[1])):
+            raise InputError(
+                f'{self.snapshot.place}: the code loads "{name}" from the Hub, which is not in its '
+                f'identity, so nothing was stored. List it under "hub_models", as in: '
+                f'hub_models: ["{name}"]'
+            )
+
+    def _is_a_listed_folder(self, name: str) -> bool:
+        """Whether the study names files in the cache of this model, which then count by content."""
+        return any(f"/models--{name}/" in str(path) for path in (*self._planned, *self._inputs))
+
+    def _real(self, call: Call, place: Path | None) -> Path | None:
+        """The user's path that a call is about, unless it is about one of the job's own."""
+        if place and self.mirror:
+            return self.mirror.real(place)
+        path = call.path.parent.resolve() / call.path.name
+        path = Path(os.path.normpath(path))
+        if path.is_relative_to(self._copy):
+            return self.places.directory / path.relative_to(self._copy)
+        return None if any(map(path.is_relative_to, self._ours)) else path
+
+    def _asked(self, call: Call, place: Path | None) -> None:
+        """Note what a call that reads no file tells the code."""
+        path = self._real(call, place)
+        if path is None or call.kind == "open":
+            return
+        before = self._looked_at.pop(call.pid, None)
+        if call.kind in ("make", "change"):
+            self._notes.changed(path, call.kind == "make" and not path.exists())
+        elif self._base and path.is_relative_to(self._base):
+            return
+        elif call.kind == "look":
+            self._looked_at[call.pid] = path
+            # A search asks of every link in a folder whether it leads to another.
+            is_passed = place and place.is_symlink() and path.parent in self._globbed
+            if not is_passed or any(fnmatch.fnmatch(path.name, end) for end in self._patterns):
+                self._notes.looked_at(path)
+        elif call.kind == "glob":
+            self._globbing.add(call.pid)
+            self._patterns.add(path.name)
+            if self._is_listed(Path(*itertools.takewhile(_is_plain, path.parts))):
+                self._notes.add("matches", path)
+        elif call.kind == "search":
+            self._explained.add((call.pid, path))
+            if call.pid in self._globbing:
+                self._globbed.add(path)
+        else:
+            self._listed(call, path, is_just_looked_at=before == path)
+
+    def _is_listed(self, folder: Path) -> bool:
+        """Whether a folder's names count. Users keep their own data in a store's, too."""
+        is_shared = folder in (self.places.directory, self._store.root / "data")
+        return is_shared or (
+            self._observer.counts(folder) and not self.places.holds_libraries(folder)
+        )
+
+    def _listed(self, call: Call, folder: Path, is_just_looked_at: bool) -> None:
+        # The kernel's call has flags, and the hook's has none.
+        if call.flags & os.O_DIRECTORY:
+            # So does a Python that has lost the hook with its PYTHONPATH search for a module.
+            is_a_search = is_just_looked_at and call.program.startswith("python")
+            if is_a_search and (folder == self.places.directory or any(folder.glob("*.py"))):
+                self._explained.add((call.pid, folder))
+            if (call.pid, folder) in self._explained:
+                return
+        if not self._is_listed(folder):
+            return
+        self._notes.add("listing", folder)
+        if self.mirror and call.program == "find":
+            # It would pass over the mirror's links without a word.
+            for path in filter(self._is_an_input, folder.glob("*")):
+                if path.resolve() not in self._planned:
+                    raise self.unplanned(path)
+
+    def _opened(self, call: Call, place: Path | None) -> Answer:
+        folder = call.path.parent.resolve()
+        path = folder / call.path.name
         self._check_library(path)
         is_library = self.places.holds_libraries(folder)
         if not is_library:
-            path = opening.path.resolve()
+            path = call.path.resolve()
         if path in self._planned:
-            return self._planned_file(self._planned[path], opening)
+            return self._planned_file(self._planned[path], call)
+        real = self._real(call, place)
+        if real and call.may_write:
+            self._notes.changed(real)
+        elif real and not path.exists() and folder.name != "__pycache__":
+            self._asked(replace(call, kind="look"), place)
         if any(map(path.is_relative_to, self._ours)):
-            self._check_not_left_out(path, opening)
+            self._check_not_left_out(path, call)
             return GO_AHEAD
-        if any(map(path.is_relative_to, self._read_only)):
-            if opening.may_write:
+        if path in self._inputs or self._is_the_stores(path):
+            if call.may_write and self._job.runs_a_command:
                 self.denied = path
-            return Answer(errno.EACCES) if opening.may_write else GO_AHEAD
+                return Answer(errno.EACCES)
+            return GO_AHEAD
         if is_library:
             return GO_AHEAD
         if folder.name == "__pycache__":
             # Bytecode follows the file that lies there now, which need not be the planned one.
             return Answer(errno.EACCES)
-        if opening.flags & os.O_TRUNC or (opening.may_write and not _has_content(path)):
+        if call.flags & os.O_TRUNC or (call.may_write and not _has_content(path)):
             self._written.add(path)
-        elif not opening.only_writes and self._is_an_input(path):
+        elif not call.only_writes and self._is_an_input(path):
             raise self.unplanned(path)
+        elif not call.may_write and self._is_in_a_cache(path):
+            self._notes.add("content", path)
         return GO_AHEAD
 
-    def _planned_file(self, file: PlannedFile, opening: Opening) -> Answer:
+    def _is_in_a_cache(self, path: Path) -> bool:
+        is_older = path.is_file() and not self._made_by_the_run(path)
+        return is_older and self.places.holds_caches(path) and self._observer.counts(path)
+
+    def _is_the_stores(self, path: Path) -> bool:
+        """Another run's weights are not: they can be dropped and trained again to other values."""
+        weights = self._store.root / "weights"
+        is_anothers = path.is_relative_to(weights) and path != weights
+        is_anothers = is_anothers and path.relative_to(weights).parts[0] not in self._job.holds
+        return self._store.owns(path) and not is_anothers
+
+    def _planned_file(self, file: PlannedFile, call: Call) -> Answer:
         name = self._short(file.path)
-        if opening.only_writes:
+        if call.only_writes:
             raise InputError(
                 f'{self.snapshot.place}: the code writes to "{name}", which is in its identity. '
                 f"If that is an output, add this line: {self._line('ignored', name)}"
             )
-        if file.copied and opening.can_swap and not opening.may_write:
+        if file.copied and call.can_swap and not call.may_write:
             return Answer(instead=self.snapshot.path / file.name)
         is_there = file.path.is_file()
         if is_there and (stamp(file.path) == file.stamp or file_digest(file.path) == file.sha256):
             return GO_AHEAD
         raise InputError(f"{name}: changed since the study was planned. Start it again.")
 
-    def _check_not_left_out(self, path: Path, opening: Opening) -> None:
+    def _check_not_left_out(self, path: Path, call: Call) -> None:
         """Refuse a read of what the snapshot lacks and the user has. Code may shrug that off."""
-        if opening.may_write or not path.is_relative_to(self._copy) or path.exists():
+        if call.may_write or not path.is_relative_to(self._copy) or path.exists():
             return
         for root in self.snapshot.roots:
             original = root / path.relative_to(self._copy)
@@ -168,7 +368,7 @@ class Judge:
 
     def _uncounted(self, library: str, module: str) -> InputError:
         advice = f"Add this line to your function's file: import {module}"
-        if self._read_only:
+        if self._job.runs_a_command:
             advice = f'Add it to the command\'s "libraries", as in: libraries: ["{library}"]'
         return InputError(
             f"{self.snapshot.place}: the code loads {library}, which was installed from git or a "
@@ -176,7 +376,13 @@ class Judge:
         )
 
     def _is_an_input(self, path: Path) -> bool:
-        return path.is_file() and not self._made_by_the_run(path) and self.places.is_the_users(path)
+        if not path.is_file() or self._made_by_the_run(path):
+            return False
+        # The job's other ranks share memory through this folder.
+        is_fresh = path.parent == SHARED_MEMORY and path.stat().st_mtime > self._began
+        if is_fresh or (path.parent == SHARED_MEMORY and LIBRARIES_MEMORY.match(path.name)):
+            return False
+        return self.places.is_the_users(path)
 
     def _made_by_the_run(self, path: Path) -> bool:
         """Whether the run wrote a file, perhaps under another name or in a folder since renamed."""
@@ -210,3 +416,7 @@ def _has_content(path: Path) -> bool:
 def _was_renamed(written: Path, path: Path) -> bool:
     is_alike = written.parent == path.parent or written.name == path.name
     return is_alike and not written.exists()
+
+
+def _is_plain(part: str) -> bool:
+    return not glob.has_magic(part)

@@ -1,4 +1,4 @@
-"""Hearing from Linux of every file that a tree of processes opens, in whatever language.
+"""Hearing from Linux of every file that a tree of processes opens or looks for, in any language.
 
 A seccomp filter holds each such call until we have answered it; see seccomp_unotify(2). That takes
 no privileges. It guards against slips, and not against code that means to get round it.
@@ -12,12 +12,12 @@ import platform
 import re
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from trunkline.watch.judge import GO_AHEAD, Answer, Opening
+from trunkline.watch.calls import GO_AHEAD, Answer, Call, Kind
 
 
 class Machine(NamedTuple):
@@ -28,22 +28,73 @@ class Machine(NamedTuple):
     calls: dict[int, str]
 
 
-MACHINES = {
-    "x86_64": Machine(0xC000003E, 317, {2: "open", 59: "execve", 257: "openat", 437: "openat2"}),
-    "aarch64": Machine(0xC00000B7, 277, {56: "openat", 221: "execve", 437: "openat2"}),
+# Those that are younger than both processors have one number on both.
+YOUNG_CALLS = {437: "openat2", 439: "faccessat"}
+X86_CALLS = {
+    2: "open",
+    4: "stat",
+    6: "stat",
+    21: "access",
+    59: "execve",
+    80: "chdir",
+    82: "rename",
+    83: "mkdir",
+    87: "unlink",
+    89: "readlink",
+    217: "getdents",
+    257: "openat",
+    258: "mkdirat",
+    262: "fstatat",
+    263: "unlinkat",
+    264: "renameat",
+    267: "readlinkat",
+    269: "faccessat",
+    316: "renameat",
+    332: "statx",
 }
+ARM_CALLS = {
+    34: "mkdirat",
+    35: "unlinkat",
+    38: "renameat",
+    48: "faccessat",
+    49: "chdir",
+    56: "openat",
+    61: "getdents",
+    78: "readlinkat",
+    79: "fstatat",
+    221: "execve",
+    276: "renameat",
+    291: "statx",
+}
+MACHINES = {
+    "x86_64": Machine(0xC000003E, 317, X86_CALLS | YOUNG_CALLS),
+    "aarch64": Machine(0xC00000B7, 277, ARM_CALLS | YOUNG_CALLS),
+}
+# By a call's name without its "at". Any other only looks.
+KINDS: dict[str, Kind] = {
+    "open": "open",
+    "execve": "run",
+    "mkdir": "make",
+    "rename": "change",
+    "unlink": "change",
+}
+# The calls that first name a folder to start from.
+FROM_A_FOLDER = re.compile(r"(?!stat$).*at2?|statx")
+# For those that can also ask about a file that is open already, the argument that says so.
+FLAGS_ARGUMENT, AT_EMPTY_PATH = {"fstatat": 3, "statx": 2}, 0x1000
 # The first that can hand over a file as the answer, and the first whose calls outlast a signal.
 OLDEST_KERNEL, PATIENT_KERNEL = (5, 14), (5, 19)
 
 # From linux/seccomp.h, linux/filter.h and linux/prctl.h.
 PR_SET_NO_NEW_PRIVS, SET_MODE_FILTER = 38, 1
 SPEC_ALLOW, NEW_LISTENER, WAIT_KILLABLE_RECV = 4, 8, 32
-LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
-RET_ALLOW, RET_USER_NOTIF = 0x7FFF0000, 0x7FC00000
+LOAD, JUMP_IF_EQUAL, JUMP_IF_SET, RETURN = 0x20, 0x15, 0x45, 0x06
+RET_ALLOW, RET_TRACE, RET_USER_NOTIF = 0x7FFF0000, 0x7FF00000, 0x7FC00000
 NOTIF_RECV, NOTIF_SEND, NOTIF_ADDFD = 0xC0502100, 0xC0182101, 0x40182103
 FLAG_CONTINUE, ADDFD_FLAG_SEND = 1, 2
 NOTIFICATION = struct.Struct("QIIiIQ6Q")
 AT_FDCWD, PATH_MAX = -100, 4096
+NO_FILES = re.compile(r"/proc/|/dev/(?!shm/)")
 
 
 def _kernel() -> tuple[int, ...]:
@@ -55,24 +106,29 @@ def is_new_enough() -> bool:
     return is_known and _kernel() >= OLDEST_KERNEL
 
 
-def _program(machine: Machine) -> list[tuple[int, int, int, int]]:
-    """The filter, in BPF: report the calls that open or run a file, and allow all others."""
-    count = len(machine.calls)
-    program = [(LOAD, 0, 0, 4), (JUMP_IF_EQUAL, 0, count + 1, machine.architecture)]
-    program.append((LOAD, 0, 0, 0))
-    program += [(JUMP_IF_EQUAL, count - at, 0, call) for at, call in enumerate(machine.calls)]
-    return [*program, (RETURN, 0, 0, RET_ALLOW), (RETURN, 0, 0, RET_USER_NOTIF)]
+def _program(machine: Machine, action: int) -> list[tuple[int, int, int, int]]:
+    """The filter, in BPF: take the action for the machine's calls, and allow all others."""
+    allow, act = (RETURN, 0, 0, RET_ALLOW), (RETURN, 0, 0, action)
+    program = [(LOAD, 0, 0, 4), (JUMP_IF_EQUAL, 1, 0, machine.architecture), allow, (LOAD, 0, 0, 0)]
+    for number, name in machine.calls.items():
+        then = [act]
+        if name in FLAGS_ARGUMENT:
+            flags = (LOAD, 0, 0, 16 + 8 * FLAGS_ARGUMENT[name])
+            then = [flags, (JUMP_IF_SET, 0, 1, AT_EMPTY_PATH), allow, act]
+        program += [(JUMP_IF_EQUAL, 0, len(then), number), *then]
+    return [*program, allow]
 
 
-def install_filter() -> int:
+def install_filter(for_a_tracer: bool = False) -> int:
     """Put this process and all that it starts under the filter, and return the file to hear on."""
     machine = MACHINES[platform.machine()]
-    program = _program(machine)
+    program = _program(machine, RET_TRACE if for_a_tracer else RET_USER_NOTIF)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     flags = SPEC_ALLOW | NEW_LISTENER | (WAIT_KILLABLE_RECV if _kernel() >= PATIENT_KERNEL else 0)
     system = ctypes.CDLL(None, use_errno=True)
     system.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    flags = 0 if for_a_tracer else flags
     listener = int(system.syscall(machine.seccomp, SET_MODE_FILTER, flags, header))
     if listener < 0:
         raise OSError(ctypes.get_errno(), "seccomp")
@@ -87,23 +143,38 @@ def _read(pid: int, address: int, size: int) -> bytes:
         os.close(memory)
 
 
-def _opening(pid: int, call: str, arguments: list[int]) -> Opening | None:
-    """What a call opens, unless that is a folder."""
-    folder = AT_FDCWD
-    if call.startswith("openat"):
-        folder = ctypes.c_int(arguments.pop(0)).value
-    name = os.fsdecode(_read(pid, arguments[0], PATH_MAX).partition(b"\0")[0])
-    flags = os.O_RDONLY if call == "execve" else arguments[1]
-    if call == "openat2":
+def _path(pid: int, name: str, arguments: list[int]) -> Path:
+    """Take the next path from a call's arguments."""
+    has_folder = FROM_A_FOLDER.fullmatch(name)
+    folder = ctypes.c_int(arguments.pop(0)).value if has_folder else AT_FDCWD
+    path = Path(os.fsdecode(_read(pid, arguments.pop(0), PATH_MAX).partition(b"\0")[0]))
+    if path.is_absolute():
+        return path
+    return Path(f"/proc/{pid}/{'cwd' if folder == AT_FDCWD else f'fd/{folder}'}").readlink() / path
+
+
+def _calls(pid: int, name: str, arguments: list[int]) -> Iterator[Call]:
+    if name == "getdents":
+        yield Call("list", pid, Path(f"/proc/{pid}/fd/{arguments[0]}").readlink(), os.O_DIRECTORY)
+        return
+    path = _path(pid, name, arguments)
+    kind = KINDS.get(name.removesuffix("2").removesuffix("at"), "look")
+    flags = arguments[0] if kind == "open" else os.O_RDONLY
+    if name == "openat2":
         flags = int.from_bytes(_read(pid, flags, 8), sys.byteorder)
+    yield Call("look" if flags & os.O_PATH else kind, pid, path, flags, can_swap=kind == "open")
+    if name.startswith("rename"):
+        yield Call(kind, pid, _path(pid, name, arguments))
+
+
+def calls_of(pid: int, number: int, arguments: list[int]) -> list[Call]:
+    """What a system call comes to. A renaming is of two names."""
+    try:
+        calls = list(_calls(pid, MACHINES[platform.machine()].calls[number], arguments))
+    except (OSError, OverflowError):  # A process can hide its memory, as ssh does.
+        return []
     # Under /proc and /dev, "self" would mean us.
-    if flags & (os.O_DIRECTORY | os.O_PATH) or name.startswith(("/proc/", "/dev/")):
-        return None
-    path = Path(name)
-    if not path.is_absolute():
-        start = "cwd" if folder == AT_FDCWD else f"fd/{folder}"
-        path = Path(f"/proc/{pid}/{start}").readlink() / path
-    return Opening(path, flags, can_swap=call != "execve")
+    return [call for call in calls if not NO_FILES.match(str(call.path))]
 
 
 def _send(listener: int, request: int, answer: Answer, flags: int) -> None:
@@ -118,17 +189,15 @@ def _send(listener: int, request: int, answer: Answer, flags: int) -> None:
     fcntl.ioctl(listener, NOTIF_SEND, reply)
 
 
-def answer_one(listener: int, decide: Callable[[int, Opening], Answer]) -> None:
-    """Take one call, and answer it as `decide` says for its process and its file."""
+def answer_one(listener: int, decide: Callable[[Call], Answer]) -> None:
+    """Take one call, and answer it as `decide` says."""
     received = bytearray(NOTIFICATION.size)
     # The caller may have been interrupted or killed meanwhile.
     with suppress(FileNotFoundError, InterruptedError):
         fcntl.ioctl(listener, NOTIF_RECV, received)
         request, pid, _, number, _, _, *arguments = NOTIFICATION.unpack(received)
-        opening = None
-        # A process can hide its memory, as ssh does.
-        with suppress(OSError, OverflowError):
-            opening = _opening(pid, MACHINES[platform.machine()].calls[number], arguments)
-        answer = decide(pid, opening) if opening else GO_AHEAD
+        answer, flags = GO_AHEAD, 0
+        for call in calls_of(pid, number, arguments):
+            answer, flags = decide(call), call.flags
         with suppress(ProcessLookupError):
-            _send(listener, request, answer, opening.flags if opening else 0)
+            _send(listener, request, answer, flags)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trunkline.base import assets
-from trunkline.base.folders import COMPILED
+from trunkline.base.folders import COMPILED, typed_path
 
 # More folders that are no user's, such as a site's software, with colons between them.
 IGNORE_VARIABLE = "TRUNKLINE_IGNORE"
@@ -19,14 +19,24 @@ SYSTEM = (
     *("/System", "/Library", "/private/etc", "/opt/homebrew"),
 )
 SYSTEM_FILES = Path("/usr/lib")
-NOT_SYSTEM = (Path("/usr/src"), Path("/run/media"))
+SHARED_MEMORY = Path("/dev/shm")
+NOT_SYSTEM = (Path("/usr/src"), Path("/run/media"), SHARED_MEMORY)
 # The variables that name what is a library's alone.
 LIBRARY_VARIABLE = re.compile(
     r"HF_(HUB|DATASETS|MODULES|XET|ASSETS)_CACHE|HF_TOKEN_PATH|TORCH_EXTENSIONS_DIR"
     r"|(TORCHINDUCTOR|TRITON|NUMBA|UV|WANDB)_CACHE_DIR|WANDB_(CONFIG|DATA)_DIR|VLLM_(CACHE|CONFIG)_ROOT"
-    r"|XDG_(CACHE|CONFIG|DATA)_HOME|CUDA_(HOME|PATH|CACHE_PATH)|ROCM_PATH|PYENV_ROOT|MPLCONFIGDIR"
+    r"|CUDA_(HOME|PATH|CACHE_PATH)|ROCM_PATH|PYENV_ROOT|MPLCONFIGDIR"
     r"|SLURM_CONF|PYTHONPYCACHEPREFIX|\w*CA_BUNDLE|SSL_CERT_(FILE|DIR)"
     r"|NCCL_(TOPO|GRAPH|CONF)_FILE|UCX_CONFIG_DIR|TRITON_\w+_PATH"
+)
+CACHE_VARIABLE = re.compile(r"XDG_(CACHE|CONFIG|DATA)_HOME")
+# In a home's hidden folders, these are libraries' own or hold settings that decide no result.
+KNOWN_CACHES = re.compile(
+    r"\.?(huggingface|torch.*|triton|nv|nvidia.*|cupy|numba|vllm|sglang|flashinfer|deepspeed|ray"
+    r"|tilelang|deep_gemm|outlines|jax.*|keras|miopen|amd|comgr|matplotlib|font.*|wandb|mlflow"
+    r"|comet.*|clearml.*|aim.*|trackio|tensorboard|pip|uv|conda.*|mamba.*|micromamba|pixi|pyenv"
+    r"|cargo|rustup|julia|ccache|snakemake|ipython|jupyter|python.*|git.*|ssh|aws|gcloud|netrc|bin"
+    r"|bash.*|zsh.*|profile|inputrc|terminfo|lmod.*|module.*|openmpi|pmix|nccl.*|slurm.*|pki)"
 )
 # These are often set to a whole scratch folder, in which the library has only some names.
 SHARED_FOLDERS = {
@@ -71,7 +81,7 @@ class Places:
     ) -> None:
         """`ignored` are a study's patterns from its `directory`, and `variables` its code's own."""
         self.directory = directory.resolve()
-        self._ignored = [str((directory / Path(name).expanduser()).resolve()) for name in ignored]
+        self._ignored = [str((directory / typed_path(name)).resolve()) for name in ignored]
         variables = {**os.environ, **(variables or {})}
         named = [value for name, value in variables.items() if LIBRARY_VARIABLE.fullmatch(name)]
         named += variables.get(IGNORE_VARIABLE, "").split(os.pathsep)
@@ -79,15 +89,37 @@ class Places:
             named += [f"{variables[name]}/{part}" for part in SHARED_FOLDERS[name]]
         self._home = Path.home().resolve()
         # On a cluster, ~/.cache is often a link to a larger disk.
-        named += [str(path) for path in self._home.glob(".*") if path.is_symlink()]
+        links = [path for path in self._home.glob(".*") if path.is_symlink()]
+        named += [str(link) for link in links if KNOWN_CACHES.fullmatch(link.name)]
+        caches = [value for name, value in variables.items() if CACHE_VARIABLE.fullmatch(name)]
+        self._caches = _real([*links, *caches])
         self._exempt = _real([*SYSTEM, *named, *libraries, assets.PACKAGE, directory / COMPILED])
         searched = os.pathsep.join(variables.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH"))
         self._searched = _real(searched.split(os.pathsep))
         self.holds_libraries = functools.cache(self._holds_libraries)
+        self.holds_caches = functools.cache(self._holds_caches)
+
+    def _holds_caches(self, path: Path) -> bool:
+        """Whether a path is hidden in the home folder, or in a cache, and is no known library's.
+
+        Such a file could as well be an unknown library's as the user's.
+        """
+        tops = [top for top in (*self._caches, self._home) if path.is_relative_to(top)]
+        if not tops or (path.is_relative_to(self.directory) and self.directory != self._home):
+            return False
+        parts = path.relative_to(tops[0]).parts
+        is_hidden = tops[0] != self._home or (bool(parts) and parts[0].startswith("."))
+        return is_hidden and not self.holds_libraries(path)
 
     def _is_exempt(self, path: Path) -> bool:
-        is_hidden_at_home = path.parent == self._home and path.name.startswith(".")
-        return is_hidden_at_home or path in self._exempt
+        if path in self._exempt:
+            return True
+        if not KNOWN_CACHES.fullmatch(path.name):
+            return False
+        # As ~/.triton, ~/.cache/torch or ~/.local/share/uv.
+        above = path.parents[:3]
+        hidden = (p for p in (path, *above) if p.parent == self._home and p.name.startswith("."))
+        return path.parent in self._caches or any(hidden)
 
     def _holds_libraries(self, folder: Path) -> bool:
         """Whether no file in a folder is the user's. A project can lie in such a folder, though."""
@@ -142,9 +174,20 @@ class Places:
             for pattern in self._ignored
         )
 
-    def is_the_users(self, path: Path) -> bool:
-        """Whether a file that exists could decide a result, so that an identity has to hold it."""
-        path = path.resolve()
-        if self.holds_libraries(path.parent) or path.name in TOOLS_FILES or self._is_exempt(path):
+    def may_count(self, path: Path) -> bool:
+        """Whether it could decide a result what is at a path without links, or that nothing is."""
+        is_a_tools = path.name in TOOLS_FILES or TOOLS_FOLDER.fullmatch(path.name)
+        if is_a_tools or self.holds_libraries(path.parent) or self._is_exempt(path):
             return False
-        return not (self.is_ignored(path) or self._is_site_software(path))
+        if self.is_ignored(path) or path.name == "__pycache__":
+            return False
+        if path.exists():
+            return not self._is_site_software(path)
+        # The search for a program or a library ends otherwise on each machine.
+        is_searched = ".so" in path.suffixes or not self._software.isdisjoint(path.parents)
+        return path.is_relative_to(self.directory) or not is_searched
+
+    def is_the_users(self, path: Path) -> bool:
+        """Whether a file that exists is the user's, so that an identity has to hold it."""
+        path = path.resolve()
+        return self.may_count(path) and not self.holds_caches(path)

@@ -1,4 +1,4 @@
-"""Starting a user's code so that each file that it opens comes before a judge."""
+"""Starting a user's code so that each of its calls about a file comes before a judge."""
 
 import errno
 import functools
@@ -12,75 +12,90 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, cast
 
-from trunkline.base.errors import InputError, warn
-from trunkline.base.processes import end_with_parent
-from trunkline.watch import kernel
-from trunkline.watch.judge import GO_AHEAD, Answer, Opening
+from trunkline.base.errors import InputError
+from trunkline.base.processes import end_with_parent, module_command
+from trunkline.watch import kernel, tracer
+from trunkline.watch.calls import GO_AHEAD, Answer, Call, Kind
+from trunkline.watch.observed import UNVERIFIED, WATCH_VARIABLE, note
 
-# Set to "python" where the kernel's filter is in the way: under it, setuid programs gain nothing.
-WATCH_VARIABLE = "TRUNKLINE_WATCH"
-SOCKET_VARIABLE = "TRUNKLINE_WATCH_SOCKET"
+SOCKET_VARIABLE, FILES_VARIABLE = "TRUNKLINE_WATCH_SOCKET", "TRUNKLINE_WATCH_FILES"
 HOOK = Path(__file__).with_name("hook")
 PYTHON_ONLY = (
-    "the kernel does not report files here, so only those are checked that Python itself opens "
-    "while it keeps PYTHONPATH"
+    "this system does not report the files that C or Rust opens, so a result of your own code "
+    'could rest on one that is not in its identity. List all that it reads under "sources", and '
+    f"then set {WATCH_VARIABLE}={UNVERIFIED}"
 )
+Way = Literal["kernel", "tracer", "hook"]
 
 
 @functools.cache
-def _kernel_reports() -> bool:
+def _works(way: Way) -> bool:
     """Whether we hear of a program's files when we try. A container or a policy can prevent it."""
-    heard: list[Opening] = []
+    heard: list[Call] = []
 
-    def note(opening: Opening) -> Answer:
-        heard.append(opening)
+    def hear(call: Call) -> Answer:
+        heard.append(call)
         return GO_AHEAD
 
-    with suppress(subprocess.SubprocessError), Watcher(note, by_kernel=True) as watcher:
+    with suppress(subprocess.SubprocessError), Watcher(hear, way) as watcher:
         subprocess.run(["true"], preexec_fn=watcher.enter_child, check=False)
     return bool(heard)
 
 
-def kernel_watches() -> bool:
-    is_wanted = os.environ.get(WATCH_VARIABLE) != "python"
-    return is_wanted and kernel.is_new_enough() and _kernel_reports()
-
-
-def _is_git(pid: int) -> bool:
-    """Whether a process is git, which loggers call and which reads every file that has changed."""
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/exe").readlink().name == "git"
-    return False
+def best_way() -> Way | None:
+    """How this machine watches. The hook alone is not enough, unless the user has said so."""
+    asked = os.environ.get(WATCH_VARIABLE)
+    if asked == UNVERIFIED:
+        return "hook"
+    if asked != "python" and kernel.is_new_enough() and _works("kernel"):
+        return "kernel"
+    return "tracer" if tracer.is_possible() and _works("tracer") else None
 
 
 class Watcher:
-    """Answers for the children that call `enter_child` and have its `variables`.
+    """Answers for the child that calls `enter_child` and has its `variables`, and all it starts.
 
     Once `answer` has raised, every child that opens a file is killed, so nothing more is stored.
     `check` raises that error, and so does leaving the block.
     """
 
-    def __init__(self, answer: Callable[[Opening], Answer], by_kernel: bool | None = None) -> None:
-        self._answer = answer
-        self._by_kernel = kernel_watches() if by_kernel is None else by_kernel
+    def __init__(self, answer: Callable[[Call], Answer], way: Way | None = None) -> None:
+        self._answer, self.way = answer, way or best_way()
+        if self.way is None:
+            raise InputError(f"{PYTHON_ONLY}.")
         self._refusal: Exception | None = None
         self._stack = ExitStack()
-        # Each child sends the file of its filter through these. No file at all ends the thread.
+        # The child sends the file of its filter through these. No file at all ends the thread.
         self._ours, self._theirs = map(self._stack.enter_context, socket.socketpair())
-        self._pythons = self._stack.enter_context(socket.socket(socket.AF_UNIX))
+        self._askers = self._stack.enter_context(socket.socket(socket.AF_UNIX))
         self._thread = threading.Thread(target=self._serve, daemon=True)
+        self.tracer = 0
 
     def __enter__(self) -> Self:
-        if not self._by_kernel:
-            warn(PYTHON_ONLY)
-            # A socket's name must be short, and a job's TMPDIR can be long.
-            folder = self._stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
-            self._pythons.bind(f"{folder}/watch")
-            self._pythons.listen(socket.SOMAXCONN)
+        # A socket's name must be short, and a job's TMPDIR can be long.
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        self._askers.bind(f"{folder}/watch")
+        self._askers.listen(socket.SOMAXCONN)
+        if self.way == "tracer":
+            self._start_tracer()
+        elif self.way == "hook":
+            note(WATCH_VARIABLE, UNVERIFIED)
         self._thread.start()
         return self
+
+    def _start_tracer(self) -> None:
+        self._line, its = socket.socketpair()
+        self._stack.enter_context(self._line)
+        command = module_command(tracer.__name__, self._askers.getsockname())
+        with its:
+            process = subprocess.Popen(
+                command, stdin=its.fileno(), start_new_session=True, preexec_fn=end_with_parent
+            )
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+        self.tracer = process.pid
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
@@ -93,19 +108,23 @@ class Watcher:
             raise self._refusal from None
 
     def variables(self, given: Mapping[str, str]) -> dict[str, str]:
-        """A child's variables: those given, with any that the watch needs."""
-        if self._by_kernel:
-            return dict(given)
+        """A child's variables: those given, with those that the watch needs."""
         paths = [str(HOOK), given.get("PYTHONPATH", os.getenv("PYTHONPATH"))]
-        hooked = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-        return {**given, **hooked, SOCKET_VARIABLE: self._pythons.getsockname()}
+        return {
+            **given,
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            SOCKET_VARIABLE: self._askers.getsockname(),
+            FILES_VARIABLE: "1" if self.way == "hook" else "",
+        }
 
     def enter_child(self) -> None:
-        """Call this in a child, between fork and exec."""
-        if self._by_kernel:
+        """Call this in the child, between fork and exec."""
+        if self.way == "kernel":
             listener = kernel.install_filter()
             socket.send_fds(self._theirs, [b"x"], [listener])
             os.close(listener)
+        elif self.way == "tracer":
+            tracer.be_traced(self.tracer, self._line)
 
     def start(
         self,
@@ -135,33 +154,30 @@ class Watcher:
         except OSError as error:
             raise InputError(f'{place}: cannot run "{words[0]}": {error.strerror}') from None
 
-    def _decide(self, pid: int, opening: Opening) -> Answer:
+    def _decide(self, call: Call) -> Answer:
         if not self._refusal:
             try:
-                return self._answer(opening)
-            except OSError:
-                # The path is too long, or leads through a folder that is closed to us both.
+                return self._answer(call)
+            except (OSError, RuntimeError):
+                # The path is too long, goes round in links, or is closed to us both.
                 return GO_AHEAD
             except Exception as error:
-                if _is_git(pid):
-                    return GO_AHEAD
                 self._refusal = error
         with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+            os.kill(call.pid, signal.SIGKILL)
         return Answer(errno.EACCES)
 
-    def _answer_python(self) -> None:
-        connection, _ = self._pythons.accept()
+    def _answer_asker(self) -> None:
+        connection, _ = self._askers.accept()
         with suppress(OSError, ValueError), connection, connection.makefile("rb") as file:
-            pid, flags, path = file.read().split(b" ", 2)
-            opening = Opening(Path(os.fsdecode(path)), int(flags), can_swap=False)
-            connection.sendall(b"%d" % self._decide(int(pid), opening).error)
+            kind, pid, flags, path = os.fsdecode(file.read()).split(" ", 3)
+            call = Call(cast(Kind, kind), int(pid), Path(path), int(flags))
+            connection.sendall(b"%d" % self._decide(call).error)
 
     def _serve(self) -> None:
         waiting = select.poll()
         waiting.register(self._ours, select.POLLIN)
-        if not self._by_kernel:
-            waiting.register(self._pythons, select.POLLIN)
+        waiting.register(self._askers, select.POLLIN)
         while True:
             for file, event in waiting.poll():
                 if file == self._ours.fileno():
@@ -170,8 +186,8 @@ class Watcher:
                         return
                     self._stack.callback(os.close, listeners[0])
                     waiting.register(listeners[0], select.POLLIN)
-                elif file == self._pythons.fileno():
-                    self._answer_python()
+                elif file == self._askers.fileno():
+                    self._answer_asker()
                 elif event & select.POLLIN:
                     kernel.answer_one(file, self._decide)
                 else:

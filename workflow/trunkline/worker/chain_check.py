@@ -38,7 +38,7 @@ def _shortened(job: PretrainJob, steps: int, store: Path) -> PretrainJob:
         "keep": Keep(weights="none"),
         "label": f"{steps} steps",
     }
-    changes["shorter"] = None
+    changes |= {"shorter": None, "trials": []}
     return job.unseen().model_copy(update=changes | {"recipe": recipe.model_copy(update=short)})
 
 

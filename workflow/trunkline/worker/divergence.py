@@ -29,7 +29,6 @@ def inherit_divergence(job: PretrainJob) -> None:
     earlier = last.pop("earlier", [])
     last["step"] = step
     origins = last["device_name"], [*earlier, last]
-    store.make_way(job.identity)
     with store.new_run(job.identity, recipe.plain(), result, *origins) as folder:
         shutil.copyfile(store.run_path(job.shorter) / HISTORY_FILE, folder / HISTORY_FILE)
     say(f"its trunk diverged at step {step}")

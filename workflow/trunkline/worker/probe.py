@@ -19,7 +19,7 @@ from trunkline.spec.base import Device
 from trunkline.store.entries import check_entry, new_entry, write_json
 from trunkline.store.provenance import LIBRARIES, versions
 from trunkline.store.store import Store
-from trunkline.watch.watcher import PYTHON_ONLY, kernel_watches
+from trunkline.watch.watcher import PYTHON_ONLY, best_way
 
 REQUEST, FINDINGS = "request.json", "findings.json"
 # The warning is due 45 seconds into the job's six minutes, and Slurm can be a minute late with it.
@@ -105,9 +105,9 @@ def _renames(request: Request) -> Finding:
 
 
 def _watch(_: Request) -> Finding:
-    if kernel_watches():
+    if best_way() in ("kernel", "tracer"):
         return Finding("watch", "ok", "the kernel reports every file that your own code opens")
-    return Finding("watch", "warning", f'{PYTHON_ONLY}. List any other under "sources".')
+    return Finding("watch", "warning", f"{PYTHON_ONLY}.")
 
 
 def _triton(_: Request) -> Finding:

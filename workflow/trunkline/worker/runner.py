@@ -48,17 +48,29 @@ def run_job(job_file: Path, log: Path | None = None, nodes: int = 1) -> bool:
     # Before the lock too: on NFS a retry can come for a job that did finish.
     if not _is_done(store, job):
         with store.lock(identity):
+            store.settle(identity)
             # Another workflow, or a job that outlived its head process, may have finished it.
             if not _is_done(store, job):
                 name = str(log.absolute()) if log else None
-                attempt = Attempt(identity, job.label, job.device, job.devices, name, job.uses)
-                with recording(store, attempt) as folder, _stoppable(job), charging(job, folder):
-                    _carry_out(job, job_file, folder, nodes)
+                needs = job.uses, job.holds, job.root, job.section
+                attempt = Attempt(identity, job.label, job.device, job.devices, name, *needs)
+                with recording(store, attempt) as folder:
+                    _try_functions(job)
+                    with _stoppable(job), charging(job, folder):
+                        _carry_out(job, job_file, folder, nodes)
                 if _is_done(store, job):
                     store.retire_lock(identity)
                 return True
     say("already in the store")
     return False
+
+
+def _try_functions(job: Job) -> None:
+    for trial in job.trials if isinstance(job, PretrainJob | FinetuneJob) else ():
+        from trunkline.worker.scoring import try_out
+
+        with _stoppable(trial):
+            try_out(trial.model_copy(update={"root": job.root, "section": job.section}))
 
 
 @contextmanager
@@ -136,6 +148,10 @@ def _carry_out(job: Job, job_file: Path, folder: Path, nodes: int) -> None:
 
 def _pretrain(job: PretrainJob, job_file: Path, folder: Path, nodes: int) -> None:
     """Train a sweep's run. If a card runs out of memory, all ranks start again with fewer rows."""
+    if job.hub_models:
+        from trunkline.data.fetch import fetch_models
+
+        fetch_models(job)
     while True:
         try:
             with following(job, job.label, job.identity, job.recipe.plain(), folder / points.FILE):

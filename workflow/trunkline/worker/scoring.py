@@ -1,5 +1,6 @@
 """Carrying out a scoring job: here, or as `python -m trunkline.worker.scoring JOB_FILE FOLDER`."""
 
+import os
 import platform
 import sys
 import time
@@ -7,12 +8,15 @@ from pathlib import Path
 
 from trunkline.base.errors import InputError
 from trunkline.base.processes import child_process, module_command, supervise, thread_limits
+from trunkline.base.progress import say
 from trunkline.base.startup import large_module, release_memory
-from trunkline.spec.jobs import ScoringJob, read_job
+from trunkline.spec.jobs import ScoringJob, read_job, write_job
 from trunkline.spec.parts import PretrainModel
-from trunkline.store.entries import remove_entry
+from trunkline.store.attempts import Attempt, recording
+from trunkline.store.entries import remove_entry, write_json
 from trunkline.store.evaluations import has_evaluation
 from trunkline.store.rates import save_rate
+from trunkline.store.roots import Wanted
 from trunkline.store.store import Store
 from trunkline.watch.judge import Judge
 from trunkline.watch.watcher import Watcher
@@ -38,11 +42,34 @@ def _score_in_a_child(job: ScoringJob, job_file: Path, folder: Path) -> None:
     if not job.snapshot:
         supervise({"the scoring": (command, variables)}, folder, job.place)
         return
-    tokens = [file.path for scored in job.evaluations for file in scored.token_files]
-    judge = Judge(job.snapshot, ours=[job_file, *Store(job.store).parts(), *tokens])
-    with Watcher(judge.answer) as watcher:
+    # Otherwise it keeps the network, and the watch sees to it that the base is the pinned one.
+    if job.named_models or (job.listed_models and os.getenv("HF_HUB_OFFLINE")):
+        from trunkline.data.fetch import fetch_models, pinned_cache
+
+        fetch_models(job)
+        variables |= pinned_cache(job.hub_models, folder / "hub")
+    with Watcher(Judge(job.snapshot, job, [job_file]).answer) as watcher:
         child = (command, watcher.variables(variables))
         supervise({"the scoring": child}, folder, job.place, watcher.enter_child)
+
+
+def try_out(job: ScoringJob) -> None:
+    """Try an evaluation's function on an untrained model, unless a job has done so already."""
+    store = Store(job.store)
+    mark = store.root / "checks" / f"tried-{job.identity}.json"
+    if mark.exists():
+        return
+    with store.lock(job.identity):
+        if mark.exists():
+            return
+        say(job.label)
+        attempt = Attempt(job.identity, job.label, job.device, job.devices, None, job.uses)
+        attempt.root, attempt.section = job.root, job.section
+        with recording(store, attempt) as folder:
+            write_job(folder / "job.json", job)
+            _score_in_a_child(job, folder / "job.json", folder)
+        write_json(mark, True)
+        store.retire_lock(job.identity)
 
 
 def _shares_the_process(job: ScoringJob) -> bool:
@@ -72,7 +99,8 @@ def run_scoring(job: ScoringJob, job_file: Path, folder: Path) -> None:
     source = f"measured by scoring on {platform.node()}"
     save_rate(store, job.rate_key, {"seconds": time.monotonic() - began, "source": source})
     wanted = job.drops_weights_after
-    if wanted and all(has_evaluation(store, job.run, identity) for identity in wanted):
+    is_over = wanted and all(has_evaluation(store, job.run, identity) for identity in wanted)
+    if is_over and not Wanted.by_others(store, job.root).weights_of(job.run):
         remove_entry(store.weights_path(job.run))
 
 

@@ -1,7 +1,6 @@
 """One run of a sweep, trained by a user's command. `docs/own-code.md` has the contract."""
 
 import functools
-import glob
 import json
 import math
 import os
@@ -30,15 +29,16 @@ from trunkline.base.errors import (
     TrunklineError,
     warn,
 )
+from trunkline.base.folders import OUTPUTS
 from trunkline.base.processes import POLL_SECONDS, thread_limits
 from trunkline.base.progress import Progress, say
 from trunkline.base.tail import Tail
-from trunkline.data.fetch import fetch, pinned_cache
+from trunkline.data.fetch import fetch_models, pinned_cache
 from trunkline.data.stream import Stream
 from trunkline.inputs.interpreters import check_environment
 from trunkline.live import points
 from trunkline.live.following import following
-from trunkline.spec.jobs import FetchJob, PretrainJob
+from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.recipes import UserSizes
 from trunkline.store.entries import (
     DamagedEntryError,
@@ -51,13 +51,16 @@ from trunkline.store.store import HISTORY_FILE
 from trunkline.train.ranks import Ranks
 from trunkline.train.sweep_run import Outcome, Seconds, SweepRun
 from trunkline.trainer import VARIABLE
+from trunkline.watch.calls import Answer, Call
 from trunkline.watch.judge import Judge
+from trunkline.watch.mirror import Mirror
 from trunkline.watch.missing import missing_module
 from trunkline.watch.watcher import Watcher
 from trunkline.worker.trainer_log import TrainerLog
 
 # Inside a state's entry, beside our history.
 THEIRS = "trainer"
+REQUEST = "request.json"
 
 
 def _parts(stream: Stream) -> list[dict[str, Any]]:
@@ -79,8 +82,11 @@ class CommandRun(SweepRun):
         self.last_errors: deque[str] = deque(maxlen=20)
         self.saved_steps: list[int] = []
         variables = self.trainer.environment.variables
-        read_only = [*self.store.parts(), *job.token_paths]
-        self.judge = Judge(self.snapshot, [folder], variables, folder / "code", read_only)
+        self.judge = Judge(self.snapshot, job, [folder], variables)
+        self.mirror = Mirror(folder / "mirror", self.snapshot, self.judge.places, self.store)
+        self.judge.mirror = self.mirror
+        # Whether the trainer has read its request.
+        self.has_begun = False
 
     @property
     def start(self) -> int:
@@ -152,41 +158,22 @@ class CommandRun(SweepRun):
             "result": str(self.folder / "result.json"),
         }
 
-    def _copy_code(self) -> Path:
-        """A copy of the snapshot, in which the trainer finds no file that was not planned."""
-        check_entry(self.snapshot.path)
-        code = self.folder / "code"
-        copy_out(self.snapshot.path, code)
-        for file in self.snapshot.in_place:
-            (code / file.name).parent.mkdir(parents=True, exist_ok=True)
-            (code / file.name).symlink_to(file.path)
-        for file in self.snapshot.files:
-            # So that one script can start another.
-            if file.copied:
-                (code / file.name).chmod(0o755)
-        self._link_ignored(code)
-        return code
-
-    def _link_ignored(self, code: Path) -> None:
-        """Let the trainer find what decides no result where it lies."""
-        directory = self.snapshot.directory
-        for pattern in self.snapshot.ignored:
-            for name in glob.glob(pattern, root_dir=directory, recursive=True):  # noqa: PTH207
-                link = Path(os.path.normpath(code / name))
-                if link.is_relative_to(code) and not link.exists():
-                    link.parent.mkdir(parents=True, exist_ok=True)
-                    link.symlink_to(directory / name)
+    def _answer(self, call: Call) -> Answer:
+        self.has_begun |= call.kind == "open" and call.path == self.folder / REQUEST
+        return self.judge.answer(call)
 
     def _start(self, watcher: Watcher) -> subprocess.Popen[bytes]:
         planned, python = self.trainer.environment, str(self.snapshot.python or sys.executable)
         check_environment(planned, self.snapshot.python, self.place)
-        for model in self.job.hub_models:
-            fetch(FetchJob.of(self.job, model, weights=True))
-        code = self._copy_code()
+        fetch_models(self.job)
+        self.mirror.create()
+        if watcher.way == "hook":
+            self.mirror.fill_ahead()
+        code = self.mirror.directory
         for name in ("states", "weights", "lent"):
             (self.folder / name).mkdir()
         (self.folder / "lent" / "trunkline").symlink_to(assets.PACKAGE)
-        request = self.folder / "request.json"
+        request = self.folder / REQUEST
         write_json(request, self._request())
         variables = thread_limits(self.job.threads) | {VARIABLE: str(request)} | planned.variables
         paths = [code, self.folder / "lent", variables.get("PYTHONPATH", os.getenv("PYTHONPATH"))]
@@ -238,6 +225,9 @@ class CommandRun(SweepRun):
         self.log.read(last=True)
         self._adopt_states(watcher)
         if process.returncode:
+            # A budget charges the steps that it got through. Without a log, that may be all.
+            if self.has_begun:
+                progress.publish(self.log.last_step or self.steps)
             raise self._failure(process.returncode)
 
     def _failure(self, code: int) -> TrunklineError:
@@ -272,7 +262,7 @@ class CommandRun(SweepRun):
 
     def run(self) -> None:
         began = time.monotonic()
-        with Watcher(self.judge.answer) as watcher, self._start(watcher) as process:
+        with Watcher(self._answer) as watcher, self._start(watcher) as process:
             try:
                 self._follow(process, watcher)
             finally:
@@ -302,12 +292,20 @@ def children_peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit / 2**20
 
 
+def _keep_outputs(run: CommandRun, attempt: Path) -> None:
+    name = f"{run.job.identity[:12]}-{time.strftime('%Y%m%d-%H%M%S')}-{attempt.name[-4:]}"
+    count = run.mirror.move_outputs(run.snapshot.directory / OUTPUTS / name)
+    if count:
+        say(f"the trainer wrote {count:,} file(s) under relative paths: see {OUTPUTS / name}")
+
+
 def run_command(job: PretrainJob, attempt: Path) -> None:
-    folder = attempt.absolute() / "trainer"
+    folder = attempt.resolve() / "trainer"
     folder.mkdir()
+    run = CommandRun(job, folder)
     try:
-        run = CommandRun(job, folder)
         with following(job, job.label, job.identity, job.recipe.plain(), run.log.path):
             run.run()
     finally:
+        _keep_outputs(run, attempt)
         shutil.rmtree(folder, ignore_errors=True)

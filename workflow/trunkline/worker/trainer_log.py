@@ -22,6 +22,8 @@ class TrainerLog:
         self._start = 0
         self._warned: set[str] = set()
         self.started_over = False
+        # The highest that this job has logged.
+        self.last_step = 0
 
     def continue_from(self, earlier: NDArray[np.float32], step: int) -> None:
         self.losses[: len(earlier)] = earlier
@@ -51,6 +53,7 @@ class TrainerLog:
         with np.errstate(over="ignore"):
             self.losses[step - 1] = loss
         self._logged[step - 1] = True
+        self.last_step = max(self.last_step, step)
         return step
 
     def read(self, last: bool = False) -> int:

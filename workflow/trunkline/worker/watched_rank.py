@@ -5,11 +5,12 @@ With several ranks, each starts as `python -m trunkline.worker.watched_rank`, wi
 """
 
 import sys
+import tempfile
 from pathlib import Path
 
 from trunkline.base.processes import child_process, module_command, supervise, thread_limits
+from trunkline.data.fetch import pinned_cache
 from trunkline.spec.jobs import PretrainJob, read_job
-from trunkline.store.store import Store
 from trunkline.watch.judge import Judge
 from trunkline.watch.watcher import Watcher
 
@@ -18,11 +19,12 @@ def train_watched(
     job: PretrainJob, job_file: Path, folder: Path, rank: int = 0, local_rank: int = 0
 ) -> None:
     assert job.snapshot
-    judge = Judge(job.snapshot, ours=[job_file, *Store(job.store).parts(), *job.token_paths])
+    judge = Judge(job.snapshot, job, [job_file])
     command = module_command("trunkline.worker.rank", job_file.absolute(), folder, rank, local_rank)
     name = f"rank {rank}" if job.ranks > 1 else "the run"
     with Watcher(judge.answer) as watcher:
-        variables = watcher.variables(thread_limits(job.threads))
+        cache = pinned_cache(job.hub_models, Path(tempfile.mkdtemp(dir=folder)))
+        variables = watcher.variables(thread_limits(job.threads) | cache)
         supervise({name: (command, variables)}, folder, job.place, watcher.enter_child)
 
 

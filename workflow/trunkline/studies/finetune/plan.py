@@ -102,7 +102,9 @@ def _searched(
                 base, identities, jobs = sweep.scorer.of_the_base(run)
                 names["scored_base"] = {"identity": base, "evaluations": identities}
                 if base not in bases:
-                    scoring = replace(run.scoring, jobs=[*run.scoring.jobs, *jobs])
+                    scoring = replace(
+                        run.scoring, jobs=run.scoring.jobs + jobs, of_the_base=identities
+                    )
                     run = replace(run, scoring=scoring)
                 bases.add(base)
             runs.setdefault(run.identity, run)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from trunkline.spec.arms import Process, model_by_source
 from trunkline.spec.base import Count, Seeds, Text, Whole
@@ -59,7 +59,7 @@ class FinetuneRun(FinetuneSetup):
         FreshModel | HubName | FolderName | WinnerName, BeforeValidator(_any_model)
     ]
     """The model to start from. Here it can also be a winner of the `horizon` section."""
-    validations: Count = 8
+    validations: Annotated[Count, Field(le=1000)] = 8
     """How many times a run is validated, at evenly spaced steps up to the last. It keeps the
     weights of the best of those steps."""
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from trunkline.plan.arms import job_fields, most_tokens
 from trunkline.plan.context import Context
 from trunkline.plan.evaluations import planned_evaluations
-from trunkline.plan.scoring import Scorer
+from trunkline.plan.scoring import Scorer, refuse_too_many_scores
 from trunkline.plan.section import Run, Unpaid
 from trunkline.plan.tuning import finetune_choices
 from trunkline.spec.jobs import FinetuneJob
@@ -35,6 +35,7 @@ class FinetuneSweep:
         self.context, self.study, self.store = context, study, context.store
         self.configs = {self.key(config): config for config in configs}
         self.tuned = tuned(configs)
+        refuse_too_many_scores(context, len(configs) * len(study.all_seeds))
         several = len({repr(config.recipe.data.tokenizer) for config in configs}) > 1
         evaluations, place = planned_evaluations(context), context.place("finetune")
         self.measure = chosen_measure(study.choose_by, several, evaluations, place)

@@ -383,6 +383,13 @@ def lines_of(study: HorizonStudy, place: str) -> list[Line]:
     ]
     if math.prod(map(len, compared)) > MOST_RUNS:
         raise InputError(f"{place}: the sweep has more lines than the limit of {MOST_RUNS:,} runs")
+    # Each grid of a line is a run at least, and an entry's grids multiply those before it.
+    unions = (sum(len(grids_of(entry.grid)) for entry in entries.values()) for entries in compared)
+    count = math.prod(unions) * len(grids_of(study.grid))
+    if count > MOST_RUNS:
+        raise InputError(
+            f"{place}: the sweep has {count:,} grids, and the limit is {MOST_RUNS:,} runs"
+        )
     lines = [
         _line(study, dict(zip(ENTRIES, (method, model, *others), strict=True)), place)
         for model, method, *others in itertools.product(*(entries.items() for entries in compared))

@@ -408,6 +408,9 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     change to one trains its runs again."""
     ignored: Names | None = None
     """• Files and folders that your own code reads and that decide no result, such as its logs."""
+    hub_models: Names | None = None
+    """The models that your own code loads from the Hub, each as NAME or NAME@REVISION. They are
+    pinned to a commit, and fetched before it starts."""
     trainer: TrainerSetup | None = None
     """A program of your own that trains each run, in place of Trunkline's loop."""
     budget: Budget | None = None

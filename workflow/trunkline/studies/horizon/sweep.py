@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from trunkline.plan.context import Context
 from trunkline.plan.evaluations import planned_evaluations
-from trunkline.plan.scoring import Scorer
+from trunkline.plan.scoring import Scorer, refuse_too_many_scores
 from trunkline.plan.section import Run, Unpaid
 from trunkline.plan.tuning import sweep_choices
 from trunkline.spec.functions import OPTION
@@ -59,6 +59,8 @@ class Sweep:
         self.code = context.once("horizon.code", lambda: UserCode(context, study))
         self.corpora = context.once("horizon.data", lambda: Corpora(self.code, lines))
         evaluations = planned_evaluations(context)
+        runs = sum(line.most_configs * len(line.horizons) for line in lines) * len(study.seeds)
+        refuse_too_many_scores(context, runs)
         several, place = len(study.named_tokenizers) > 1, context.place("horizon")
         self.measure = chosen_measure(study.choose_by, several, evaluations, place)
         reads_text = any(not evaluation.spec.tokens for evaluation in evaluations.values())

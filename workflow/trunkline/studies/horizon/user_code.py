@@ -15,6 +15,7 @@ from trunkline.inputs.command_files import add_named_files
 from trunkline.inputs.files import expand
 from trunkline.inputs.interpreters import CommandEnvironment, command_environment
 from trunkline.inputs.known import key_of
+from trunkline.inputs.variables import shell_variables
 from trunkline.plan.context import Context
 from trunkline.plan.counting import counted_parameters
 from trunkline.plan.functions import (
@@ -27,7 +28,7 @@ from trunkline.plan.functions import (
 from trunkline.spec.base import digest, unknown_key
 from trunkline.spec.files import Snapshot
 from trunkline.spec.functions import BUILT_IN, OPTION
-from trunkline.spec.recipes import Function, PretrainRecipe, TrainerCommand
+from trunkline.spec.recipes import Function, HubSource, PretrainRecipe, TrainerCommand
 from trunkline.spec.settings import MODEL_OPTIONS, MODEL_SIZES
 from trunkline.studies.horizon.lines import Values
 from trunkline.studies.horizon.spec import HorizonStudy
@@ -99,7 +100,7 @@ def _arguments(part: str, signature: ast.arguments, settings: Values, place: str
 
 
 def _add_command_files(code: Code, command: list[str], places: Places, place: str) -> None:
-    """Add the files that a trainer's command names. It starts in a copy of just those."""
+    """Add the files that a trainer's command names."""
     for number, word in enumerate(command):
         path = Path(word)
         # The first word is a file here only if it is written as a path.
@@ -125,6 +126,12 @@ class UserCode:
         self._functions: dict[str, UserFunction] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
 
+    @functools.cached_property
+    def _hub_models(self) -> list[HubSource]:
+        own = self.study.trainer.hub_models if self.study.trainer else None
+        place = f"{self.place}{'.trainer' if own else ''}.hub_models"
+        return self.context.pins.pin_models({*(self.study.hub_models or ()), *(own or ())}, place)
+
     def _with_sources(self, code: Code) -> Code:
         for path in self._sources:
             code.add_file(path, Path.cwd())
@@ -138,10 +145,13 @@ class UserCode:
             if name in built_in:
                 continue
             if name not in self._functions:
-                self._functions[name] = read_function(self.context, name, self._sources, place)
+                found_in = self._sources, self.study.ignored, place
+                self._functions[name] = read_function(self.context, name, *found_in)
             function = self._functions[name]
             arguments = _arguments(part, function.signature, settings, f'{place}: "{name}"')
-            found[part] = Function(name=name, sha256=function.sha256, arguments=arguments)
+            found[part] = Function(
+                name=name, sha256=function.sha256, arguments=arguments, hub_models=self._hub_models
+            )
         return found
 
     def parameters(self, settings: Values, place: str) -> int:
@@ -183,14 +193,16 @@ class UserCode:
         code = self._with_sources(Code(self._reader, runs_on.path, runs_on.editable))
         places = Places(Path.cwd(), self.study.ignored or (), runs_on.editable, setup.variables)
         _add_command_files(code, setup.command, places, place)
+        settled = [*setup.variables, *(self.study.ignored or ())]
+        shells = shell_variables(self.context.known, code, setup.command, settled)
         command = TrainerCommand(
             command=setup.command,
-            sha256=code.identity(our_python=runs_on.python is None),
+            sha256=code.identity(shells.items(), our_python=runs_on.python is None),
             options={},
             environment=runs_on.environment,
-            hub_models=self.context.pins.pin_models(setup.hub_models or (), f"{place}.hub_models"),
+            hub_models=self._hub_models,
         )
-        self.context.known.listings[command.sha256] = code.meanings(runs_on.python is None)
+        self.context.known.listings[command.sha256] = code.meanings(not runs_on.python) | shells
         return UserTrainer(code, command, runs_on)
 
     def trainer(self, settings: Values) -> TrainerCommand | None:

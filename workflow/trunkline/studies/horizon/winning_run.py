@@ -9,6 +9,7 @@ from trunkline.spec.jobs import DataJob
 from trunkline.spec.parts import PretrainModel
 from trunkline.spec.recipes import PretrainRecipe
 from trunkline.spec.sources import WinnerName
+from trunkline.store.evaluations import lacks_weights_for
 from trunkline.studies.horizon.lines import Candidate, Line, lines_of
 from trunkline.studies.horizon.measure import stored_loss, stored_score
 from trunkline.studies.horizon.sweep import Sweep
@@ -35,7 +36,9 @@ def _line(lines: list[Line], names: list[str], place: str) -> Line:
 def _winner(sweep: Sweep, line: Line, horizon: float, place: str) -> str | None:
     """The identity of the winner's run, or None while a run that has a say is missing."""
     section, store, measure = sweep.context.parts["horizon"], sweep.context.store, sweep.measure
-    if not section.decided:
+    again = (run for run in section.missing if store.has(run.identity))
+    lacks = (lacks_weights_for(store, r.identity, getattr(r.job, "again_for", ())) for r in again)
+    if not section.decided or any(lacks):
         return None
     losses: dict[str, list[float]] = defaultdict(list)
     first_runs: dict[str, str] = {}

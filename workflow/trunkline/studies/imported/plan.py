@@ -4,6 +4,7 @@ import glob
 from pathlib import Path
 from typing import TypedDict
 
+from trunkline.base.folders import typed_path
 from trunkline.inputs.files import expand
 from trunkline.inputs.log_files import log_files
 from trunkline.plan.context import Context
@@ -31,7 +32,7 @@ def plan_imported(context: Context, study: ImportedStudy) -> Section:
 
 def _matches(text: str, place: str) -> list[Path]:
     """The folders that a name or a pattern matches, or if there is none, its files."""
-    pattern = Path(text).expanduser()
+    pattern = typed_path(text)
     matches = [pattern] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
     return [path for path in matches if path.is_dir()] or expand([text], place)
 

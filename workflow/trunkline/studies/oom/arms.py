@@ -11,6 +11,7 @@ from trunkline.inputs.command_files import add_named_files
 from trunkline.inputs.files import expand
 from trunkline.inputs.interpreters import CommandEnvironment, arm_environment, command_environment
 from trunkline.inputs.snapshots import planned_files, write_snapshot
+from trunkline.inputs.variables import shell_variables
 from trunkline.plan.arms import PlannedArm, last_to_set, refuse_first
 from trunkline.plan.context import Context
 from trunkline.plan.pairs import Arms, layered
@@ -61,7 +62,9 @@ def _grpo_arm(
 
 def _code(context: Context, setup: CommandSetup, runs_on: CommandEnvironment, place: str) -> Code:
     """A command's files: those under `sources`, those that its words name, and their imports."""
-    reader = context.once("oom.code", lambda: CodeFiles(context.digests, MOST_COPIED_BYTES))
+    reader = context.once(
+        "oom.code", lambda: CodeFiles(context.digests, context.known, MOST_COPIED_BYTES)
+    )
     code = Code(reader, runs_on.path, runs_on.editable)
     for path in expand(_filled(setup, setup.sources), f"{place}.sources", empty=True):
         code.add_file(path, Path.cwd())
@@ -109,10 +112,12 @@ def _command_arm(context: Context, setup: CommandSetup, keys: str, release: bool
         raise InputError(f'{place}.command: it has {{cap_mib}}, so give "cap_mib"')
     runs_on = command_environment(context.known, setup, place)
     code = _code(context, setup, runs_on, place)
+    settled = [*setup.variables, *_filled(setup, setup.ignored)]
+    shells = shell_variables(context.known, code, setup.command, settled)
     hub_models = context.pins.pin_models(_filled(setup, setup.hub_models), f"{place}.hub_models")
     fields: dict[str, Any] = setup.values(CommandRecipe) | {
         "settings": {name: value for name, value in setup.settings.items() if name in used},
-        "sources": {short_path(file.path): file.sha256 for file in code.files.values()},
+        "sources": {short_path(file.path): file.sha256 for file in code.files.values()} | shells,
         "hub_models": hub_models,
         "environment": runs_on.environment,
     }

@@ -23,16 +23,16 @@ def of_seed(rank: int) -> float:
 def of_configs(configs: Sequence[Config], best: Config | None) -> list[float]:
     """The worth of each configuration: 1 at the grid's centre and at the best one so far.
 
-    It halves with each step of the grid from the nearer of those. Words have no order: all are
-    central, and any two are a step apart.
+    It halves with each step of the grid from the nearer of those. Words, and the absence of a
+    setting, have no order: all are central, and any two are a step apart.
     """
     axes = [
-        sorted(set(values), key=lambda v: (isinstance(v, str), v))
+        sorted(set(values), key=lambda v: (v is None, isinstance(v, str), v or 0))
         for values in zip(*configs, strict=True)
     ]
 
     def steps(values: list[Any], value: Any, target: Any) -> float:
-        if any(isinstance(other, str) for other in values):
+        if any(other is None or isinstance(other, str) for other in values):
             return float(target not in (None, value))
         middle = (len(values) - 1) / 2 if target is None else values.index(target)
         return abs(values.index(value) - middle)
