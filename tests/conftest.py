@@ -24,6 +24,7 @@ SLOWEST = (
     "slurm_faults",
     "slurm",
     "packed",
+    "histories",
     "workflow_cache",
     "parallel",
     "examples",

@@ -144,7 +144,7 @@ def test_hours_come_from_a_guess_then_a_pilot_then_a_run_with_evaluation_include
     assert cost(study)["rate_sources"][0].startswith("measured by a run on ")
     on_gpus = cost(study, device="cuda")
     assert on_gpus["gpu_hours"] > 0
-    assert on_gpus["rate_sources"] == ["a guess from the model's size"]
+    assert on_gpus["rate_sources"][0].startswith("a guess, at 20% of the A100's peak")
 
 
 def test_a_pilot_finds_damaged_data():

@@ -93,6 +93,9 @@ def test_a_shipped_example_is_planned(clone, file):
 @pytest.mark.parametrize("block", STUDIES, ids=str)
 def test_a_study_is_planned(clone, block):
     study = study_of(block, clone.root)
+    # A page's files stand for a corpus of any size.
+    if "files" in study.get("horizon", {}).get("data", {}):
+        study["horizon"]["data"] = study["horizon"]["data"] | {"allow_repeats": True}
     plan = planned(clone, write(study, clone.root / "study.yaml"))
     for name in SECTIONS.intersection(study) - {"imported"}:
         assert plan[name]["runs"] > 0

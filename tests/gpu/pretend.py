@@ -245,6 +245,8 @@ def _patches(card, moves):
         ),
         mock.patch.object(torch.autocast, "__init__", autocast),
         mock.patch.object(torch.UntypedStorage, "resize_", resize_, create=True),
+        # A build for CUDA would take the pretence for a card, and ask its driver.
+        mock.patch("torch.accelerator.current_accelerator", lambda check_available=False: None),
         mock.patch("torch.autograd._engine_run_backward", backward),
         mock.patch("torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype", one_group),
         mock.patch("torch.nn.utils.clip_grad._has_foreach_support", lambda *_: True),

@@ -94,7 +94,7 @@ def test_an_example_with_own_code_chains_and_learns(tmp_path, name, lines, chang
     assert project.call("trunkline", "check", *study_flags(name, changes)).returncode == 0
     runs, best = project.table("horizon_runs"), project.table("horizon_best")
     assert list(runs["start_tokens"] > 0) == list(runs["horizon"] > runs["horizon"].min())
-    assert (best["loss_mean"].diff() < 0).sum() == 3 * lines
+    assert (best.groupby(best.index // 4)["loss_mean"].diff() < 0).sum() == 3 * lines
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""A project as commit fa44650 left it. Its results stay cached, and its unfinished work goes on."""
+"""Projects as releases left them. Their results stay cached, and their unfinished work goes on."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import pytest
 from tests.support.corpora import evaluations
 from tests.support.project import Project
 from tests.support.studies import CHAT, CORPUS, FIXTURES, as_json, train
+from trunkline.studies.planner import make_plan, read_study
 
 FINISHED = ("--configfile", "finished.yaml")
 BUDGET = "trunkline.budget.json"
@@ -135,3 +136,54 @@ def test_adding_evaluations_scores_the_released_weights_and_trains_nothing(expec
     assert project.output.count(": score ") == 2, "a job for each section"
     project.run("-n", "results/figures/evaluations.pdf", *FINISHED)
     assert "Nothing to be done" in project.output
+
+
+@pytest.fixture
+def later(tmp_path):
+    """The project of commit 9574aa8: mixes, pruning, evaluations, and a LoRA sweep."""
+    with tarfile.open(FIXTURES / "release-9574aa8.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for path in (CORPUS, CHAT):
+        shutil.copy(path, tmp_path)
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+def test_a_later_release_opens_whole_and_loses_nothing_to_a_first_gc(later):
+    before = stored_files()
+    assert as_json("verify", "--configfile", "mixes.yaml")["entries"] > 50
+    for name, then in later["plans"].items():
+        study = ("--configfile", f"{name}.yaml")
+        found = as_json(
+            "gc", "--delete", *study, "--config", "keep={weights: winners, states: none}"
+        )
+        assert found["items"] == [] and found["bytes_of_earlier"] > 0
+        planned = make_plan(*read_study([Path(f"{name}.yaml")], {}))
+        assert planned.is_finished and not planned.to_prepare
+        for section, cost in then.items():
+            runs = planned.sections[section].runs
+            assert [run.identity for run in runs] == [run["identity"] for run in cost["list"]]
+    assert stored_files().items() >= before.items()
+    (run,) = train(Path("unfinished.yaml").read_text())
+    then = later["continued"][run.identity]
+    assert run.result["start_tokens"] == then["start_tokens"] > 0
+    assert run.result["loss"] == pytest.approx(then["loss"], abs=TOLERANCE)
+
+
+def test_a_later_releases_results_are_made_again_in_place_with_no_training(later, tmp_path):
+    project = Project.create(tmp_path)
+    names = ("horizon_runs", "finetune", "evaluations")
+    then = {name: pd.read_csv(f"mixes/tables/{name}.csv") for name in names}
+    assert project.run("mixes/summary.md", "--configfile", "mixes.yaml") == []
+    assert ": score " not in project.output
+    for name, table in then.items():
+        now = pd.read_csv(f"mixes/tables/{name}.csv")
+        pd.testing.assert_frame_equal(now[list(table)], table, obj=name)
+
+
+def test_forget_finds_what_a_later_release_made_from_a_winner(later):
+    (tuned,) = later["plans"]["mixes"]["finetune"]["list"]
+    study = ("--configfile", "mixes.yaml")
+    winner = as_json("show", tuned["identity"], *study)["recipe"]["model"]["run"]
+    scored = len(list(Path("results/store/evaluations").iterdir()))
+    assert as_json("forget", winner, *study)["forgotten"] == [winner, tuned["identity"]]
+    assert len(list(Path("results/store/evaluations").iterdir())) == scored - 3, "and its base's"

@@ -27,7 +27,7 @@ from trunkline.spec.load import overlay, read_yaml
 from trunkline.studies.oom.published_pairs import settings_of
 from trunkline.studies.published.tables import published_tables
 from trunkline.trial.failures import Diagnosis, plain
-from trunkline.watch.watcher import kernel_watches
+from trunkline.watch.watcher import best_way
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory caps need Linux")
 
@@ -169,7 +169,7 @@ def test_sources_variables_and_libraries_count_and_time_outs_do_not():
         others.append(identities(outside("", base)))
     assert len({found[0] for found in [first, *others]}) == 4
     done = trunkline("run", job_file(waiting))
-    if kernel_watches():
+    if best_way() == "kernel":
         assert done.returncode == 0, "the job had the planned copies"
     else:
         assert "changed since the study was planned" in done.stderr

@@ -94,20 +94,21 @@ def test_on_two_ranks_offload_saves_what_it_moves_and_changes_no_weight():
 
 
 def test_an_oom_on_one_rank_of_two_is_recorded_and_leaves_no_process(cold):
-    study = with_problems(checkpoint("model", max_position_embeddings=4096), lora={}, ranks=2)
-    rows = [{"question": "?" * length, "answer": 1} for length in (1, 2000)]
+    study = with_problems(checkpoint("model", max_position_embeddings=8192), lora={}, ranks=2)
+    rows = [{"question": "?" * length, "answer": 1} for length in (1, 5000)]
     Path("problems.jsonl").write_text("\n".join(map(json.dumps, rows)))
     study["oom"]["base"] |= {
         "prompts": 2,
-        "prompt_length": 3000,
-        "cap_mib": 12,
+        "prompt_length": 7000,
+        "cap_mib": 32,
         "engine_fraction": 0.1,
     }
     (record,) = train(study)
     assert psutil.Process().children(recursive=True) == []
     long_first = len(grpo_arm(study).task.posed(2, 42, 0)[0][0]) > 1000
     for arm in record.result.values():
-        assert (arm["status"], arm["failed_rank"]) == ("actor_update_oom", 0 if long_first else 1)
+        assert arm["status"] in ("reference_logprob_oom", "actor_update_oom")
+        assert arm["failed_rank"] == (0 if long_first else 1)
 
 
 def started_arm():

@@ -13,7 +13,7 @@ import yaml
 from tests.support.studies import horizon, job_file, plan, prepared, train
 from tests.watch.layouts import ENDINGS, LAYOUTS, Lab
 from trunkline.base.errors import InputError
-from trunkline.watch.watcher import WATCH_VARIABLE, kernel_watches
+from trunkline.watch.watcher import WATCH_VARIABLE, best_way
 from trunkline.worker.runner import run_job
 
 MOMENTS = ("before planning", "while waiting", "afterwards")
@@ -79,7 +79,7 @@ class Researcher:
 
     def follow(self, message, value, edit_while_waiting):
         if "changed since the study was planned" in message:
-            assert edit_while_waiting and not kernel_watches()
+            assert edit_while_waiting and best_way() != "kernel"
             assert message.startswith(str(self.lab.file))
             return
         line = yaml.safe_load(message.partition("add this line: ")[2])
@@ -94,7 +94,7 @@ def test_a_result_is_that_of_the_planned_code_or_the_job_is_refused_by_name(
     name, kind, watch, moment, monkeypatch, request
 ):
     monkeypatch.setenv(WATCH_VARIABLE, watch)
-    if LAYOUTS[name].needs_kernel and not kernel_watches():
+    if LAYOUTS[name].needs_kernel and best_way() == "hook":
         pytest.skip("this kernel does not report files")
     if kind == "function":
         request.getfixturevalue("cold")

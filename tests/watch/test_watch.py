@@ -15,10 +15,12 @@ from tests.watch.layouts import ENDINGS
 from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.inputs import interpreters
 from trunkline.watch.places import Places
-from trunkline.watch.watcher import kernel_watches
+from trunkline.watch.watcher import best_way
 from trunkline.worker.runner import run_job
 
-needs_kernel = pytest.mark.skipif(not kernel_watches(), reason="this kernel does not report files")
+needs_kernel = pytest.mark.skipif(
+    best_way() != "kernel", reason="this kernel does not report files"
+)
 
 
 def commanded(code, words="", **base):

@@ -175,7 +175,9 @@ def test_a_run_stops_and_saves_when_the_hours_are_up():
 def test_a_pruned_sweep_is_planned_for_its_full_quota(policy):
     grid = {"lr": [0.002, 0.004, 0.008, 0.016, 0.032], "beta2": [0.9, 0.99]}
     study = budgeted(60_000, grid=grid, prune=policy, winner_seeds=[9])
-    assert 45_000 < plan(study).sections["horizon"].cost()["tokens_to_train"] <= 60_000
+    section = plan(study).sections["horizon"]
+    assert 45_000 < section.budget.report(section)["planned"] <= 60_000
+    assert section.cost()["tokens_to_train"] <= 60_000
     runs = report(study, "horizon")["horizon_runs"]
     assert (runs["tokens"] - runs["start_tokens"]).sum() == budget_report()["spent"] <= 60_000
     assert set(runs.query("seed == 9")["horizon"]) == {1, 2, 3}

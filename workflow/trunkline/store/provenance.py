@@ -95,9 +95,13 @@ def all_observed(made: Provenance) -> dict[str, str]:
     return {key: value for job in jobs for key, value in job.get("observed", {}).items()}
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 def provenance(device_name: str, made_from: Sequence[str] = ()) -> Provenance:
     made: Provenance = {
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "finished": now(),
         "libraries": dict(_loaded_versions()),
         "commit": _commit(),
         "device_name": device_name,

@@ -12,6 +12,7 @@ import itertools
 import json
 import os
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -149,7 +150,13 @@ class Judge:
         # Where a trainer runs, and the last read-only file that the code tried to write to.
         self.mirror: Mirror | None = None
         self.denied: Path | None = None
+        self._is_above_libraries = functools.cache(self._lies_above_libraries)
         self._is_plain_library = functools.cache(self._holds_a_plain_library)
+
+    def _lies_above_libraries(self, path: Path) -> bool:
+        is_above = path.parent.name in PACKAGES or Path(sys.prefix).is_relative_to(path)
+        is_the_projects = path == self.places.directory
+        return (is_above or path.name in PACKAGES) and not is_the_projects
 
     def _holds_a_plain_library(self, name: str) -> bool:
         """Whether all in a folder can go ahead. Nearly every file is in such a one."""
@@ -190,6 +197,9 @@ class Judge:
         return GO_AHEAD
 
     def _is_a_librarys(self, call: Call) -> bool:
+        # As when a library's path is resolved, step by step.
+        if call.kind == "look" and call.path.name and self._is_above_libraries(call.path):
+            return True
         folder = os.path.dirname(call.path)  # noqa: PTH120
         if call.kind in ("open", "run"):
             return self._is_plain_library(folder)

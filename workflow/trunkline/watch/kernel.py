@@ -74,6 +74,7 @@ MACHINES = {
 KINDS: dict[str, Kind] = {
     "open": "open",
     "execve": "run",
+    "getdents": "list",
     "mkdir": "make",
     "rename": "change",
     "unlink": "change",
@@ -91,9 +92,11 @@ SPEC_ALLOW, NEW_LISTENER, WAIT_KILLABLE_RECV = 4, 8, 32
 LOAD, JUMP_IF_EQUAL, JUMP_IF_SET, RETURN = 0x20, 0x15, 0x45, 0x06
 RET_ALLOW, RET_TRACE, RET_USER_NOTIF = 0x7FFF0000, 0x7FF00000, 0x7FC00000
 NOTIF_RECV, NOTIF_SEND, NOTIF_ADDFD = 0xC0502100, 0xC0182101, 0x40182103
+NOTIF_SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1
 FLAG_CONTINUE, ADDFD_FLAG_SEND = 1, 2
 NOTIFICATION = struct.Struct("QIIiIQ6Q")
 AT_FDCWD, PATH_MAX = -100, 4096
+# Under these, "self" would mean us.
 NO_FILES = re.compile(r"/proc/|/dev/(?!shm/)")
 
 
@@ -132,6 +135,10 @@ def install_filter(for_a_tracer: bool = False) -> int:
     listener = int(system.syscall(machine.seccomp, SET_MODE_FILTER, flags, header))
     if listener < 0:
         raise OSError(ctypes.get_errno(), "seccomp")
+    # Since Linux 6.6, the caller and we can take turns on one core, which halves the wait.
+    with suppress(OSError):
+        if not for_a_tracer:
+            fcntl.ioctl(listener, NOTIF_SET_FLAGS, SYNC_WAKE_UP)
     return listener
 
 
@@ -143,38 +150,39 @@ def _read(pid: int, address: int, size: int) -> bytes:
         os.close(memory)
 
 
-def _path(pid: int, name: str, arguments: list[int]) -> Path:
+def _path(pid: int, name: str, arguments: list[int]) -> str:
     """Take the next path from a call's arguments."""
+    if name == "getdents":
+        return os.readlink(f"/proc/{pid}/fd/{arguments[0]}")  # noqa: PTH115
     has_folder = FROM_A_FOLDER.fullmatch(name)
     folder = ctypes.c_int(arguments.pop(0)).value if has_folder else AT_FDCWD
-    path = Path(os.fsdecode(_read(pid, arguments.pop(0), PATH_MAX).partition(b"\0")[0]))
-    if path.is_absolute():
+    path = os.fsdecode(_read(pid, arguments.pop(0), PATH_MAX).partition(b"\0")[0])
+    if path.startswith("/"):
         return path
-    return Path(f"/proc/{pid}/{'cwd' if folder == AT_FDCWD else f'fd/{folder}'}").readlink() / path
+    start = Path(f"/proc/{pid}/{'cwd' if folder == AT_FDCWD else f'fd/{folder}'}").readlink()
+    return str(start / path)
 
 
 def _calls(pid: int, name: str, arguments: list[int]) -> Iterator[Call]:
-    if name == "getdents":
-        yield Call("list", pid, Path(f"/proc/{pid}/fd/{arguments[0]}").readlink(), os.O_DIRECTORY)
-        return
     path = _path(pid, name, arguments)
     kind = KINDS.get(name.removesuffix("2").removesuffix("at"), "look")
-    flags = arguments[0] if kind == "open" else os.O_RDONLY
+    # Most calls of all are an import's looks at libraries.
+    if NO_FILES.match(path) or (kind in ("look", "list") and "/site-packages/" in path):
+        return
+    flags = arguments[0] if kind == "open" else os.O_DIRECTORY if kind == "list" else os.O_RDONLY
     if name == "openat2":
         flags = int.from_bytes(_read(pid, flags, 8), sys.byteorder)
-    yield Call("look" if flags & os.O_PATH else kind, pid, path, flags, can_swap=kind == "open")
+    yield Call("look" if flags & os.O_PATH else kind, pid, Path(path), flags, kind == "open")
     if name.startswith("rename"):
-        yield Call(kind, pid, _path(pid, name, arguments))
+        yield Call(kind, pid, Path(_path(pid, name, arguments)))
 
 
 def calls_of(pid: int, number: int, arguments: list[int]) -> list[Call]:
     """What a system call comes to. A renaming is of two names."""
     try:
-        calls = list(_calls(pid, MACHINES[platform.machine()].calls[number], arguments))
+        return list(_calls(pid, MACHINES[platform.machine()].calls[number], arguments))
     except (OSError, OverflowError):  # A process can hide its memory, as ssh does.
         return []
-    # Under /proc and /dev, "self" would mean us.
-    return [call for call in calls if not NO_FILES.match(str(call.path))]
 
 
 def _send(listener: int, request: int, answer: Answer, flags: int) -> None:

@@ -1,0 +1,444 @@
+"""Generated histories of two projects on one store, which lies in a folder of a user's files.
+
+Each fault of the store that has got through lay in a combination of features that each had tests.
+So Hypothesis draws the combinations: edits, starts, kills, gc, forget and bundles, in any order.
+"""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+import random
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+import zipfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.support.drawn_studies import KEYS, any_edit, edited
+from tests.support.stand_ins import StandIns, launch, results_of
+from trunkline.base.errors import InputError, TrunklineError
+from trunkline.bundle import contents, pack
+from trunkline.cli import upkeep
+from trunkline.inputs.known import Known
+from trunkline.launch import head, outdated
+from trunkline.store import provenance, roots
+from trunkline.store.evaluations import has_evaluation, read_evaluation
+from trunkline.store.ledger import entries
+from trunkline.store.store import Store
+from trunkline.studies import planner
+from trunkline.studies.planner import make_plan, read_study
+
+FILE, SECRET = Path("study.yaml"), "made-up-password"
+# A larger study is only planned.
+MOST_RUNS, MOST_TOKENS = 40, 60_000
+SWEEP = {
+    "data": {"files": "corpus.txt"},
+    "model": {"layers": 1, "width": 4, "heads": 2, "ffn_width": 4, "context": 32},
+    "batch_size": 4,
+    "schedule": {"warmup_steps": 2},
+    "horizons": [0.5, 1],
+}
+ROWS = {"files": "rows.jsonl", "validation_fraction": 0.25}
+FINETUNE = {"model": {"winner": "sync"}, "data": ROWS, "steps": 8, "max_length": 32}
+# A real program under the real watch. Its loss tells all that it has learnt.
+TRAINER = """\
+out=$(dirname "$TRUNKLINE_REQUEST")
+seen=$([ -f flag.txt ] && echo flag; ls extra; echo "$LAB_LOSS")
+echo "{\\"loss\\": 3.$(echo "$seen" | cksum | cut -c1-4)}" > "$out/result.json"
+echo weights > "$out/weights/w"
+"""
+TRAINER_KEYS = {"command": "sh train.sh corpus.txt", "env": {"LAB_KEY": SECRET}}
+# Good edits of several keys, which edits of one key at a time would seldom come to.
+FEATURES = [
+    {"horizon.grid": {"lr": [0.01, 0.03]}},
+    {"horizon.grid": {"lr": [0.003, 0.01, 0.03]}, "horizon.prune": "race"},
+    {"horizon.grid": {"lr": [0.01, 0.03]}, "horizon.extend": ["lr"], "horizon.prune": "lr_ceiling"},
+    {"horizon.horizons": [0.5, 1, 1.5]},
+    {"horizon.horizons": [1.5]},
+    {"horizon.budget": {"tokens": 9000}, "horizon.horizons": [0.5, 1, 1.5]},
+    {"horizon.trainer": TRAINER_KEYS, "horizon.horizons": [0.5], "finetune": None},
+    {"horizon.trainer": None},
+    {"evaluations.held": {"files": "held.txt"}},
+    {"evaluations.own": {"function": "lab:probe", "options": {"api_key": SECRET}}},
+    {"evaluations.held": {"files": "held.txt"}, "horizon.choose_by": "held"},
+    {"finetune": FINETUNE},
+    {"finetune": FINETUNE, "evaluations.held": {"files": "held.txt"}},
+    {"finetune": FINETUNE | {"grid": {"lr": [0.01, 0.03]}, "prune": "race"}},
+    {"keep": {"weights": "winners", "states": "last"}},
+    {"keep": {"weights": "none", "states": "none"}},
+    {"keep": None},
+    {"retrain": True},
+    {"results": "paper"},
+]
+USERS_PLACES = [
+    *("../scratch/data/notes.txt", "../scratch/data/" + "a" * 64 + "/raw.txt"),
+    *("../scratch/states/mine/step-1/w", "../scratch/weights/.tmp-mine", "in an entry"),
+    *("paper/summary.md", "paper/figures/oom.png", "paper/tables/finetune.csv"),
+    *("results/summary.md", "results/figures/variants.pdf", "results/OUTDATED.md"),
+    *("flag.txt", "extra/b.txt"),
+]
+WRITES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir"}
+projects = st.sampled_from(["alice", "bob"])
+edits = st.sampled_from(FEATURES)
+
+
+def _text(version, lines):
+    words = random.Random(version).choices(["ash", "elm", "fir", "oak", "yew"], k=8 * lines)
+    return "\n".join(" ".join(words[at : at + 8]) for at in range(0, len(words), 8))
+
+
+def _input(name, version):
+    if name == "rows.jsonl":
+        rows = _text(version, 8).splitlines()
+        return "\n".join(json.dumps({"prompt": row, "completion": "yes"}) for row in rows)
+    return _text(f"{name} {version}", 1500 if name == "corpus.txt" else 2)
+
+
+def planned(**overrides):
+    return make_plan(*read_study([FILE], overrides))
+
+
+def try_to_plan():
+    """A study plans, or gets an error that names its file."""
+    try:
+        return planned()
+    except InputError as error:
+        assert FILE.name in str(error) or ".txt" in str(error) or ".jsonl" in str(error), error
+        return None
+
+
+def is_small(plan):
+    costs = [section.cost() for section in plan.sections.values()]
+    runs, tokens = (sum(cost[key] for cost in costs) for key in ("runs", "tokens_from_scratch"))
+    return runs <= MOST_RUNS and tokens <= MOST_TOKENS
+
+
+def in_a_process_killed_at(write, work):
+    pid = os.fork()
+    if pid:
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) in (0, 9)
+        return
+    count = itertools.count()
+    sys.addaudithook(lambda event, _: event in WRITES and next(count) == write and os._exit(9))
+    try:
+        with contextlib.suppress(InputError):
+            work()
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+        os._exit(1)
+    os._exit(0)
+
+
+class Histories(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.stack = contextlib.ExitStack()
+        self.top = Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir=Path.cwd())))
+        self.patch = self.stack.enter_context(pytest.MonkeyPatch.context())
+        self.stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        self.stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        self.stand_ins, self.store = StandIns(self.patch), Store(self.top / "scratch")
+        # Steps here take milliseconds, and a record's time is in seconds.
+        self.patch.setattr(provenance, "now", lambda: f"{time.time_ns()}")
+        self.studies, self.users_files, self.stored, self.fresh = {}, {}, set(), {}
+        # For each project, the study that it last started, while its inputs are as they were then.
+        self.started = {}
+
+    def teardown(self):
+        self.stack.close()
+
+    def enter(self, project):
+        self.patch.chdir(self.top / project)
+
+    def save(self, project, study):
+        self.studies[project] = study
+        FILE.write_text(json.dumps(study))
+
+    @initialize(first=st.lists(edits, max_size=3), second=st.lists(edits, max_size=2))
+    def make_projects(self, first, second):
+        for project, chosen in (("alice", first), ("bob", second)):
+            (self.top / project / "extra").mkdir(parents=True)
+            self.enter(project)
+            for name in ("corpus.txt", "held.txt", "rows.jsonl"):
+                Path(name).write_text(_input(name, 0))
+            Path("train.sh").write_text(TRAINER)
+            Path("lab.py").write_text("def probe(model, tokenizer, api_key): return 1")
+            self.save(project, {"store": str(self.store.root), "horizon": SWEEP})
+            for edit in chosen:
+                self.edit_the_study(project, edit)
+        self.start("alice")
+
+    @rule(project=projects, edit=edits | any_edit)
+    def edit_the_study(self, project, edit):
+        self.enter(project)
+        before = self.studies[project]
+        self.save(project, edited(before, edit))
+        plan = try_to_plan()
+        if not (plan and is_small(plan)):
+            self.save(project, before)
+
+    @rule(
+        project=projects,
+        name=st.sampled_from(["corpus.txt", "held.txt", "rows.jsonl", "LAB_LOSS"]),
+        version=st.sampled_from([None, 0, 1]),
+    )
+    def edit_an_input(self, project, name, version):
+        self.enter(project)
+        self.started.pop(project, None)
+        if name == "LAB_LOSS":
+            self.started.clear()
+            self.patch.setenv(name, str(version))
+        elif version is None:
+            Path(name).unlink(missing_ok=True)
+        else:
+            Path(name).write_text(_input(name, version))
+
+    @rule(project=projects, place=st.sampled_from(USERS_PLACES), number=st.integers(0, 50))
+    def put_a_file(self, project, place, number):
+        self.enter(project)
+        path = Path(place).resolve()
+        if place == "in an entry":
+            folders = sorted(self.store.root.glob("[dsw]*/*/")) or [self.store.root]
+            path = folders[number % len(folders)] / "mine.txt"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.users_files[path] = f"my own work, {place} of {project}, version {number}"
+        path.write_text(self.users_files[path])
+
+    def _as_from_an_empty_store(self, plan):
+        files = {p.name: p.read_text() for p in Path().glob("*.*") if p.is_file()}
+        key = json.dumps([files, sorted(os.listdir("extra")), os.getenv("LAB_LOSS")])  # noqa: PTH208
+        if key not in self.fresh:
+            copy, here = self.top / f"fresh-{len(self.fresh)}", Path.cwd()
+            shutil.copytree(here, copy, ignore=shutil.ignore_patterns("results", "paper"))
+            with contextlib.chdir(copy):
+                own = {"store": str(copy / "results/store"), "keep": {"weights": "all"}}
+                launch(planned(**own))
+                self.fresh[key] = results_of(planned(**own))
+        return self.fresh[key]
+
+    def _check_results(self, plan):
+        shown, fresh = results_of(plan), self._as_from_an_empty_store(plan)
+        # A search may choose otherwise where states are gone, but no result may differ.
+        assert {key: fresh[key] for key in shown.keys() & fresh.keys()}.items() <= shown.items()
+        if plan.study.horizon and plan.study.horizon.prune == "none":
+            assert {run.identity for run in plan.sections["horizon"].runs} <= fresh.keys()
+        for run in plan.runs:
+            for parent in run.job.recipe.made_from:
+                made = [self.store.read(run.identity)]
+                base = run.job.recipe.base_identity
+                for identity in run.scores.get(base, {}).values():
+                    assert has_evaluation(self.store, base, identity)
+                    made.append(read_evaluation(self.store, base, identity))
+                card = str(self.store.read(parent).result["card"])
+                assert {record.result["parents_card"] for record in made} == {card}
+
+    @contextlib.contextmanager
+    def keeping_what_is_wanted(self, project):
+        """Check that the other project loses nothing of what it wanted at its last start."""
+
+        def assets(other):
+            with contextlib.chdir(self.top / other):
+                FILE.write_text(json.dumps(self.started[other]))
+                plan = try_to_plan()
+                FILE.write_text(json.dumps(self.studies[other]))
+            runs = plan.runs if plan and plan.study.keep.weights == "all" else ()
+            weights = {r.identity for r in runs if self.store.weights_path(r.identity).is_dir()}
+            left = {run.identity: run.tokens_to_train for run in plan.runs} if plan else {}
+            return weights, left, set(plan.to_prepare if plan else ())
+
+        before = {other: assets(other) for other in self.started if other != project}
+        yield
+        for other, (weights, left, lacking) in before.items():
+            now = assets(other)
+            assert weights <= now[0] or not weights <= now[1].keys()
+            if left.keys() == now[1].keys():
+                assert sum(now[1].values()) <= sum(left.values()) and now[2] <= lacking
+
+    def _launch(self, project, plan, run):
+        # A start that is killed may or may not have left its root.
+        self.started.pop(project, None)
+        with self.keeping_what_is_wanted(project), contextlib.suppress(InputError):
+            run(plan)
+            return True
+        return False
+
+    @rule(project=projects)
+    def start(self, project):
+        self.enter(project)
+        plan = try_to_plan()
+        if not (plan and is_small(plan)):
+            return
+        trained = self.stand_ins.tokens
+        has_ended = self._launch(project, plan, launch)
+        sweep = plan.sections.get("horizon")
+        if sweep:
+            assert self.stand_ins.tokens - trained <= sweep.cost()["tokens_to_train"]
+        if (
+            sweep
+            and sweep.budget
+            and sweep.budget.budget.tokens
+            and self.stand_ins.tokens > trained
+        ):
+            spent = entries(self.store, sweep.budget.allowance.ledger)
+            assert sum(entry["tokens"] for entry in spent) <= sweep.budget.budget.tokens
+        if not has_ended:
+            return
+        self.started[project], plan = self.studies[project], planned()
+        assert plan.is_finished
+        if plan.context.known.lacking:
+            assert project in self.has_had_inputs, "another project's note has stood in"
+        else:
+            self.has_had_inputs = {*self.has_had_inputs, project}
+            self._check_results(plan)
+
+    has_had_inputs = frozenset()
+
+    @rule(project=projects, write=st.integers(0, 120))
+    def start_and_kill(self, project, write):
+        self.enter(project)
+        plan = try_to_plan()
+        if plan and is_small(plan):
+            if not plan.context.known.lacking:
+                self.has_had_inputs = {*self.has_had_inputs, project}
+            self._launch(
+                project, plan, lambda _: in_a_process_killed_at(write, lambda: launch(plan))
+            )
+
+    @rule(project=projects)
+    def gc(self, project):
+        self.enter(project)
+        self.started.pop(project, None)
+        with self.keeping_what_is_wanted(project), contextlib.suppress(InputError):
+            upkeep.gc([FILE], delete=True)
+
+    @rule(project=projects, number=st.integers(0, 50), stale=st.booleans())
+    def forget_for_another_card(self, project, number, stale):
+        self.enter(project)
+        plan = try_to_plan()
+        runs = [run for run in plan.runs if run.cached] if plan else []
+        parents = [parent for run in runs for parent in run.job.recipe.made_from]
+        names = [*parents, *(run.identity for run in runs)]
+        if names:
+            self.stand_ins.card += 1
+            upkeep.forget(
+                None if stale else names[number % len(names)], None, stale, configfile=[FILE]
+            )
+            self.stored &= set(self.store.identities())
+
+    @rule(project=projects)
+    def bundle_and_redraw(self, project):
+        self.enter(project)
+        plan = try_to_plan()
+        if not (plan and plan.is_finished):
+            return
+        pack.write_bundle(plan, self.studies[project], Path("../study.zip"), as_is=False)
+        folder = Path(tempfile.mkdtemp(dir=self.top))
+        zipfile.ZipFile("../study.zip").extractall(folder)
+        packed = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+        private = [SECRET, *(_input("corpus.txt", version)[:80] for version in (0, 1))]
+        assert not any(text.encode() in packed for text in private)
+        with contextlib.chdir(folder):
+            there = make_plan(*read_study([], {}))
+            assert there.is_finished and results_of(there) == results_of(plan)
+
+    @invariant()
+    def nothing_is_lost(self):
+        for path, content in self.users_files.items():
+            kept = [*self.top.glob("*/*/edited/*"), *self.store.root.glob("*/*.kept-*/**/mine.txt")]
+            assert any(p.is_file() and p.read_text() == content for p in (path, *kept)), path
+        for identity in self.stored:
+            staged = self.store.staged_weights(identity).with_name("run")
+            assert self.store.has(identity) or staged.is_dir(), "a result is gone"
+        self.stored.update(self.store.identities())
+
+
+def run_histories(number, examples, shrink=True):
+    phases = [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
+    chosen = settings(
+        max_examples=examples,
+        stateful_step_count=25,
+        deadline=None,
+        database=None,
+        phases=phases,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(number)(type("Seeded", (Histories,), {})), settings=chosen)
+
+
+def test_no_history_loses_a_file_or_shows_a_stale_result():
+    run_histories(0, examples=12, shrink=False)
+
+
+@pytest.mark.long
+def test_many_more_histories():
+    run_histories(int(os.getenv("HISTORIES_SEED", "1")), int(os.getenv("HISTORIES", "400")), False)
+
+
+def test_keys_at_every_depth_are_drawn():
+    assert {("retrain",), ("keep", "states"), ("evaluations", "held", "try_first")} <= KEYS.keys()
+    assert ("horizon", "optimizers", "muon", "grid", "lr") in KEYS
+
+
+def _gc_knows_one_study(patch):
+    patch.setattr(upkeep, "read_roots", lambda _: {})
+    patch.setattr(roots, "read_roots", lambda _: {})
+
+
+def _results_are_all_ours(patch):
+    patch.setattr(outdated, "is_as_written", Path.is_file)
+    patch.setattr(head, "is_noted", lambda _: True)
+
+
+def _forget_takes_one_run(patch):
+    patch.setattr(upkeep, "with_descendants", lambda _, names: names)
+    patch.setattr(planner, "with_staleness", lambda _, section: section)
+
+
+def _anyones_note_stands_in(patch):
+    def noted(known, key):
+        return next((notes[key] for notes in known._notes.values() if key in notes), None)
+
+    patch.setattr(Known, "_noted", noted)
+
+
+def _bundles_hold_all_files(patch):
+    patch.setattr(contents, "_is_a_program", lambda _: True)
+
+
+def _nothing_is_observed(patch):
+    patch.setattr(provenance, "observed_so_far", dict)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "put_back",
+    [
+        _gc_knows_one_study,
+        _results_are_all_ours,
+        _forget_takes_one_run,
+        _anyones_note_stands_in,
+        _bundles_hold_all_files,
+        _nothing_is_observed,
+    ],
+)
+def test_a_fault_that_is_put_back_is_found(put_back, monkeypatch):
+    put_back(monkeypatch)
+    with pytest.raises((AssertionError, TrunklineError)) as found:
+        run_histories(0, examples=1000, shrink=False)
+    print(found.getrepr(style="short"))
