@@ -12,11 +12,12 @@ import pytest
 
 from tests.support.checkpoints import checkpoint
 from tests.support.corpora import write_questions
-from tests.support.project import Project
+from tests.support.project import RUNS, Project
 from tests.support.studies import (
     CHAT,
     CORPUS,
     FIXTURES,
+    TEXTS,
     as_json,
     finetune,
     from_folder,
@@ -163,16 +164,44 @@ def test_every_kind_of_input_is_left_behind_with_its_path(tmp_path, monkeypatch)
     assert "the version of torch" in more.shortage()
 
 
+def commanded(code="", **changes):
+    Path("main.py").write_text(f"{code}\nimport trunkline.trainer as t; t.Request().finish(3)")
+    trainer = {"command": "{python} main.py"} | changes.pop("trainer", {})
+    return horizon(trainer=trainer, horizons=[0.3], **OWN | changes)
+
+
+def test_values_and_files_are_withheld_and_the_tables_stay_the_same(tmp_path):
+    project = Project.create(tmp_path / "lab")
+    variables = {"URI": "https://me:made-up-1@x.invalid", "MODE": "made-up-2", "THREADS": 4}
+    command = "{python} main.py corpus.jsonl --password made-up-3 --api-key=made-up-4"
+    with contextlib.chdir(project.root):
+        Path(".env").write_text("MYSQL_PWD=made-up-5")
+        keys = {"sources": ".env", "options": {"token": "made-up-6"}, "budget": {"tokens": "1M"}}
+        study = commanded(trainer={"command": command, "env": variables}, **keys)
+        project.set_study(study)
+        project.run(RUNS)
+        packed = unpacked(study, tmp_path / "home")
+    assert b"made-up" not in packed and TEXTS[0][:30].encode() not in packed
+    assert b"THREADS: '4'" in packed or b"THREADS: 4" in packed
+    home = Project(tmp_path / "home")
+    assert home.run(RUNS) == [] and home.call("trunkline", "verify").returncode == 0
+    columns = ["identity", "loss"]
+    assert home.table("horizon_runs")[columns].equals(project.table("horizon_runs")[columns])
+    more = home.call("snakemake", RUNS, "--config", "horizon={seeds: [1], budget: null}")
+    assert more.returncode and "withheld-from-the-bundle" in more.stdout
+
+
 @pytest.mark.parametrize(
-    ("variables", "cause"),
+    ("code", "words", "cause"),
     [
-        ({"HF_TOKEN": "hunter2"}, '"env" sets HF_TOKEN'),
-        ({"CACHE": "/scratch/lab/cache"}, "it has the path /scratch/lab/cache"),
-        ({"NOTE": "hf_" + "x" * 34}, "looks like an access token"),
+        ("API_KEY = 'hunter2222'", "", "it sets API_KEY"),
+        ("", "--cache /scratch/lab/cache", "it has the path /scratch/lab/cache"),
+        (f"NOTE = 'hf_{'x' * 34}'", "", "looks like an access token"),
     ],
 )
-def test_what_an_identity_would_give_away_is_refused(variables, cause):
-    train(oom({"env": variables, "steps": 1}))
+def test_what_cannot_be_withheld_is_refused(code, words, cause):
+    shutil.copy(CORPUS, ".")
+    train(commanded(code, trainer={"command": f"{{python}} main.py {words}"}))
     refused = trunkline("bundle", "out.zip", "--configfile", "study.yaml")
     assert (cause in refused.stderr, "hunter2" in refused.stderr) == (True, False)
     assert not Path("out.zip").exists()

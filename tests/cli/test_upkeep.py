@@ -66,7 +66,7 @@ def test_gc_is_dry_by_default_and_spares_results_and_what_the_study_can_use():
     old = horizon(tokenizer={"vocab_size": 290})
     train(old)
     train(horizon())
-    abandoned, recent = STORE / "runs" / ".tmp-a-1", STORE / "runs" / ".tmp-b-2"
+    abandoned, recent = (STORE / "runs" / f".tmp-run-{digit * 32}" for digit in "12")
     for folder in (abandoned, recent):
         folder.mkdir()
     os.utime(abandoned, (1, 1))

@@ -25,7 +25,7 @@ from trunkline.store.attempts import running
 from trunkline.store.entries import DamagedEntryError, remove_entry
 from trunkline.store.graph import with_descendants
 from trunkline.store.query import select
-from trunkline.store.roots import EARLIER, Root, drop_root, read_roots, save_root
+from trunkline.store.roots import EARLIER, Root, drop_root, launch_lock, read_roots, save_root
 from trunkline.store.states import RunStates
 from trunkline.store.store import Store
 from trunkline.store.verify import check_store
@@ -148,7 +148,7 @@ def gc(
         roots = read_roots(store)
         gone = set(_named_roots(roots, dropped or []))
         # The study as it is now counts in place of its root, unless it is running as it was.
-        if not store.is_locked(f"launch-{name}"):
+        if not store.is_locked(launch_lock(name)):
             roots[name] = own
             if delete:
                 save_root(store, name, own)

@@ -28,6 +28,7 @@ from trunkline.plan.section import Run, chains, scoring_bundles
 from trunkline.spec.jobs import CheckJob, FinetuneJob, Job, PretrainJob, ScoringJob, write_job
 from trunkline.spec.options import Keep
 from trunkline.store.entries import write_json
+from trunkline.store.roots import launch_lock
 from trunkline.studies.garbage import leave_root
 from trunkline.studies.kinds import KINDS
 from trunkline.studies.planner import Plan
@@ -270,7 +271,7 @@ class HeadLaunch:
         if self.asked - ALONE:
             self._write_jobs()
             # While this is held, `gc` does not put an edited study in the place of this one.
-            self._held.enter_context(self.plan.store.shared_lock(f"launch-{self.root}"))
+            self._held.enter_context(self.plan.store.shared_lock(launch_lock(self.root)))
             absent = set(KINDS) - set(self.plan.parts)
             parts |= absent | (self.outdated - ALONE)
         (root / OWN).mkdir(parents=True, exist_ok=True)

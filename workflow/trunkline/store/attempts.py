@@ -147,5 +147,5 @@ def all_attempts(store: Store) -> list[Attempt]:
 
 
 def running(store: Store) -> list[Attempt]:
-    tried = (attempt for name in store.names("attempts") for attempt in attempts(store, name))
+    tried = (each for path in store.root.glob("attempts/*/") for each in attempts(store, path.name))
     return [attempt for attempt in tried if attempt.state == "running"]

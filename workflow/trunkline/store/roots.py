@@ -40,6 +40,11 @@ class Root(Spec):
     trackio: str | None = None
 
 
+def launch_lock(name: str) -> str:
+    """The lock that a study's head process holds for as long as it lives."""
+    return f"launch-{name}"
+
+
 def _path(store: Store, name: str) -> Path:
     return store.root / "roots" / f"{name}.json"
 
