@@ -72,6 +72,7 @@ FEATURES = [
     {"horizon.horizons": [1.5]},
     {"horizon.budget": {"tokens": 9000}, "horizon.horizons": [0.5, 1, 1.5]},
     {"horizon.trainer": TRAINER_KEYS, "horizon.horizons": [0.5], "finetune": None},
+    {"horizon.trainer": TRAINER_KEYS, "horizon.horizons": [1], "finetune": None},
     {"horizon.trainer": None},
     {"evaluations.held": {"files": "held.txt"}},
     {"evaluations.own": {"function": "lab:probe", "options": {"api_key": SECRET}}},
@@ -90,11 +91,17 @@ USERS_PLACES = [
     *("../scratch/states/mine/step-1/w", "../scratch/weights/.tmp-mine", "in an entry"),
     *("paper/summary.md", "paper/figures/oom.png", "paper/tables/finetune.csv"),
     *("results/summary.md", "results/figures/variants.pdf", "results/OUTDATED.md"),
-    *("flag.txt", "extra/b.txt"),
+    *("flag.txt", "extra/b.txt") * 2,
 ]
 WRITES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir"}
-projects = st.sampled_from(["alice", "bob"])
-edits = st.sampled_from(FEATURES)
+
+
+def evenly(choices):
+    """Hypothesis would favour the first of them, and the faults lie among the others."""
+    return st.randoms(use_true_random=True).map(lambda chance: chance.choice(choices))
+
+
+projects, edits, mostly = evenly(["alice", "bob"]), evenly(FEATURES), evenly([True, True, False])
 
 
 def _text(version, lines):
@@ -157,7 +164,7 @@ class Histories(RuleBasedStateMachine):
         self.patch.setattr(provenance, "now", lambda: f"{time.time_ns()}")
         self.studies, self.users_files, self.stored, self.fresh = {}, {}, set(), {}
         # For each project, the study that it last started, while its inputs are as they were then.
-        self.started = {}
+        self.started, self.has_had_inputs, self.bundled = {}, set(), None
 
     def teardown(self):
         self.stack.close()
@@ -169,9 +176,9 @@ class Histories(RuleBasedStateMachine):
         self.studies[project] = study
         FILE.write_text(json.dumps(study))
 
-    @initialize(first=st.lists(edits, max_size=3), second=st.lists(edits, max_size=2))
-    def make_projects(self, first, second):
-        for project, chosen in (("alice", first), ("bob", second)):
+    @initialize(shared=st.tuples(edits, edits), own=st.tuples(edits, edits), both=mostly)
+    def make_projects(self, shared, own, both):
+        for project, chosen in (("alice", [*shared, own[0]]), ("bob", [*shared, own[1]])):
             (self.top / project / "extra").mkdir(parents=True)
             self.enter(project)
             for name in ("corpus.txt", "held.txt", "rows.jsonl"):
@@ -180,24 +187,32 @@ class Histories(RuleBasedStateMachine):
             Path("lab.py").write_text("def probe(model, tokenizer, api_key): return 1")
             self.save(project, {"store": str(self.store.root), "horizon": SWEEP})
             for edit in chosen:
-                self.edit_the_study(project, edit)
-        self.start("alice")
+                self.edit_the_study(project, edit, and_start=False)
+            if both or project == "alice":
+                self.start(project)
 
-    @rule(project=projects, edit=edits | any_edit)
-    def edit_the_study(self, project, edit):
+    @rule(project=projects, edit=any_edit, and_start=mostly)
+    def edit_any_key(self, project, edit, and_start):
+        self.edit_the_study(project, edit, and_start)
+
+    @rule(project=projects, edit=edits, and_start=mostly)
+    def edit_the_study(self, project, edit, and_start):
         self.enter(project)
         before = self.studies[project]
         self.save(project, edited(before, edit))
         plan = try_to_plan()
         if not (plan and is_small(plan)):
             self.save(project, before)
+        elif and_start:
+            self.start(project)
 
     @rule(
         project=projects,
-        name=st.sampled_from(["corpus.txt", "held.txt", "rows.jsonl", "LAB_LOSS"]),
-        version=st.sampled_from([None, 0, 1]),
+        name=evenly(["corpus.txt", "corpus.txt", "held.txt", "rows.jsonl", "LAB_LOSS"]),
+        version=evenly([None, 0, 1]),
+        and_start=mostly,
     )
-    def edit_an_input(self, project, name, version):
+    def edit_an_input(self, project, name, version, and_start):
         self.enter(project)
         self.started.pop(project, None)
         if name == "LAB_LOSS":
@@ -207,9 +222,11 @@ class Histories(RuleBasedStateMachine):
             Path(name).unlink(missing_ok=True)
         else:
             Path(name).write_text(_input(name, version))
+        if and_start:
+            self.start(project)
 
-    @rule(project=projects, place=st.sampled_from(USERS_PLACES), number=st.integers(0, 50))
-    def put_a_file(self, project, place, number):
+    @rule(project=projects, place=evenly(USERS_PLACES), number=evenly(range(50)), and_start=mostly)
+    def put_a_file(self, project, place, number, and_start):
         self.enter(project)
         path = Path(place).resolve()
         if place == "in an entry":
@@ -218,6 +235,8 @@ class Histories(RuleBasedStateMachine):
         path.parent.mkdir(parents=True, exist_ok=True)
         self.users_files[path] = f"my own work, {place} of {project}, version {number}"
         path.write_text(self.users_files[path])
+        if and_start:
+            self.start(project)
 
     def _as_from_an_empty_store(self, plan):
         files = {p.name: p.read_text() for p in Path().glob("*.*") if p.is_file()}
@@ -283,6 +302,8 @@ class Histories(RuleBasedStateMachine):
         plan = try_to_plan()
         if not (plan and is_small(plan)):
             return
+        if not plan.context.known.lacking:
+            self.has_had_inputs.add(project)
         trained = self.stand_ins.tokens
         has_ended = self._launch(project, plan, launch)
         sweep = plan.sections.get("horizon")
@@ -303,18 +324,15 @@ class Histories(RuleBasedStateMachine):
         if plan.context.known.lacking:
             assert project in self.has_had_inputs, "another project's note has stood in"
         else:
-            self.has_had_inputs = {*self.has_had_inputs, project}
             self._check_results(plan)
 
-    has_had_inputs = frozenset()
-
-    @rule(project=projects, write=st.integers(0, 120))
-    def start_and_kill(self, project, write):
-        self.enter(project)
+    @rule(project=projects, write=evenly(range(150)), edit=edits)
+    def start_and_kill(self, project, write, edit):
+        self.edit_the_study(project, edit, and_start=False)
         plan = try_to_plan()
         if plan and is_small(plan):
             if not plan.context.known.lacking:
-                self.has_had_inputs = {*self.has_had_inputs, project}
+                self.has_had_inputs.add(project)
             self._launch(
                 project, plan, lambda _: in_a_process_killed_at(write, lambda: launch(plan))
             )
@@ -326,8 +344,9 @@ class Histories(RuleBasedStateMachine):
         with self.keeping_what_is_wanted(project), contextlib.suppress(InputError):
             upkeep.gc([FILE], delete=True)
 
-    @rule(project=projects, number=st.integers(0, 50), stale=st.booleans())
-    def forget_for_another_card(self, project, number, stale):
+    @rule(project=projects, number=evenly(range(50)), is_named=mostly)
+    def forget_for_another_card(self, project, number, is_named):
+        stale = not is_named
         self.enter(project)
         plan = try_to_plan()
         runs = [run for run in plan.runs if run.cached] if plan else []
@@ -339,13 +358,15 @@ class Histories(RuleBasedStateMachine):
                 None if stale else names[number % len(names)], None, stale, configfile=[FILE]
             )
             self.stored &= set(self.store.identities())
+            self.start(project)
 
     @rule(project=projects)
     def bundle_and_redraw(self, project):
         self.enter(project)
         plan = try_to_plan()
-        if not (plan and plan.is_finished):
+        if not (plan and plan.is_finished) or self.bundled == results_of(plan):
             return
+        self.bundled = results_of(plan)
         pack.write_bundle(plan, self.studies[project], Path("../study.zip"), as_is=False)
         folder = Path(tempfile.mkdtemp(dir=self.top))
         zipfile.ZipFile("../study.zip").extractall(folder)
@@ -371,7 +392,7 @@ def run_histories(number, examples, shrink=True):
     phases = [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
     chosen = settings(
         max_examples=examples,
-        stateful_step_count=25,
+        stateful_step_count=20,
         deadline=None,
         database=None,
         phases=phases,
