@@ -37,8 +37,11 @@ def _write_note(path: Path, digests: list[str]) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a file to write, which takes the place of `path` once it is whole."""
+def replacing(path: Path, is_ours: bool = False) -> Iterator[Path]:
+    """Yield a file to write, which takes the place of `path` once it is whole.
+
+    A file that the user has asked for by name is theirs, wherever it lies.
+    """
     if path.exists() and not path.is_file():
         # Such as a pipe.
         yield path
@@ -48,22 +51,24 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = place.with_name(f".tmp-{uuid.uuid4().hex}{path.suffix}")
     try:
         yield scratch
-        # Wherever this is killed, the note is true of the file that is there.
-        new = _digest(scratch)
-        _write_note(path, [*_noted(path), new])
+        if is_ours:
+            # Wherever this is killed, the note is true of the file that is there.
+            _write_note(path, [*_noted(path), _digest(scratch)])
         scratch.replace(place)
-        _write_note(path, [new])
+        if is_ours:
+            note_written(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+    with replacing(path, is_ours=True) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def note_written(path: Path) -> None:
-    _write_note(path, [_digest(path)])
+    if path.is_file():
+        _write_note(path, [_digest(path)])
 
 
 def forget_written(path: Path) -> None:

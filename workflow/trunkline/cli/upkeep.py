@@ -255,7 +255,7 @@ def forget(
     every = with_descendants(store, named)
     found = list(filter(store.has, every))
     parts += (state for match in found for state in _trunk_states(store, match))
-    unfinished = [name for name in every if name not in found]
+    unfinished = set(every) - set(found)
     owned = (
         path(name) for name in unfinished for path in (store.states_path, store.evaluations_path)
     )

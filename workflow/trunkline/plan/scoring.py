@@ -134,12 +134,17 @@ class Scorer:
                 drops_weights_after=[s.recipe.identity for s in wanted] if is_temporary else [],
             )
 
-    def _trial(self, job: ScoringJob) -> ScoringJob | None:
-        name = job.evaluations[0].name
-        if not (self.evaluations[name].function and self.evaluations[name].spec.try_first):
-            return None
-        label = f"try {name} on an untrained model"
-        return job.model_copy(update={"is_a_trial": True, "label": label, "allowance": None})
+    def with_trials(self, run: Run, model: ModelCode | None = None) -> Run:
+        """A run that tries the study's functions before it trains."""
+        specs = {name: evaluation.spec for name, evaluation in self.evaluations.items()}
+        names = {name for name, spec in specs.items() if spec.function and spec.try_first}
+        if run.cached or not names:
+            return run
+        trials = []
+        for job in self._jobs(run, [s for s in self._all_scored(run) if s.name in names], model):
+            label = f"try {job.evaluations[0].name} on an untrained model"
+            trials.append(job.model_copy(update={"is_a_trial": True, "label": label}))
+        return replace(run, job=run.job.model_copy(update={"trials": trials}))
 
     def _all_scored(self, run: Run) -> list[Scored]:
         assert isinstance(run.job, PretrainJob | FinetuneJob)
@@ -173,12 +178,9 @@ class Scorer:
                 identities |= dict.fromkeys(scored.name for scored in wanted)
                 wanted = []
         scoring = Scoring(identities, list(self._jobs(run, wanted, model)))
-        trials = [] if run.cached else list(filter(None, map(self._trial, scoring.jobs)))
-        if trials:
-            job = job.model_copy(update={"trials": trials})
         if not run.cached and job.keep.weights == "none":
             job = job.model_copy(update={"keep": job.keep.model_copy(update={"weights": "all"})})
-        return replace(run, job=job, scoring=scoring)
+        return self.with_trials(replace(run, job=job, scoring=scoring), model)
 
     def of_the_base(self, run: Run) -> tuple[str, dict[str, str], list[ScoringJob]]:
         """Of the model that a fine-tune starts from: an identity, its evaluations, their jobs."""

@@ -65,7 +65,7 @@ def _take_over(made: Path, folder: Path) -> None:
     for path, file in new.items():
         if path.is_file() and not is_as_written(path):
             warn(f"{path} is replaced. What it held is in {keep_copy(path, folder.parent)}.")
-        with replacing(path) as scratch:
+        with replacing(path, is_ours=True) as scratch:
             shutil.copyfile(file, scratch)
     for path in list(folder.rglob("*")):
         if path not in new and is_as_written(path):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from trunkline.base.written import write_text
+from trunkline.base.written import note_written, write_text
 from trunkline.plan.kind import Figure, Kind
 from trunkline.spec.figures import FigureOptions
 from trunkline.tables.folder import TableFolder
@@ -59,6 +59,8 @@ def _draw(
 def draw(figure: Figure, folder: Path, options: FigureOptions | None = None) -> None:
     """Write a figure into the folder's `figures`, by default as the folder's study sets it."""
     _draw(figure, folder, options or figure_options(folder))
+    for suffix in ("pdf", "png"):
+        note_written(folder / "figures" / f"{figure.name}.{suffix}")
 
 
 def as_object(figure: Figure, folder: Path, options: FigureOptions) -> "matplotlib.figure.Figure":

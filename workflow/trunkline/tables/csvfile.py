@@ -43,7 +43,7 @@ def _guarded(cell: object) -> object:
     return re.sub(FORMULA_START, r"'\1", cell) if isinstance(cell, str) else cell
 
 
-def write_table(table: pd.DataFrame, path: Path) -> None:
+def write_table(table: pd.DataFrame, path: Path, is_ours: bool = False) -> None:
     guarded = {
         name: table[name]
         .astype(object)
@@ -55,7 +55,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     # A fine-tune's grid can give any key a column.
     for name in table.select_dtypes(exclude=["number", "bool"]).columns.difference(list(guarded)):
         guarded[name] = pd.Series([*map(_guarded, table[name])], table.index, object)
-    with replacing(path) as scratch:
+    with replacing(path, is_ours) as scratch:
         table.assign(**guarded).to_csv(scratch, index=False, lineterminator="\n")
 
 

@@ -30,4 +30,4 @@ class TableFolder:
         return read_table(self.path(name), imported=True)
 
     def write(self, name: str, table: pd.DataFrame) -> None:
-        write_table(table, self.path(name))
+        write_table(table, self.path(name), is_ours=True)

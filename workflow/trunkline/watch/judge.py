@@ -1,19 +1,15 @@
 """What happens when a user's code asks about a file.
 
 Its planned files, libraries and the job's own go ahead. Reading any other file of the user's stops
-the job, with the line to add to the study. What it learns without reading is noted.
+the job, with the line to add to the study. What it learns without reading goes to `looks`.
 """
 
 import errno
-import fnmatch
 import functools
-import glob
-import itertools
 import json
 import os
 import re
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -31,8 +27,9 @@ from trunkline.store.entries import file_digest, stamp
 from trunkline.store.installed import UNCOUNTED, is_from_source
 from trunkline.store.store import Store
 from trunkline.watch.calls import GO_AHEAD, Answer, Call
+from trunkline.watch.looks import Looks
 from trunkline.watch.mirror import Mirror
-from trunkline.watch.observed import Fact, Observer, note
+from trunkline.watch.observed import Observer
 from trunkline.watch.places import PACKAGES, SHARED_MEMORY, Places
 
 # File systems and their servers keep coarse clocks.
@@ -70,52 +67,6 @@ def _listens_here(port: int) -> bool:
     return True
 
 
-class Notes:
-    """Notes what the code learns of paths that it does not read, but not of what it makes."""
-
-    def __init__(self, observer: Observer, planned: Sequence[Path]) -> None:
-        self._observer, self._directory = observer, observer.places.directory
-        self._noted: set[str] = set()
-        # The folders that the code has made, and the paths whose presence tells it nothing.
-        self._made: set[Path] = set()
-        self._plain = {place for path in planned for place in (path, *path.parents)}
-        self._scratch = {Path(tempfile.gettempdir()).resolve(), Path("/tmp"), SHARED_MEMORY}
-
-    def _key(self, fact: Fact, path: Path) -> str:
-        return f"{fact} {self._observer.name(path)}"
-
-    def add(self, fact: Fact, path: Path) -> None:
-        key = self._key(fact, path)
-        if key in self._noted or not self._made.isdisjoint((path, *path.parents)):
-            return
-        self._noted.add(key)
-        if path not in self._scratch:
-            note(key, self._observer.value(fact, key.partition(" ")[2], keep=True))
-
-    def looked_at(self, path: Path) -> None:
-        if path.name.startswith("__init__."):
-            # An import asks so of any folder that has a module's name.
-            self._plain.add(path.parent)
-            return
-        if path in self._plain or not self._observer.counts(path):
-            return
-        # Folders outside the project differ from node to node.
-        is_inside = path.is_relative_to(self._directory)
-        if is_inside or not (path.is_dir() or path.parent in self._scratch):
-            self.add("path", path)
-
-    def changed(self, path: Path, is_a_new_folder: bool = False) -> None:
-        if is_a_new_folder:
-            self._made.add(path)
-        for place in (path, *path.parents):
-            self._plain.add(place)
-            for key in self._noted.intersection(
-                [self._key("path", place), self._key("content", place)]
-            ):
-                self._noted.remove(key)
-                note(key, None)
-
-
 class Judge:
     def __init__(
         self,
@@ -127,7 +78,7 @@ class Judge:
         """`ours` are the job's own files and folders, and `variables` those of its code."""
         self.snapshot, self._job = snapshot, job
         self.places = Places(snapshot.directory, snapshot.ignored, snapshot.editable, variables)
-        self._store = Store(job.store.resolve())
+        self._store = Store(job.store)
         self._copy = snapshot.path.resolve()
         self._ours = [path.resolve() for path in (*ours, snapshot.path)]
         if not job.runs_a_command:
@@ -141,12 +92,9 @@ class Judge:
         self._began = time.time() - CLOCK_SLACK_SECONDS
         self._written: set[Path] = set()
         self._observer = Observer(self.places, self._store)
-        self._notes = Notes(self._observer, [self.places.directory, *self._planned, *self._inputs])
-        # By thread: the folders whose listing Python has explained, and the last path looked at.
-        self._explained: set[tuple[int, Path]] = set()
-        self._looked_at: dict[int, Path] = {}
-        # The folders that were searched for a pattern, and the ends of the patterns.
-        self._globbing, self._globbed, self._patterns = set[int](), set[Path](), set[str]()
+        known = [*self._planned, *self._inputs]
+        self._looks = Looks(self._observer, known, is_one_of_several=job.ranks > 1)
+        self._special = {path.parent for path in known}
         # Where a trainer runs, and the last read-only file that the code tried to write to.
         self.mirror: Mirror | None = None
         self.denied: Path | None = None
@@ -161,8 +109,8 @@ class Judge:
     def _holds_a_plain_library(self, name: str) -> bool:
         """Whether all in a folder can go ahead. Nearly every file is in such a one."""
         folder = Path(name).resolve()
-        special = (*self._ours, self._store.root, *self._inputs, *self._planned)
-        if any(folder.is_relative_to(path) or path.parent == folder for path in special):
+        is_ours = any(map(folder.is_relative_to, self._ours)) or self._observer.in_store(folder)
+        if is_ours or folder in self._special:
             return False
         if folder.name in PACKAGES or not self.places.holds_libraries(folder):
             return False
@@ -246,57 +194,15 @@ class Judge:
         return None if any(map(path.is_relative_to, self._ours)) else path
 
     def _asked(self, call: Call, place: Path | None) -> None:
-        """Note what a call that reads no file tells the code."""
         path = self._real(call, place)
-        if path is None or call.kind == "open":
+        if path is None or (self._base and path.is_relative_to(self._base)):
             return
-        before = self._looked_at.pop(call.pid, None)
-        if call.kind in ("make", "change"):
-            self._notes.changed(path, call.kind == "make" and not path.exists())
-        elif self._base and path.is_relative_to(self._base):
-            return
-        elif call.kind == "look":
-            self._looked_at[call.pid] = path
-            # A search asks of every link in a folder whether it leads to another.
-            is_passed = place and place.is_symlink() and path.parent in self._globbed
-            if not is_passed or any(fnmatch.fnmatch(path.name, end) for end in self._patterns):
-                self._notes.looked_at(path)
-        elif call.kind == "glob":
-            self._globbing.add(call.pid)
-            self._patterns.add(path.name)
-            if self._is_listed(Path(*itertools.takewhile(_is_plain, path.parts))):
-                self._notes.add("matches", path)
-        elif call.kind == "search":
-            self._explained.add((call.pid, path))
-            if call.pid in self._globbing:
-                self._globbed.add(path)
-        else:
-            self._listed(call, path, is_just_looked_at=before == path)
-
-    def _is_listed(self, folder: Path) -> bool:
-        """Whether a folder's names count. Users keep their own data in a store's, too."""
-        is_shared = folder in (self.places.directory, self._store.root / "data")
-        return is_shared or (
-            self._observer.counts(folder) and not self.places.holds_libraries(folder)
-        )
-
-    def _listed(self, call: Call, folder: Path, is_just_looked_at: bool) -> None:
-        # The kernel's call has flags, and the hook's has none.
-        if call.flags & os.O_DIRECTORY:
-            # So does a Python that has lost the hook with its PYTHONPATH search for a module.
-            is_a_search = is_just_looked_at and call.program.startswith("python")
-            if is_a_search and (folder == self.places.directory or any(folder.glob("*.py"))):
-                self._explained.add((call.pid, folder))
-            if (call.pid, folder) in self._explained:
-                return
-        if not self._is_listed(folder):
-            return
-        self._notes.add("listing", folder)
-        if self.mirror and call.program == "find":
+        self._looks.take(call, path, is_a_link=bool(place and place.is_symlink()))
+        if place and call.kind == "list" and call.program == "find":
             # It would pass over the mirror's links without a word.
-            for path in filter(self._is_an_input, folder.glob("*")):
-                if path.resolve() not in self._planned:
-                    raise self.unplanned(path)
+            for file in filter(self._is_an_input, path.glob("*")):
+                if file.resolve() not in self._planned:
+                    raise self.unplanned(file)
 
     def _opened(self, call: Call, place: Path | None) -> Answer:
         folder = call.path.parent.resolve()
@@ -309,7 +215,7 @@ class Judge:
             return self._planned_file(self._planned[path], call)
         real = self._real(call, place)
         if real and call.may_write:
-            self._notes.changed(real)
+            self._looks.changed(real)
         elif real and not path.exists() and folder.name != "__pycache__":
             self._asked(replace(call, kind="look"), place)
         if any(map(path.is_relative_to, self._ours)):
@@ -330,7 +236,7 @@ class Judge:
         elif not call.only_writes and self._is_an_input(path):
             raise self.unplanned(path)
         elif not call.may_write and self._is_in_a_cache(path):
-            self._notes.add("content", path)
+            self._looks.add("content", path)
         return GO_AHEAD
 
     def _is_in_a_cache(self, path: Path) -> bool:
@@ -339,10 +245,10 @@ class Judge:
 
     def _is_the_stores(self, path: Path) -> bool:
         """Another run's weights are not: they can be dropped and trained again to other values."""
-        weights = self._store.root / "weights"
-        is_anothers = path.is_relative_to(weights) and path != weights
-        is_anothers = is_anothers and path.relative_to(weights).parts[0] not in self._job.holds
-        return self._store.owns(path) and not is_anothers
+        name = self._observer.in_store(path)
+        if name is None or not self._store.owns(self._store.root / name):
+            return False
+        return name.parts[0] != "weights" or name.parts[1] in self._job.holds
 
     def _planned_file(self, file: PlannedFile, call: Call) -> Answer:
         name = self._short(file.path)
@@ -426,7 +332,3 @@ def _has_content(path: Path) -> bool:
 def _was_renamed(written: Path, path: Path) -> bool:
     is_alike = written.parent == path.parent or written.name == path.name
     return is_alike and not written.exists()
-
-
-def _is_plain(part: str) -> bool:
-    return not glob.has_magic(part)

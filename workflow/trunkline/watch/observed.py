@@ -45,7 +45,10 @@ class Observer:
     """Finds facts as they are now, for a job to note them and for a plan to compare them."""
 
     def __init__(self, places: Places, store: Store) -> None:
-        self.places, self.store, self._root = places, store, store.root.resolve()
+        self.places, self.store = places, store
+        # Any of a store's parts can be a link to another disk.
+        self._parts = {part.resolve(): part.name for part in store.parts()}
+        self._own = {store.root.resolve(), *self._parts}
         self._now: dict[str, str] = {}
 
     def name(self, path: Path) -> str:
@@ -58,14 +61,18 @@ class Observer:
     def _path(self, name: str) -> Path:
         return self.places.directory / typed_path(name)
 
+    def in_store(self, path: Path) -> Path | None:
+        """The name in the store of a path without links, if it lies in one of the store's parts."""
+        part = next((place for place in (path, *path.parents) if place in self._parts), None)
+        return part and self._parts[part] / path.relative_to(part)
+
     def counts(self, path: Path) -> bool:
         """Whether a path may count, and is none that Trunkline itself makes."""
-        if path == self._root or path.name in OWN_FILES:
+        name = self.in_store(path)
+        if path in self._own or path.name in OWN_FILES:
             return False
-        if path.is_relative_to(self._root):
-            within = self.store.root / path.relative_to(self._root)
-            if self.store.owns(within) or within in self.store.parts():
-                return False
+        if name and self.store.owns(self.store.root / name):
+            return False
         for place in (path, *path.parents):
             is_results = place == self.places.directory / RESULTS or os.path.isdir(place / OWN)  # noqa: PTH112
             if is_results and (place == path or path.relative_to(place).parts[0] in OF_RESULTS):

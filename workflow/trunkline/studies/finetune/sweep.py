@@ -108,7 +108,7 @@ class FinetuneSweep:
         run = Run(job.identity, job, cached, (recipe.data.identity,), None, *tokens)
         run = replace(run, line=self.configs[candidate.config].line)
         if recipe.stop_after and not self.measure:
-            return run
+            return self.scorer.with_trials(run)
         if self.context.study.retrain:
             run = self.scorer.if_retrained(run)
         return self.scorer.with_scoring(run)
