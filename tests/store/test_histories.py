@@ -176,8 +176,10 @@ class Histories(RuleBasedStateMachine):
         self.studies[project] = study
         FILE.write_text(json.dumps(study))
 
-    @initialize(shared=st.tuples(edits, edits), own=st.tuples(edits, edits), both=mostly)
-    def make_projects(self, shared, own, both):
+    @initialize(
+        shared=st.tuples(edits, edits), own=st.tuples(edits, edits), bobs=evenly([0, 0, 1, None])
+    )
+    def make_projects(self, shared, own, bobs):
         for project, chosen in (("alice", [*shared, own[0]]), ("bob", [*shared, own[1]])):
             (self.top / project / "extra").mkdir(parents=True)
             self.enter(project)
@@ -188,8 +190,7 @@ class Histories(RuleBasedStateMachine):
             self.save(project, {"store": str(self.store.root), "horizon": SWEEP})
             for edit in chosen:
                 self.edit_the_study(project, edit, and_start=False)
-            if both or project == "alice":
-                self.start(project)
+            self.edit_an_input(project, "corpus.txt", bobs if project == "bob" else 0, True)
 
     @rule(project=projects, edit=any_edit, and_start=mostly)
     def edit_any_key(self, project, edit, and_start):
