@@ -389,27 +389,30 @@ class Histories(RuleBasedStateMachine):
         self.stored.update(self.store.identities())
 
 
-def run_histories(number, examples, shrink=True):
-    phases = [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
+def run_histories(seeds):
+    """Ten for each seed. In a longer run, Hypothesis spends most of its time on near copies."""
     chosen = settings(
-        max_examples=examples,
+        max_examples=10,
         stateful_step_count=20,
         deadline=None,
         database=None,
-        phases=phases,
+        phases=[Phase.generate],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(number)(type("Seeded", (Histories,), {})), settings=chosen)
+    for number in seeds:
+        print(f"seed {number}", flush=True)
+        run_state_machine_as_test(seed(number)(type("Seeded", (Histories,), {})), settings=chosen)
 
 
 def test_no_history_loses_a_file_or_shows_a_stale_result():
-    run_histories(0, examples=12, shrink=False)
+    run_histories([0])
 
 
 @pytest.mark.long
 def test_many_more_histories():
-    run_histories(int(os.getenv("HISTORIES_SEED", "1")), int(os.getenv("HISTORIES", "400")), False)
+    first = int(os.getenv("FIRST_SEED", "1"))
+    run_histories(range(first, first + 40))
 
 
 def test_keys_at_every_depth_are_drawn():
@@ -462,5 +465,5 @@ def _nothing_is_observed(patch):
 def test_a_fault_that_is_put_back_is_found(put_back, monkeypatch):
     put_back(monkeypatch)
     with pytest.raises((AssertionError, TrunklineError)) as found:
-        run_histories(0, examples=1000, shrink=False)
+        run_histories(range(20))
     print(found.getrepr(style="short"))
