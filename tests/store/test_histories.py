@@ -129,6 +129,10 @@ def try_to_plan():
         return None
 
 
+def is_written(path):
+    return any(path.rglob("checksums.json"))
+
+
 def is_small(plan):
     costs = [section.cost() for section in plan.sections.values()]
     runs, tokens = (sum(cost[key] for cost in costs) for key in ("runs", "tokens_from_scratch"))
@@ -276,18 +280,20 @@ class Histories(RuleBasedStateMachine):
                 FILE.write_text(json.dumps(self.started[other]))
                 plan = try_to_plan()
                 FILE.write_text(json.dumps(self.studies[other]))
-            runs = plan.runs if plan and plan.study.keep.weights == "all" else ()
-            weights = {r.identity for r in runs if self.store.weights_path(r.identity).is_dir()}
-            left = {run.identity: run.tokens_to_train for run in plan.runs} if plan else {}
-            return weights, left, set(plan.to_prepare if plan else ())
+            if not plan:
+                return set()
+            keep, store = plan.study.keep, self.store
+            paths = {store.data_path(key) for part in plan.parts.values() for key in part.data}
+            for run in plan.runs:
+                if keep.weights == "all" and not getattr(run.job.recipe, "stop_after", None):
+                    paths.add(store.weights_path(run.identity))
+                if keep.states == "forks" and run.job.kind == "pretrain":
+                    paths.update(store.states_path(run.job.recipe.trunk).glob("fork-?????????"))
+            return {path for path in paths if path.exists() and is_written(path)}
 
-        before = {other: assets(other) for other in self.started if other != project}
+        before = {path for other in self.started if other != project for path in assets(other)}
         yield
-        for other, (weights, left, lacking) in before.items():
-            now = assets(other)
-            assert weights <= now[0] or not weights <= now[1].keys()
-            if left.keys() == now[1].keys():
-                assert sum(now[1].values()) <= sum(left.values()) and now[2] <= lacking
+        assert all(path.exists() for path in before), "another study's things are gone"
 
     def _launch(self, project, plan, run):
         # A start that is killed may or may not have left its root.
