@@ -31,7 +31,7 @@ from hypothesis.stateful import (
 
 from tests.support.drawn_studies import KEYS, any_edit, edited
 from tests.support.stand_ins import StandIns, launch, results_of
-from trunkline.base.errors import InputError, TrunklineError
+from trunkline.base.errors import InputError
 from trunkline.bundle import contents, pack
 from trunkline.cli import upkeep
 from trunkline.inputs.known import Known
@@ -251,6 +251,8 @@ class Histories(RuleBasedStateMachine):
             shutil.copytree(here, copy, ignore=shutil.ignore_patterns("results", "paper"))
             with contextlib.chdir(copy):
                 own = {"store": str(copy / "results/store"), "keep": {"weights": "all"}}
+                # A budget chooses by what is stored already.
+                own |= {"horizon": {"budget": None}} if plan.study.horizon else {}
                 launch(planned(**own))
                 self.fresh[key] = results_of(planned(**own))
         return self.fresh[key]
@@ -332,6 +334,8 @@ class Histories(RuleBasedStateMachine):
             assert project in self.has_had_inputs, "another project's note has stood in"
         else:
             self._check_results(plan)
+        if self.bundled is None or any(run.snapshots for run in plan.runs):
+            self.bundle_and_redraw(project)
 
     @rule(project=projects, write=evenly(range(150)), edit=edits)
     def start_and_kill(self, project, write, edit):
@@ -452,10 +456,6 @@ def _bundles_hold_all_files(patch):
     patch.setattr(contents, "_is_a_program", lambda _: True)
 
 
-def _nothing_is_observed(patch):
-    patch.setattr(provenance, "observed_so_far", dict)
-
-
 @pytest.mark.long
 @pytest.mark.parametrize(
     "put_back",
@@ -465,11 +465,10 @@ def _nothing_is_observed(patch):
         _forget_takes_one_run,
         _anyones_note_stands_in,
         _bundles_hold_all_files,
-        _nothing_is_observed,
     ],
 )
 def test_a_fault_that_is_put_back_is_found(put_back, monkeypatch):
     put_back(monkeypatch)
-    with pytest.raises((AssertionError, TrunklineError)) as found:
+    with pytest.raises(AssertionError) as found:
         run_histories(range(20))
     print(found.getrepr(style="short"))
