@@ -264,3 +264,13 @@ def test_a_function_needs_no_listing_of_the_studys_own_base(cold):
     study["evaluations"] = {"own": {"function": "lab:probe", "try_first": False}}
     train(study)
     assert plan(study).is_finished
+
+
+def test_a_signal_does_not_make_a_file_seem_absent():
+    code = (
+        "import os, signal\n"
+        "signal.signal(signal.SIGURG, lambda *_: None); parent = os.getpid(); child = os.fork()\n"
+        "while not child: os.kill(parent, signal.SIGURG); __import__('time').sleep(1e-4)\n"
+        "VALUE = 3 + sum(not os.path.exists('main.py') for _ in range(2000)); os.kill(child, 9)"
+    )
+    assert train(trained_by(code))[0].result["loss"] == 3

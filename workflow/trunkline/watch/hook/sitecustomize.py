@@ -7,6 +7,7 @@ runs in users' interpreters, so it imports only the standard library, and suits 
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _socket
 import _thread
 import os
@@ -127,6 +128,17 @@ class LastFinder:
             os.path.exists(os.path.join(folder, name.rpartition(".")[2] + ".py"))
 
 
+def set_handler(number: int, handler: Any, set_plainly: Any = _signal.signal) -> Any:
+    """A signal can cut short a call that waits for the watch, and Python tries only `open` again.
+
+    So the kernel is to try it again, unless the signal is meant to end a wait.
+    """
+    before = set_plainly(number, handler)
+    if number not in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGALRM):
+        _signal.siginterrupt(number, False)
+    return before
+
+
 def run_the_next_one() -> None:
     """Run the sitecustomize that this one hides, if there is any."""
     others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
@@ -138,4 +150,5 @@ def run_the_next_one() -> None:
 if ADDRESS:
     sys.addaudithook(report)
     sys.meta_path.append(LastFinder)
+    _signal.signal = set_handler
 run_the_next_one()
