@@ -133,7 +133,7 @@ def test_retraining_goes_through_every_stage_in_one_start_and_loses_no_result(tm
 
 
 def test_a_function_without_the_chosen_metric_stops_at_the_first_run_and_keeps_its_weights():
-    study = with_size(sources=["hp.txt"]) | {"keep": {"weights": "none"}}
+    study = with_size(sources=["hp.txt"], try_first=False) | {"keep": {"weights": "none"}}
     study["horizon"] |= {"choose_by": "e", "horizons": [1, 2]}
     with pytest.raises(InputError, match=r'needs its function to return "loss".* returned: value'):
         train(study)

@@ -236,7 +236,7 @@ def test_a_frozen_base_in_bf16_gives_the_bits_of_one_in_fp32(
 
 def test_a_job_leaves_the_card_empty_for_the_child_that_scores(card, monkeypatch):
     Path("lab.py").write_text("def probe(model, tokenizer): return 1.0")
-    study = sweep() | {"evaluations": {"probe": {"function": "lab:probe"}}}
+    study = sweep() | {"evaluations": {"probe": {"function": "lab:probe", "try_first": False}}}
     held, before = [], torch.cuda.memory_reserved()
     monkeypatch.setattr(scoring, "supervise", lambda *_: held.append(torch.cuda.memory_reserved()))
     for job in prepared(study, device="cuda").runs[0].jobs:

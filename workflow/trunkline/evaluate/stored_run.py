@@ -14,7 +14,7 @@ from trunkline.base.errors import InputError
 from trunkline.evaluate.codings import stored_coding, stored_encoder, transformers_coding
 from trunkline.evaluate.likelihood import TorchModel
 from trunkline.evaluate.scores import Coding
-from trunkline.spec.parts import PretrainModel
+from trunkline.spec.parts import FreshModel, PretrainModel
 from trunkline.spec.recipes import (
     FinetuneRecipe,
     FolderSource,
@@ -22,6 +22,7 @@ from trunkline.spec.recipes import (
     Pretrained,
     PretrainRecipe,
 )
+from trunkline.store.prepared import require_prepared
 from trunkline.store.store import WEIGHTS_FILE, Record, Store
 from trunkline.train.export import CONFIG, export_run, kept_weights, write_llama, write_tokenizer
 from trunkline.train.llama import Llama
@@ -192,5 +193,9 @@ class BaseModel(StoredRun):
         model, folder = self.recipe.model, None
         if isinstance(model, FolderSource) and self._base:
             folder = base_folder(model, self._base, self.place)
-        origin = Origin(model, folder, self.place, store=self.store)
+        sizes = (0, 0)
+        if isinstance(model, FreshModel):
+            _, prepared = require_prepared(self.store, self.recipe.data.identity)
+            sizes = (prepared["vocab_size"], self.recipe.max_length)
+        origin = Origin(model, folder, self.place, self.recipe.seed, *sizes, self.store)
         return self._placed(origin.open(self.recipe.attention))

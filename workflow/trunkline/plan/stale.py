@@ -17,7 +17,7 @@ from trunkline.plan.section import Run, Section, Stale
 from trunkline.spec.jobs import FinetuneJob, PretrainJob
 from trunkline.store.entries import DamagedEntryError
 from trunkline.store.evaluations import evaluation_path, has_evaluation, read_evaluation
-from trunkline.store.provenance import Provenance, all_observed
+from trunkline.store.provenance import Provenance, all_observed, first_finished
 from trunkline.store.states import Trunks, origins_of, saved_states
 from trunkline.watch.observed import Observer
 from trunkline.watch.places import Places
@@ -88,7 +88,7 @@ class Checker:
                 if change:
                     yield Stale(used.path, f"{used.place}: {change} {FORGET}")
             for parent in filter(self.store.has, run.job.recipe.made_from):
-                if "" < used.made["finished"] < self.store.read(parent).provenance["finished"]:
+                if "" < used.made["finished"] < first_finished(self.store.read(parent).provenance):
                     yield Stale(
                         used.path,
                         f"{run.job.place}.model: {parent[:12]} has been trained again, and the "

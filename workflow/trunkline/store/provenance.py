@@ -21,6 +21,8 @@ ATTEMPT_VARIABLE = "TRUNKLINE_ATTEMPT"
 
 class Provenance(TypedDict):
     finished: str
+    # Of a run that was trained again to the same weights: when they were first made.
+    first_finished: NotRequired[str]
     # Their versions, with Python's.
     libraries: dict[str, str]
     commit: str | None
@@ -93,6 +95,10 @@ def all_observed(made: Provenance) -> dict[str, str]:
     """What was observed in any of the jobs that made something."""
     jobs = (made, *made.get("earlier", []))
     return {key: value for job in jobs for key, value in job.get("observed", {}).items()}
+
+
+def first_finished(made: Provenance) -> str:
+    return made.get("first_finished", made["finished"])
 
 
 def now() -> str:

@@ -30,7 +30,7 @@ from trunkline.store.entries import (
     remove_entry,
     write_json,
 )
-from trunkline.store.provenance import Provenance, provenance
+from trunkline.store.provenance import Provenance, first_finished, provenance
 
 FORMAT = 1
 IDENTITY = re.compile(r"[0-9a-f]{64}")
@@ -256,6 +256,8 @@ class Store:
         if earlier:
             made["earlier"] = list(earlier)
         record = Record(identity, recipe, result, made)
+        if self.has(identity) and _is_a_repeat(old := self.read(identity), record):
+            made["first_finished"] = first_finished(old.provenance)
         with new_entry(self.staged_weights(identity).with_name("run")) as folder:
             write_json(folder / "record.json", vars(record))
             yield folder
@@ -269,12 +271,14 @@ class Store:
         weights = self.staged_weights(identity)
         run = weights.with_name("run")
         if run.is_dir():
-            new = Record(**read_json(run, "record.json"))
-            if not (self.has(identity) and _is_a_repeat(self.read(identity), new)):
+            if "first_finished" in read_json(run, "record.json")["provenance"]:
+                # The weights are the same, so their scores stand.
+                self.remove_parts([self.run_path(identity)])
+            else:
                 self._remove_result(identity)
             moves = {weights: self.weights_path(identity), run: self.run_path(identity)}
             for staged, place in moves.items():
-                if staged.is_dir() and not (staged is run and place.is_dir()):
+                if staged.is_dir():
                     remove_entry(place)
                     place.parent.mkdir(exist_ok=True)
                     staged.rename(place)
