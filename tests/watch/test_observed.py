@@ -2,6 +2,7 @@
 
 import http.server
 import os
+import sys
 import threading
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from tests.watch.test_watch import commanded, trained_by
 from trunkline.base.errors import InputError
 from trunkline.store.evaluations import read_evaluation
 from trunkline.watch import watcher
+from trunkline.watch.judge import Judge
 
 STUDY = ("--configfile", "study.yaml")
 PYTHON = "import glob, os, pathlib, subprocess\nVALUE = 3 + "
@@ -274,3 +276,15 @@ def test_a_signal_does_not_make_a_file_seem_absent():
         "VALUE = 3 + sum(not os.path.exists('main.py') for _ in range(2000)); os.kill(child, 9)"
     )
     assert train(trained_by(code))[0].result["loss"] == 3
+
+
+@pytest.mark.parametrize("look", ["exists(here + '/hp.txt')", "bool(glob(here + '/*.txt'))"])
+def test_a_function_does_not_miss_a_file_beside_its_own(look):
+    Path("hp.txt").touch()
+    imports = "from glob import glob; from os.path import dirname, exists"
+    Path("lab.py").write_text(f"{imports}; here = dirname(__file__); assert {look}")
+    job = plan(trained_by("", sources="lab.py")).runs[0].job
+    judge = Judge(job.snapshot, job)
+    command = [sys.executable, "-B", str(job.snapshot.path / "lab.py")]
+    with pytest.raises(InputError, match=r'"hp\.txt"'), watcher.Watcher(judge.answer) as watch:
+        watch.start(command, {}, "").wait()

@@ -6,6 +6,7 @@ the job, with the line to add to the study. What it learns without reading goes 
 
 import errno
 import functools
+import glob
 import json
 import os
 import re
@@ -194,6 +195,8 @@ class Judge:
         return None if any(map(path.is_relative_to, self._ours)) else path
 
     def _asked(self, call: Call, place: Path | None) -> None:
+        if call.path.is_relative_to(self._copy):
+            self._check_beside_the_code(call)
         path = self._real(call, place)
         if path is None or (self._base and path.is_relative_to(self._base)):
             return
@@ -203,6 +206,17 @@ class Judge:
             for file in filter(self._is_an_input, path.glob("*")):
                 if file.resolve() not in self._planned:
                     raise self.unplanned(file)
+
+    def _check_beside_the_code(self, call: Call) -> None:
+        """Refuse a look beside a function's file, in its snapshot, that misses a user's file."""
+        name = str(call.path.relative_to(self._copy))
+        patterns = {"look": glob.escape(name), "glob": name, "list": f"{glob.escape(name)}/*"}
+        # The kernel's listings are also those of imports, and Python tells of the others.
+        if call.kind in patterns and not call.flags & os.O_DIRECTORY:
+            for root in self.snapshot.roots:
+                for found in glob.glob(patterns[call.kind], root_dir=root, recursive=True):  # noqa: PTH207
+                    if self._observer.counts((root / found).resolve()):
+                        self._check_not_left_out(Path(os.path.normpath(self._copy / found)), call)
 
     def _opened(self, call: Call, place: Path | None) -> Answer:
         folder = call.path.parent.resolve()

@@ -49,7 +49,11 @@ class Mirror:
                 place.symlink_to(file.path)
 
     def real(self, place: Path) -> Path:
-        return "/" / place.relative_to(self.top)
+        """What a place stands for. Code from another folder lies here too, and so do its files."""
+        plain = "/" / place.relative_to(self.top)
+        others = self._snapshot.roots[1:] if self.directory in place.parents else []
+        paths = (plain, *(root / place.relative_to(self.directory) for root in others))
+        return next(filter(os.path.lexists, paths), plain)
 
     def _bring(self, place: Path) -> None:
         real = self.real(place)
