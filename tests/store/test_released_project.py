@@ -35,14 +35,18 @@ TABLES_OF_RECORD = (
 )
 
 
-@pytest.fixture
-def expected(tmp_path):
+def unpacked(commit, tmp_path):
     """Unpack the project into the working directory, and return what the release made of it."""
-    with tarfile.open(FIXTURES / "release-fa44650.tar.gz") as archive:
+    with tarfile.open(FIXTURES / f"release-{commit}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     for path in (CORPUS, CHAT):
         shutil.copy(path, tmp_path)
     return json.loads((tmp_path / "expected.json").read_text())
+
+
+@pytest.fixture
+def expected(tmp_path):
+    return unpacked("fa44650", tmp_path)
 
 
 @pytest.fixture
@@ -141,11 +145,7 @@ def test_adding_evaluations_scores_the_released_weights_and_trains_nothing(expec
 @pytest.fixture
 def later(tmp_path):
     """The project of commit 9574aa8: mixes, pruning, evaluations, and a LoRA sweep."""
-    with tarfile.open(FIXTURES / "release-9574aa8.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    for path in (CORPUS, CHAT):
-        shutil.copy(path, tmp_path)
-    return json.loads((tmp_path / "expected.json").read_text())
+    return unpacked("9574aa8", tmp_path)
 
 
 def test_a_later_release_opens_whole_and_loses_nothing_to_a_first_gc(later):

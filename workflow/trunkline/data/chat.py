@@ -102,8 +102,7 @@ def write_first_rows(job: DataJob, folder: Path, most: int) -> dict[str, int]:
     for part, stem in zip(parts, ("", HELD_OUT), strict=True):
         first = heapq.nsmallest(most, part, key=lambda row: order_in_files(row.place))
         _write(first, encoder, render, f"{folder}/{stem}")
-    counts = {"vocab_size": encoder.vocab_size, "left_out": left_out}
-    return counts | {"rows": len(parts[0]), "held_out": len(parts[1])}
+    return {"vocab_size": encoder.vocab_size, "left_out": left_out, "rows": len(parts[0])}
 
 
 def write_chat(job: DataJob, folder: Path) -> dict[str, int]:

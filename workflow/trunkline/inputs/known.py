@@ -125,7 +125,9 @@ class Known:
 
     def save(self) -> None:
         """Note the facts in the store, if there is one that we may write to."""
-        for owner in self._owners if self._store.header() else ():
+        if not self._store.header():
+            return
+        for owner in self._owners:
             noted, facts = self._notes.setdefault(owner, {}), self.used | {PLACE: self._place}
             new = {key: fact for key, fact in facts.items() if noted.get(key) != fact}
             if new:
@@ -133,5 +135,5 @@ class Known:
                     self._store.add_notes(owner, new)
                     noted |= new
         with suppress(TrunklineError):
-            for sha256, files in self.listings.items() if self._store.header() else ():
+            for sha256, files in self.listings.items():
                 self._store.add_listing(sha256, files)

@@ -209,13 +209,12 @@ def local_files(context: Context, source: DataSource, place: str) -> LocalFiles:
         if source.builtin:
             what = f'"{source.builtin}", which is made from the source of Python\'s own library'
             fact, files = context.known.of_machine(key, find, what)
+            context.known.listings[fact[0]] = {source.builtin: fact[0]}
         else:
             present = functools.partial(context.digests.of_those_there, source.files or [])
             fact, files = context.known.of_files(key, find, present)
-        if source.builtin:
-            context.known.listings[fact[0]] = {source.builtin: fact[0]}
-        elif files:
-            context.known.list_files(fact[0], files)
+            if files:
+                context.known.list_files(fact[0], files)
         return LocalFiles(files or [], *fact)
 
     key = key_of("files", source.builtin or source.files)
