@@ -22,12 +22,17 @@ ON_NODE := env PYTHONPATH="$(CURDIR)/workflow:$(CURDIR)/$(KIT)/site" HF_HUB_OFFL
 	timeout 8m $(PYTHON)
 GPU_TESTS := OMP_NUM_THREADS=1 $(ON_NODE) -m pytest --confcutdir tests/gpu tests/gpu tests/train/test_loss.py
 
-.PHONY: run setup test test-all lint docs bench bench-gpu bench-all gpu-kit gpu-check
+.PHONY: run first setup test test-all lint docs bench bench-gpu bench-all gpu-kit gpu-check
 .PHONY: gpu-tests gpu-tests-alone gpu-benchmarks
 
 # Extra flags go to Snakemake: make ARGS="--configfile config/tiny.yaml"
-run: setup
+run: setup $(if $(ARGS),,first)
 	$(BIN)/python -m snakemake $(ARGS)
+
+first: setup
+	$(BIN)/python -m snakemake --configfile config/first.yaml --quiet rules
+	@printf '\n%s\n%s\n\n' "The first figure is results/first/figures/horizon.png, and the answer is in results/first/summary.html." \
+		"$(if $(filter first,$(MAKECMDGOALS)),,The default study follows. It takes about ten minutes on two cores; Ctrl-C stops it and loses nothing.)"
 
 setup: $(VENV)/.installed
 
@@ -83,6 +88,7 @@ bench-all: bench
 	$(BIN)/python benchmarks/budget_regret.py
 	$(BIN)/python benchmarks/workflow_times.py
 	$(BIN)/python benchmarks/interval_coverage.py
+	$(BIN)/python -m tests.support.known_truth 2000
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/race_regret.py
 	$(BIN)/python benchmarks/race_on_real_runs.py

@@ -8,7 +8,8 @@ from collections import Counter
 from pathlib import Path
 
 from trunkline.base import assets
-from trunkline.spec.jobs import PairJob, write_job
+from trunkline.spec.jobs import write_job
+from trunkline.spec.training_jobs import PairJob
 from trunkline.studies.planner import make_plan, read_study
 from trunkline.trial.launcher import launching
 from trunkline.worker.runner import run_job

@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 from speed.studies import prepared, published_sweep
 
+from trunkline.analysis.winners import mean_losses
 from trunkline.plan.section import Section
-from trunkline.studies.horizon.analysis.winners import mean_losses
 from trunkline.studies.published.tables import published_tables
 
 SHARES, TUNED = (0.1, 0.2, 0.5), ["lr", "beta1", "beta2"]

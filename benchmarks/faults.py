@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trunkline.spec.jobs import Job, PretrainJob, write_job
+from trunkline.spec.jobs import Job, write_job
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.store.entries import SCRATCH
 from trunkline.store.states import RunStates
 from trunkline.store.verify import check_store

@@ -8,14 +8,13 @@ import numpy as np
 import pandas as pd
 from race_regret import WORLDS, World, played, simulate
 
-from trunkline.stats import isoflop
-from trunkline.stats.crossed import ratio_with_interval
-from trunkline.stats.fit import Array, Curve, Fit
-from trunkline.stats.joint import JointFit, Surface
-from trunkline.stats.speedup import ratio_from_logs, tokens_for
-from trunkline.studies.horizon.analysis.rates import lr_trend
-from trunkline.studies.horizon.analysis.trends import trends_table
-from trunkline.studies.horizon.analysis.winners import winners
+from trunkline.analysis import isoflop
+from trunkline.analysis.comparison import ratio_from_logs, tokens_for
+from trunkline.analysis.intervals import ratio_with_interval
+from trunkline.analysis.joint_fit import JointFit, Surface
+from trunkline.analysis.power_law import Array, Curve, Fit
+from trunkline.analysis.trends import trends_table
+from trunkline.analysis.winners import lr_trend, winners
 
 TOKENS = 20_403_520 * np.array([20.0, 40, 80, 120, 160])
 TRUTH = Curve(3.15, 1800.0, 0.42)

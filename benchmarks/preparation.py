@@ -18,7 +18,8 @@ import psutil
 from trunkline.data.documents import documents, python_source
 from trunkline.data.tokenizer import Encoder
 from trunkline.inputs.files import stdlib_files
-from trunkline.spec.jobs import DataJob, write_job
+from trunkline.spec.data_jobs import DataJob
+from trunkline.spec.jobs import write_job
 from trunkline.store.entries import file_digest
 from trunkline.store.store import Store
 from trunkline.studies.planner import make_plan

@@ -7,14 +7,14 @@ import os
 import tempfile
 from pathlib import Path
 
+from trunkline.analysis.replay import replays, report
 from trunkline.base import assets
+from trunkline.importing.foreign import read_foreign
+from trunkline.importing.recorded import Choice, recorded_runs
 from trunkline.spec.jobs import Job, write_job
-from trunkline.studies.horizon.replay import replays, report
 from trunkline.studies.horizon.tables import runs_table
 from trunkline.studies.planner import make_plan, read_study
 from trunkline.tables.csvfile import write_table
-from trunkline.tables.foreign import read_foreign
-from trunkline.tables.recorded import Choice, recorded_runs
 from trunkline.worker.runner import run_job
 
 SWEEP = {
@@ -52,7 +52,7 @@ def main() -> None:
     print(f"{len(recorded.runs)} runs, with a median sd between seeds of {spread:.4f}")
     for policy, seed in [("lr_ceiling", None), *(("race", str(seed)) for seed in SWEEP["seeds"])]:
         found = report(recorded, replays(recorded, policy, seed))
-        regrets = " ".join(f"{stage['regret']:.4f}" for stage in found["horizons"])
+        regrets = " ".join(f"{pick['regret']:.4f}" for pick in found["horizons"])
         saving = found["tokens_recorded"] / found["tokens"]
         print(f"{policy:10} first seed {seed}: {saving:.1f}x, regret by horizon {regrets}")
 

@@ -10,9 +10,9 @@ import statistics
 import sys
 from dataclasses import dataclass, replace
 
-from trunkline.studies.horizon.lines import Candidate, Config
-from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.state import Search, Span
+from trunkline.sweep.lines import Candidate, Config
+from trunkline.sweep.policies import prune
+from trunkline.sweep.search import Search, Span
 
 SWEEPS = 300
 # The tokens of a horizon of 1.
@@ -43,6 +43,12 @@ class World:
     cliff: float = math.inf
     # The share of configurations that give no loss at a horizon, wherever they lie.
     holes: float = 0.0
+    # The values of beta1, and of the batch size if that is tuned.
+    first_betas: int = 2
+    batches: int = 0
+    # How many times as steep the bowl is across its diagonals: where beta1 and beta2 are unlike,
+    # and where the lr does not follow the batch size.
+    walls: float = 0.0
 
 
 WORLDS = {
@@ -63,24 +69,41 @@ WORLDS = {
     "holes": World(holes=0.15),
     "all ten times as large": World(depth=0.06, noise=0.03),
 }
+# With one seed, the best of a large grid is lucky by some sd, so these have a large model's noise.
+VALLEY = World(betas=6, first_betas=6, noise=0.001, depth=0.003, seeds=1, tilt=0.5, walls=10)
+VALLEYS = {
+    "a narrow valley, three settings": replace(VALLEY, horizons=(20,)),
+    "the same, three horizons": replace(VALLEY, horizons=(20, 40, 80)),
+    "a narrow valley, four settings": replace(
+        VALLEY, betas=5, first_betas=5, batches=4, horizons=(20,)
+    ),
+    "the same, three horizons and seeds": replace(
+        VALLEY, betas=5, first_betas=5, batches=4, horizons=(20, 40, 80), seeds=3
+    ),
+}
+# In a valley, `model` gets this share of the whole grid's tokens.
+VALLEY_SHARE = 1 / 8
 
 
 def settings(steps: Config) -> Config:
-    """A point of the grid as an lr and two betas. Each step is a doubling."""
-    return 0.001 * 2 ** steps[0], 1 - 0.1 / 2 ** steps[1], 1 - 0.05 / 2 ** steps[2]
+    """A point of the grid as an lr, two betas and any batch size. Each step is a doubling."""
+    betas = 1 - 0.1 / 2 ** steps[1], 1 - 0.05 / 2 ** steps[2]
+    return 0.001 * 2 ** steps[0], *betas, *(16 * 2**step for step in steps[3:])
 
 
 def excess(world: World, steps: Config, best: Config) -> float:
     """The loss of a point over that of the best, or NaN if it diverges."""
-    lr, beta1, beta2 = (own - ideal for own, ideal in zip(steps, best, strict=True))
+    lr, beta1, beta2, *batch = (own - ideal for own, ideal in zip(steps, best, strict=True))
     lr -= world.tilt * beta2
     if steps[0] and lr > world.cliff:
         return math.nan
-    return world.depth * (lr**2 * (world.skew if lr > 0 else 1) + beta1**2 + beta2**2)
+    bowl = lr**2 * (world.skew if lr > 0 else 1) + beta1**2 + beta2**2 + sum(b**2 for b in batch)
+    across = (beta1 - beta2) ** 2 + sum((lr - b) ** 2 for b in batch)
+    return world.depth * (bowl + world.walls * across)
 
 
 def simulate(world: World, generator: random.Random) -> Search:
-    sizes = (world.rates, 2, world.betas)
+    sizes = (world.rates, world.first_betas, world.betas, *[world.batches] * bool(world.batches))
     grid, seeds = list(itertools.product(*map(range, sizes))), range(world.seeds)
     centre = [generator.uniform(0, size - 1) for size in sizes]
     middle = math.sqrt(world.horizons[0] * world.horizons[-1])
@@ -89,7 +112,7 @@ def simulate(world: World, generator: random.Random) -> Search:
         trunk = generator.gauss(0, world.noise / math.sqrt(2))
         for horizon in world.horizons:
             moved = world.drift * math.log2(horizon / middle)
-            best = (centre[0] - moved, centre[1], centre[2] + moved)
+            best = (centre[0] - moved, centre[1], centre[2] + moved, *centre[3:])
             bowl = excess(world, steps, best)
             of_run = generator.gauss(0, world.noise / math.sqrt(2))
             run = Candidate(settings(steps), seed, horizon)
@@ -102,7 +125,8 @@ def simulate(world: World, generator: random.Random) -> Search:
     def span(config: Config, horizon: float) -> Span:
         return Span(config, round(world.fork * horizon * TOKENS), round(horizon * TOKENS))
 
-    return Search(("lr", "beta1", "beta2"), configs, seeds, world.horizons, losses.get, span)
+    axes = ("lr", "beta1", "beta2", "batch_size")[: len(sizes)]
+    return Search(axes, configs, seeds, world.horizons, losses.get, span)
 
 
 def tokens(search: Search) -> int:
@@ -120,13 +144,16 @@ def played(search: Search, policy: str, allowance: int | None = None) -> Search:
     return fresh
 
 
-def score(search: Search, policy: str) -> tuple[float, float]:
+def score(search: Search, policy: str, share: float | None = None) -> tuple[float, float]:
     """How many times fewer tokens than the whole grid, and the worst horizon's regret.
 
-    The model gets the tokens that the race takes on the same sweep.
+    The model gets a `share` of the grid's tokens, or else those that the race takes on the same
+    sweep. As "model alone" it has no budget.
     """
-    allowance = tokens(played(search, "race")) if policy == "model" else None
-    whole, pruned = played(search, "none"), played(search, policy, allowance)
+    whole, allowance = played(search, "none"), None
+    if policy == "model":
+        allowance = round(share * tokens(whole)) if share else tokens(played(search, "race"))
+    pruned = played(search, policy.removesuffix(" alone"), allowance)
 
     def mean(winners: dict, horizon: float) -> float:
         if horizon not in winners:
@@ -143,16 +170,18 @@ def measure(
 ) -> tuple[float, float, float]:
     """The median saving, and the median and 90th percentile of the regret."""
     generator = random.Random(seed)
-    scores = [score(simulate(world, generator), policy) for _ in range(sweeps)]
+    share = VALLEY_SHARE if world.walls else None
+    scores = [score(simulate(world, generator), policy, share) for _ in range(sweeps)]
     savings, regrets = zip(*scores, strict=True)
     worst = statistics.quantiles(regrets, n=10)[-1]
     return statistics.median(savings), statistics.median(regrets), worst
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or WORLDS:
+    for name in sys.argv[1:] or WORLDS | VALLEYS:
+        world, sweeps = (WORLDS[name], SWEEPS) if name in WORLDS else (VALLEYS[name], SWEEPS // 3)
         cells = (
-            "{}: {:4.1f}x, regret {:.4f} ({:.4f})".format(policy, *measure(WORLDS[name], policy))
-            for policy in ("model", "race", "lr_ceiling")
+            "{}: {:4.1f}x, regret {:.4f} ({:.4f})".format(policy, *measure(world, policy, sweeps))
+            for policy in ("model", "race", "lr_ceiling" if name in WORLDS else "model alone")
         )
-        print(f"{name:22}", *cells, sep="   ", flush=True)
+        print(f"{name:34}", *cells, sep="   ", flush=True)

@@ -39,16 +39,21 @@ def as_documents(problems: Path, target: Path) -> None:
     target.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
-def main(sotu: Path, train: Path, test: Path, folder: Path) -> None:
-    subprocess.run([sys.executable, "-m", "trunkline", "init", folder], check=True)
-    (folder / "sotu.jsonl").symlink_to(sotu.absolute())
+def print_gaps(study: str, train: Path, test: Path, folder: Path) -> None:
+    """Run a study in a project that has its addresses, with GSM8K, and print its last gaps."""
     as_documents(train, folder / "gsm8k_train.jsonl")
     as_documents(test, folder / "gsm8k_test.jsonl")
-    (folder / "config/config.yaml").write_text(STUDY)
+    (folder / "config/config.yaml").write_text(study)
     subprocess.run([sys.executable, "-m", "snakemake"], cwd=folder, check=True)
     gaps = pd.read_csv(folder / "results/tables/evaluations_gaps.csv")
     last = gaps[(gaps["metric"] == "bits_per_byte") & (gaps["horizon"] == gaps["horizon"].max())]
     print(last[["evaluation", "a", "b", "items", "gap", "gap_low", "gap_high"]].to_string())
+
+
+def main(sotu: Path, train: Path, test: Path, folder: Path) -> None:
+    subprocess.run([sys.executable, "-m", "trunkline", "init", folder], check=True)
+    (folder / "sotu.jsonl").symlink_to(sotu.absolute())
+    print_gaps(STUDY, train, test, folder)
 
 
 if __name__ == "__main__":

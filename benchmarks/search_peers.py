@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trunkline.studies.horizon.lines import Candidate, Config
-from trunkline.studies.horizon.replay import Replay, replays, report, unplayed
-from trunkline.studies.horizon.search.purse import Purse
-from trunkline.studies.horizon.search.state import Search
-from trunkline.tables.foreign import read_foreign
-from trunkline.tables.recorded import Choice, Recorded, recorded_runs
+from trunkline.analysis.replay import Replay, replays, report, unplayed
+from trunkline.importing.foreign import read_foreign
+from trunkline.importing.recorded import Choice, Recorded, recorded_runs
+from trunkline.sweep.lines import Candidate, Config
+from trunkline.sweep.search import Search
+from trunkline.sweep.spending import Account
 
 PUBLISHED = Path(__file__).parents[1] / "resources/published/horizon_runs.csv"
 SEARCH_SEEDS = range(5)
@@ -33,25 +33,25 @@ Peer = Callable[[Search], None]
 class Stage:
     """One horizon of a peer's search. Each gets an equal part of the tokens that are spare."""
 
-    def __init__(self, purse: Purse, stage: int) -> None:
-        self.purse, self.search = purse, purse.search
+    def __init__(self, account: Account, stage: int) -> None:
+        self.account, self.search = account, account.search
         self.horizon = self.search.horizons[stage]
-        self.pick = len(self.search.seeds) * purse.legs[stage]
-        spare = (purse.room(stage) - self.pick) / (len(self.search.horizons) - stage)
-        self.limit = purse.spent + purse.legs[stage] + max(0, spare)
+        self.pick = len(self.search.seeds) * account.increments[stage]
+        spare = (account.room(stage) - self.pick) / (len(self.search.horizons) - stage)
+        self.limit = account.spent + account.increments[stage] + max(0, spare)
         # On the first seed. A run without a loss counts as infinite.
         self.losses: dict[Config, float] = {}
 
     def can_pay(self, config: Config) -> bool:
-        price = self.purse.price(config, self.search.seeds[:1], self.horizon)
-        return self.purse.spent + price <= self.limit
+        price = self.account.price(config, self.search.seeds[:1], self.horizon)
+        return self.account.spent + price <= self.limit
 
     def run(self, configs: Iterable[Config], whatever_it_costs: bool = False) -> None:
         """One round, of those that it can pay for."""
         bought = []
         for config in configs:
             if whatever_it_costs or self.can_pay(config):
-                self.purse.pay(config, self.search.seeds[:1], self.horizon)
+                self.account.pay(config, self.search.seeds[:1], self.horizon)
                 bought.append(config)
         self.search.wait()
         for config in bought:
@@ -67,7 +67,7 @@ class Stage:
             if config not in self.losses:
                 self.run([config], whatever_it_costs=True)
             if math.isfinite(self.losses[config]):
-                self.purse.pay(config, self.search.seeds, self.horizon)
+                self.account.pay(config, self.search.seeds, self.horizon)
                 runs = (Candidate(config, seed, self.horizon) for seed in self.search.seeds)
                 if all(math.isfinite(self.search.loss(run)) for run in runs):
                     self.search.winners[self.horizon] = config
@@ -102,13 +102,13 @@ class Steps:
 
 
 def _halve(search: Search, field: list[Config], factor: int) -> int:
-    purse, steps = Purse(search), Steps(search)
+    account, steps = Account(search), Steps(search)
     for at in range(len(search.horizons)):
-        stage = Stage(purse, at)
+        stage = Stage(account, at)
         stage.run(field, whatever_it_costs=True)
         stage.finish(steps.around(steps.places[field[0]]))
         field = stage.ranked()[: math.ceil(len(field) / factor)]
-    return purse.spent
+    return account.spent
 
 
 def halving(search: Search, factor: int) -> None:
@@ -123,10 +123,10 @@ def halving(search: Search, factor: int) -> None:
 
 def coordinate_descent(search: Search) -> None:
     """From the centre, and then from each horizon's winner, step along one axis at a time."""
-    purse, steps = Purse(search), Steps(search)
+    account, steps = Account(search), Steps(search)
     shuffler, best = random.Random(search.search_seed), steps.centre
     for at in range(len(search.horizons)):
-        stage, start = Stage(purse, at), None
+        stage, start = Stage(account, at), None
         while best != start:
             start = best
             for axis in shuffler.sample(range(len(steps.sizes)), len(steps.sizes)):
@@ -141,14 +141,14 @@ def with_optuna(search: Search, sampler: str, remembers: bool) -> None:
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-    purse, steps = Purse(search), Steps(search)
+    account, steps = Account(search), Steps(search)
     best, best_value, study = steps.centre, 0.0, None
     for at in range(len(search.horizons)):
         if not (study and remembers):
             kind = getattr(optuna.samplers, sampler)
             study = optuna.create_study(sampler=kind(seed=search.search_seed, n_startup_trials=3))
         study.enqueue_trial(dict(zip(search.axes, steps.places[best], strict=True)))
-        stage, idle, level = Stage(purse, at), 0, math.inf
+        stage, idle, level = Stage(account, at), 0, math.inf
         while idle < MOST_IDLE:
             trial = study.ask()
             sizes = zip(search.axes, steps.sizes, strict=True)

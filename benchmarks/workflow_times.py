@@ -10,8 +10,8 @@ from trunkline.base import assets
 # Snakemake's arguments, and the most seconds that two cores should need.
 CASES = {
     "published figures": (["published"], 30),
+    "first study": (["--configfile", str(assets.ROOT / "config" / "first.yaml")], 120),
     "tiny study": (["--configfile", str(assets.ROOT / "config" / "tiny.yaml")], 180),
-    "default horizon.pdf": (["results/figures/horizon.pdf"], 360),
     "default study": ([], 720),
 }
 

@@ -17,7 +17,7 @@ horizon:
   methods: [sync, awc8] # synchronous, and eight workers that average with one peer a step
   horizons: [4, 8, 16, 24, 32] # tokens per parameter: a fifth of the published ones
   grid:
-    lr: [0.0025, 0.005, 0.01]
+    lr: [0.0025, 0.005, 0.01, 0.02, 0.04]
   seeds: [42, 43]
   prune: none
 

@@ -21,6 +21,7 @@ dependencies:
       - peft==0.22.0
       - psutil==7.2.2
       - pydantic==2.14.4
+      - pylatexenc==2.11
       - PyYAML==6.0.5
       - rich==15.0.0
       - safetensors==0.8.0
@@ -32,3 +33,5 @@ dependencies:
       - backports.zstd; python_version < '3.14'
       - google-crc32c==1.9.1
       - tensorboard==2.22.0
+      - lm_eval==0.4.13
+      - trl==1.7.0

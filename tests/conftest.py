@@ -1,6 +1,7 @@
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,8 @@ for name in ("SLURM_JOB_ID", "SNAKEMAKE_PROFILE"):
     os.environ.pop(name, None)
 # Tests start Python hundreds of times, and each start would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# TRL reports to the Hub, and reads this as it is imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -42,6 +45,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # A variable that a library sets could make the processes of all later tests start cold.
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -9,7 +9,7 @@ from hf_trainer import QUIET, TakingTurns
 from measuring import THREADS, Turns
 from studies import prepared
 
-from trunkline.spec.jobs import FinetuneJob
+from trunkline.spec.training_jobs import FinetuneJob
 from trunkline.train.device import open_device
 from trunkline.train.ranks import Ranks
 from trunkline.trial.finetune_arm import open_run

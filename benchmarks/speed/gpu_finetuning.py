@@ -14,7 +14,7 @@ from studies import prepared
 from torch.nn.utils.rnn import pad_sequence
 
 from trunkline.data.rows import IGNORED
-from trunkline.spec.jobs import FinetuneJob
+from trunkline.spec.training_jobs import FinetuneJob
 from trunkline.train.device import open_device
 from trunkline.train.finetune import Finetuning
 from trunkline.train.ranks import Ranks

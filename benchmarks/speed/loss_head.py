@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline.spec.parts import FinetuneSettings
-from trunkline.train.loss import chunked_nll
+from trunkline.train.objectives.loss import chunked_nll
 
 Head = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -12,7 +12,8 @@ from studies import default_sweep, prepared, published_sweep
 
 from trunkline.base import assets
 from trunkline.launch.manifests import manifests
-from trunkline.spec.jobs import PretrainJob, write_job
+from trunkline.spec.jobs import write_job
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.studies.planner import make_plan, read_study
 
 SNAKEMAKE = (sys.executable, "-m", "snakemake", "-n", "--cores", "2", "--workflow-profile", "none")

@@ -11,8 +11,8 @@ from measuring import THREADS, Turns
 from studies import default_sweep, prepared, published_sweep
 
 from trunkline.data.run_data import RunData
-from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.parts import PretrainModel
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.train.device import keep_freed_memory, open_device
 from trunkline.train.pretrain import Pretraining
 from trunkline.train.ranks import Ranks

@@ -23,7 +23,6 @@ Group = Callable[[], Iterable[Result]]
 def cpu_groups() -> list[Group]:
     # A GPU's node need not have what these import.
     import overhead
-    import since_release
 
     beside_peers = [
         peers.pretraining,
@@ -33,7 +32,7 @@ def cpu_groups() -> list[Group]:
         peers.scoring,
     ]
     beside_training = [overhead.dry_runs, overhead.job_start, overhead.reporting]
-    return [*beside_peers, *beside_training, since_release.default_sweep]
+    return [*beside_peers, *beside_training]
 
 
 def chosen_groups(names: list[str]) -> list[Group]:

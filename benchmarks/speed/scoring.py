@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from measuring import Turns
 
-from trunkline.data.documents import python_source
-from trunkline.data.python_text import prose_documents
+from trunkline.data.documents import prose_documents, python_source
 from trunkline.inputs.files import stdlib_files
 
 MODEL = "distilbert/distilgpt2"

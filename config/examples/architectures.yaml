@@ -18,6 +18,6 @@ horizon:
     untied: {untie_head: true, qk_norm: true}
   baseline: plain
   horizons: {flops: [1e10, 2e10, 4e10]}
-  grid: {lr: [0.003, 0.01, 0.03]}
+  grid: {lr: [0.003, 0.01, 0.03, 0.09, 0.27]}
   seeds: [1]
   winner_seeds: [2, 3]

@@ -18,7 +18,8 @@ horizon:
     blend: {weights: {code: 7, prose: 3}}
     anneal: {weights: {code: 1}, decay_weights: {code: 1, prose: 1}}
   model: {layers: 1, width: 32, heads: 2, ffn_width: 96, context: 64}
-  horizons: {tokens: [150k, 300k, 600k, 1.2M]}
-  grid: {lr: 0.01} # One rate keeps it short. For a paper, give each mix several to choose from.
-  seeds: [1, 2, 3]
+  horizons: {tokens: [300k, 600k, 1.2M]}
+  grid: {lr: [0.001, 0.003, 0.01]}
+  seeds: [1]
+  winner_seeds: [2, 3, 4]
   choose_by: prose

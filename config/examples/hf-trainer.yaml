@@ -11,4 +11,4 @@ horizon:
   schedule: {warmup_steps: 10}
   evaluation_tokens: 50k
   horizons: [2, 4, 8, 16]
-  grid: {lr: [0.01, 0.02]}
+  grid: {lr: [0.0025, 0.005, 0.01, 0.02, 0.04]}

@@ -8,7 +8,7 @@ import pytest
 
 from trunkline.base.errors import InputError
 from trunkline.base.textfile import open_text, read_text
-from trunkline.tables.logs.damage import log_text
+from trunkline.importing.logs.damage import log_text
 
 TEXT = "run,loss\ngröße “1” €,3.5\n"
 UNICODE = {

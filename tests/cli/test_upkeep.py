@@ -21,6 +21,7 @@ from tests.support.studies import (
 from trunkline.plan.allocation import section_cost
 from trunkline.store.attempts import Attempt, recording
 from trunkline.worker.runner import run_job
+from trunkline.worker.runners import runner_of
 
 STUDY = ("--configfile", "study.yaml")
 STORE = Path("results/store")
@@ -95,7 +96,7 @@ def test_gc_spares_what_another_studys_running_job_uses():
     write(oom())
     with (
         planned.store.lock("x"),
-        recording(planned.store, Attempt("x", "", "cpu", 1, None, job.uses)),
+        recording(planned.store, Attempt("x", "", "cpu", 1, None, runner_of(job).uses())),
     ):
         assert as_json("gc")["items"] == []
     assert len(as_json("gc")["items"]) == 2

@@ -150,10 +150,6 @@ def test_token_files_mix_too():
             r"m\.weights: no corpus has a weight",
         ),
         ({"mixes": {"m": {"weights": {"web": -1}}}}, r"m\.weights\.web: expected greater"),
-        (
-            {"mixes": {"m": {"weights": {"web": 0.3333333, "math": 0.6666667}}}},
-            "write a third as 1 against",
-        ),
         ({"data": {"files": str(CORPUS)}}, 'give "data" or "corpora", not both'),
         ({"tokenizer": {"vocab_size": 300}}, "horizon.tokenizer: among several corpora, name the"),
         ({"tokenizer": {"corpus": "wiki"}}, r'tokenizer\.corpus: no corpus is named "wiki"'),

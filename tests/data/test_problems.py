@@ -8,8 +8,7 @@ import pytest
 from tests.support.checkpoints import checkpoint
 from tests.support.studies import OUTSIDE, grpo_arm, oom, plan, with_problems
 from trunkline.base.errors import InputError
-from trunkline.data.answers import is_right
-from trunkline.data.problem_rows import read_problem
+from trunkline.data.problem_rows import is_right, read_problem
 from trunkline.spec.recipes import RowChoice
 
 GSM8K = OUTSIDE / "gsm8k"

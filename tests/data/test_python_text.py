@@ -1,6 +1,6 @@
 """The built-in corpora of code and of prose."""
 
-from trunkline.data.python_text import code_documents, prose_documents
+from trunkline.data.documents import code_documents, prose_documents
 
 WORDS = "Say what it does, in so many words that this is no stock phrase of the whole library."
 BODY = "return first_argument + second_argument + first_argument * second_argument"

@@ -22,12 +22,10 @@ from tests.support.studies import (
     write,
 )
 from trunkline.base.errors import InputError
-from trunkline.data.answers import is_right
 from trunkline.data.chat_template import ChatTemplate
-from trunkline.data.preview import first_rows
-from trunkline.data.problem_rows import read_problem
-from trunkline.data.row_forms import read_row
-from trunkline.data.rows import ChatRows
+from trunkline.data.conversations import read_row
+from trunkline.data.problem_rows import is_right, read_problem
+from trunkline.data.rows import ChatRows, first_rows
 from trunkline.data.tokenizer import Encoder
 from trunkline.spec.recipes import RowChoice
 from trunkline.store.prepared import shard_path
@@ -197,7 +195,7 @@ def rendered(template, row, specials=("<|im_start|>", "<|im_end|>")):
     own.add_special_tokens({"additional_special_tokens": list(specials)})
     own.save_pretrained("tokenizer")
     (conversation,) = read_row(row, RowChoice(), "here")
-    return AutoTokenizer.from_pretrained("tokenizer"), *ChatTemplate("tokenizer").render(
+    return AutoTokenizer.from_pretrained("tokenizer"), *ChatTemplate.load("tokenizer").render(
         conversation
     )
 

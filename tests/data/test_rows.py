@@ -118,6 +118,11 @@ def test_a_template_that_rewrites_earlier_turns_still_shows_the_assistants():
     words = ["Go.", "<think>Hm.</think>Go.", "On.", "Done."]
     roles = ["user", "assistant"] * 2
     row = {"messages": [{"role": r, "content": w} for r, w in zip(roles, words, strict=True)]}
+    with pytest.raises(InputError, match=r"line 1: the chat template drops text from turn 2"):
+        taught(folder, lines(row))
+    ((_, targets),), _ = taught(folder, lines(row) | {"last_turn_only": True})
+    assert targets == f"<think></think>Done.{END}\n"
+    row["messages"][1]["content"] = "Go."
     ((_, targets),), _ = taught(folder, lines(row))
     assert targets == f"Go.{END}\n<think></think>Done.{END}\n"
 

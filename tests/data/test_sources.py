@@ -33,7 +33,7 @@ from trunkline.data import blocks, dataset, shards, shuffle, stream
 from trunkline.launch import tasks
 from trunkline.launch.site import Site
 from trunkline.launch.tasks import Tasks
-from trunkline.spec import jobs
+from trunkline.spec import data_jobs
 from trunkline.worker.runner import run_job
 
 C4_CARD = """---
@@ -71,7 +71,7 @@ def small_shards(monkeypatch):
     monkeypatch.setenv("RAYON_NUM_THREADS", "1")
     for module in (dataset, shuffle):
         monkeypatch.setattr(module, "BLOCK_BYTES", 3000)
-    for module in (jobs, stream):
+    for module in (data_jobs, stream):
         monkeypatch.setattr(module, "GROUP_SAMPLES", 64)
 
 
@@ -221,7 +221,7 @@ def test_four_preparing_jobs_give_the_shards_of_one(small_shards, source, horizo
 def test_a_large_corpus_is_divided_among_the_jobs_of_a_cluster(monkeypatch):
     def stages(**site):
         found = Tasks(plan(horizon()), Site(pilot=False, **site)).by_identity.values()
-        return [(task.label[:4], len(task.after)) for task in found if task.stage == "prepare"]
+        return [(task.label[:4], len(task.after)) for task in found if task.purpose == "prepare"]
 
     assert stages() == stages(prepare_jobs=4) == [("toke", 0)]
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)

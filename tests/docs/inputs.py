@@ -16,6 +16,7 @@ import pandas as pd
 
 from tests.docs.pages import blocks
 from tests.support.checkpoints import checkpoint
+from tests.support.post_training import ROWS
 from tests.support.studies import CHAT, CORPUS, ROOT, TEXTS
 
 PUBLISHED = ROOT / "resources/published"
@@ -25,6 +26,15 @@ GRPO = """\
 import sys
 steps = int(sys.argv[sys.argv.index("--steps") + 1])
 print("generating\\nupdating\\n" * steps)
+"""
+TASK = """\
+task: my_task
+dataset_path: json
+dataset_kwargs: {data_files: {test: questions.jsonl}}
+test_split: test
+output_type: loglikelihood
+doc_to_text: question
+doc_to_target: answer
 """
 
 
@@ -47,6 +57,14 @@ def isoflop_runs(path):
     pd.DataFrame(rows, columns=columns).to_csv(path, index=False)
 
 
+def mix_runs(path):
+    share = pd.Series([0.1, 0.3, 0.5, 0.7, 0.9])
+    runs = pd.DataFrame({"w_web": share, "w_code": 1 - share})
+    runs.assign(loss_web=3 * share**-0.05, loss_code=2 * (1 - share) ** -0.1).to_csv(
+        path, index=False
+    )
+
+
 def jsonl(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
@@ -62,13 +80,20 @@ FILES = {
     "rows.jsonl": CHAT,
     "held_out.jsonl": jsonl({"text": text} for text in TEXTS[:4]),
     "arc_easy.jsonl": choices_as_the_page_shows_them(),
-    "questions.jsonl": jsonl([{"question": "What do bees make?", "answer": "honey"}]),
+    "questions.jsonl": jsonl([{"question": "What do bees make?", "answer": "honey"}] * 2),
+    "pairs.jsonl": jsonl(ROWS["dpo"]),
+    "dpo_script.py": ROOT / "config/examples/dpo_script.py",
+    "tasks/my_task.yaml": TASK,
     "my-model": checkpoint,
     "upgraded": lambda path: path.symlink_to(sys.prefix),
     "other": lambda path: path.symlink_to(sys.prefix),
     "grpo.py": GRPO,
     "distil.py": ROOT / "config/examples/hf_trainer.py",
     "runs.csv": isoflop_runs,
+    "mixes.csv": mix_runs,
+    "data/rows.jsonl": ROOT / "config/examples/pipeline/rows.jsonl",
+    "data/dev.jsonl": ROOT / "config/examples/pipeline/dev.jsonl",
+    "scored.jsonl": jsonl({"text": f"{n} {TEXTS[0]}", "score": n % 5} for n in range(2000)),
     "old/sweep.csv": PUBLISHED / "horizon_runs.csv",
     "odd.log": "".join(f"<{n}> nll~{5 - n / 9:.3f} held~{6 - n / 9:.3f}\n" for n in range(1, 21)),
     "logs/a.log": "".join(f"s:{step} trl:{5 - step / 50:.4f}\n" for step in range(1, 101)),

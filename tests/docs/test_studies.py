@@ -40,6 +40,8 @@ USUAL = {
 def completed(part):
     study = part if SECTIONS & set(part) else part | {"horizon": {}}
     study = study | {name: USUAL[name] | study[name] for name in USUAL if name in study}
+    if "trainer" in part.get("finetune", {}):
+        study["finetune"] = part["finetune"]
     if "corpora" in study.get("horizon", {}):
         del study["horizon"]["data"]
     if "epochs" in study.get("finetune", {}):

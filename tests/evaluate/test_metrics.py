@@ -63,7 +63,7 @@ def test_distilgpt2_has_the_harnesss_log_likelihoods(task):
 
 def test_a_uniform_guess_over_bytes_has_the_bits_of_257_tokens():
     coding = Coding(
-        lambda texts: [list(t.encode()) for t in texts], lambda t: bytes(t).decode(), 256
+        lambda texts: [list(t.encode()) for t in texts], lambda t: bytes(t).decode(), 256, None
     )
     model = TorchModel(lambda x: torch.zeros(*x.shape, 257), None, 257, 7, coding, CPU, "fp32")
     found = text.score(model, DOCUMENTS, "").result()

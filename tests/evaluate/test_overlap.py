@@ -9,11 +9,11 @@ import numpy as np
 from tests.support.corpora import decoded, sums, write_rows
 from tests.support.studies import CHAT, CORPUS, finetune, horizon, plan, prepared, tables, train
 from trunkline.data.stream import Part, Stream
-from trunkline.evaluate import overlap
+from trunkline.evaluate import check
 
 
 def test_copies_are_found_across_the_scans_pieces_and_a_shared_phrase_is_not(monkeypatch):
-    monkeypatch.setattr(overlap, "SCAN_TOKENS", 50)
+    monkeypatch.setattr(check, "SCAN_TOKENS", 50)
     generator = np.random.default_rng(0)
     training = generator.integers(0, 50_000, 2000)
     training.astype("<u2").tofile("train.bin")
@@ -21,7 +21,7 @@ def test_copies_are_found_across_the_scans_pieces_and_a_shared_phrase_is_not(mon
     fresh = generator.integers(0, 50_000, 100)
     items = [fresh, *copies, np.concatenate([training[:30], fresh]), training[:12]]
     stream = Stream([Part(Path("train.bin"), np.dtype("<u2"), 0, 2000)])
-    assert overlap.overlaps([items, [fresh]], stream, 50_000) == [
+    assert check.overlaps([items, [fresh]], stream, 50_000) == [
         {"items": 6, "checked": 5, "found": 3, "first_found": [2, 3, 4]},
         {"items": 1, "checked": 1, "found": 0, "first_found": []},
     ]

@@ -48,14 +48,14 @@ def values(study, **overrides):
 
 
 def left_to_do(study, **overrides):
-    return [job.kind for run in plan(study, **overrides).runs for job in run.jobs]
+    return [type(job).__name__ for run in plan(study, **overrides).runs for job in run.jobs]
 
 
 def test_adding_an_evaluation_trains_nothing_and_gives_what_the_training_job_would():
     train(horizon())
     study = horizon() | evaluations()
     assert identities(study) == identities(horizon())
-    assert left_to_do(study) == ["scoring", "scoring"]
+    assert left_to_do(study) == ["ScoringJob", "ScoringJob"]
     later = values(study)
     assert {key[1:] for key in later} == {
         *(("sums", metric) for metric in ("loss", "bits_per_byte")),
@@ -72,9 +72,9 @@ def test_only_another_text_or_limit_is_scored_again():
     renamed = {"other name": {"files": "moved.jsonl"}}
     assert left_to_do(horizon(horizons=[1]) | {"evaluations": renamed}) == []
     limited = {"sums": {"files": "moved.jsonl", "limit": 2}}
-    assert left_to_do(horizon(horizons=[1]) | {"evaluations": limited}) == ["scoring"]
+    assert left_to_do(horizon(horizons=[1]) | {"evaluations": limited}) == ["ScoringJob"]
     write_rows("moved.jsonl", sums(5))
-    assert left_to_do(horizon(horizons=[1]) | {"evaluations": renamed}) == ["scoring"]
+    assert left_to_do(horizon(horizons=[1]) | {"evaluations": renamed}) == ["ScoringJob"]
 
 
 def test_evaluations_go_with_their_run_and_damage_is_found():
@@ -96,7 +96,7 @@ def test_without_weights_plan_names_the_cost_and_retrains_only_if_asked():
     short, long = train(horizon())
     shutil.rmtree(f"results/store/weights/{long.identity}")
     study = horizon() | evaluations()
-    assert left_to_do(study) == ["scoring"]
+    assert left_to_do(study) == ["ScoringJob"]
     decay = 10 * 64
     cost = as_json("plan", *STUDY)["horizon"]
     assert (cost["tokens_to_train"], cost["evaluations"]["tokens_to_retrain"]) == (0, decay)
@@ -109,7 +109,7 @@ def test_without_weights_plan_names_the_cost_and_retrains_only_if_asked():
     refused = plan(horizon(choose_by="sums") | evaluations()).sections["horizon"].refusal
     assert "no winner can be picked" in refused
 
-    assert left_to_do(study, retrain=True) == ["pretrain", "scoring"]
+    assert left_to_do(study, retrain=True) == ["PretrainJob", "ScoringJob"]
     _, again = train(study, retrain=True)
     assert again.result["tokens"] - again.result["start_tokens"] == decay
     assert again.result["loss"] == long.result["loss"]
@@ -135,7 +135,7 @@ def test_retraining_goes_through_every_stage_in_one_start_and_loses_no_result(tm
 def test_a_function_without_the_chosen_metric_stops_at_the_first_run_and_keeps_its_weights():
     study = with_size(sources=["hp.txt"], try_first=False) | {"keep": {"weights": "none"}}
     study["horizon"] |= {"choose_by": "e", "horizons": [1, 2]}
-    with pytest.raises(InputError, match=r'needs its function to return "loss".* returned: value'):
+    with pytest.raises(InputError, match=r'needs it to return "loss".* returned: value'):
         train(study)
     assert len(list(Path("results/store/weights").iterdir())) == 1
 
@@ -155,7 +155,7 @@ def test_gc_keeps_weights_until_they_are_scored_and_a_diverged_run_is_not_scored
     changes = {"horizons": [1], "grid": {"lr": [0.01, 1e12]}}
     good, _ = train(horizon(**changes))
     study = horizon(**changes) | evaluations() | {"keep": {"weights": "none"}}
-    assert left_to_do(study) == ["scoring"]
+    assert left_to_do(study) == ["ScoringJob"]
     assert as_json("gc", *STUDY)["items"] == []
     assert {key[0] for key in values(study)} == {good.identity}
     assert [Path(item["path"]).parent.name for item in as_json("gc", *STUDY)["items"]] == [
@@ -205,7 +205,7 @@ def test_an_edited_function_is_scored_again():
     assert left_to_do(study) == []
     for path, text in (("hp.txt", "abcd"), ("probes.py", SIZE.replace("len(", "2 * len("))):
         Path(path).write_text(text)
-        assert left_to_do(study) == ["scoring"]
+        assert left_to_do(study) == ["ScoringJob"]
 
 
 def test_a_pretrained_fine_tune_with_lora_scores_as_its_export_does():
@@ -219,7 +219,8 @@ def test_a_pretrained_fine_tune_with_lora_scores_as_its_export_does():
 
 
 def test_a_trainers_transformers_model_is_scored():
-    checkpoint("model", vocab_size=300)
+    for path in checkpoint("model", vocab_size=300).glob("tokenizer*"):
+        path.unlink()
     script = (
         "import shutil\nfrom trunkline.trainer import Request\nrequest = Request()\n"
         "shutil.copytree('model', request.weights, dirs_exist_ok=True)\nrequest.finish(1.0)\n"

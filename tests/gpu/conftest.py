@@ -19,7 +19,7 @@ LIBRARIES = (
     "peft",
     "transformers.models.llama.modeling_llama",
     "transformers.models.qwen2.modeling_qwen2",
-    "trunkline.train.pretrained_policy",
+    "trunkline.train.rl.pretrained_policy",
     "trunkline.trial.finetune_arm",
     "trunkline.trial.grpo_arm",
     "trunkline.worker.rank",
@@ -77,7 +77,8 @@ def _own_directory(tmp_path, monkeypatch):
 @pytest.fixture
 def pretended(monkeypatch):
     """Arms run in the test's process, and the softmax is that of a node without Triton."""
-    from trunkline.train import device, log_probs, softmax
+    from trunkline.train import device
+    from trunkline.train.objectives import log_probs, softmax
     from trunkline.trial.launcher import Launcher
 
     for name in LIBRARIES:

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trunkline.train import loss, softmax
+from trunkline.train.objectives import loss, softmax
 
 # A micro-batch of the published recipe.
 ROWS, WIDTH, VOCABULARY, CHUNK = 65_536, 320, 32_000, 8192

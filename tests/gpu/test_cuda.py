@@ -10,7 +10,7 @@ from tests.support.studies import finetune, horizon, job_file, oom, prepared, tr
 from trunkline.base import deadline
 from trunkline.base.errors import OutOfTimeError
 from trunkline.store.rates import known_rate
-from trunkline.studies.variants.verdict import compare
+from trunkline.studies.variants.tables import compare
 from trunkline.worker.runner import run_job
 
 KERNEL = "triton" if HAS_GPU else "plain"

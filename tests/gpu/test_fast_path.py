@@ -10,7 +10,8 @@ from tests.support.studies import finetune, horizon, job_file, prepared, train
 from trunkline import train as package
 from trunkline.base.errors import InputError
 from trunkline.store.rates import known_rate
-from trunkline.train import loss, pretrain, softmax
+from trunkline.train import pretrain
+from trunkline.train.objectives import loss, softmax
 from trunkline.worker import probe
 from trunkline.worker.runner import run_job
 
@@ -41,7 +42,7 @@ def plant(card, monkeypatch):
             return losses, hits
 
         kernel = SimpleNamespace(cross_entropy_=cross_entropy_)
-        monkeypatch.setitem(sys.modules, "trunkline.train.softmax_kernel", kernel)
+        monkeypatch.setitem(sys.modules, "trunkline.train.objectives.softmax_kernel", kernel)
         monkeypatch.setattr(package, "softmax_kernel", kernel, raising=False)
         monkeypatch.setattr(softmax, "has_kernel", lambda device: device.type == "cuda")
 
@@ -96,7 +97,8 @@ def test_a_compiler_that_is_wrong_or_missing_is_left_with_a_warning(monkeypatch,
         def call(*arguments):
             if fault == "missing":
                 raise RuntimeError("No working C++ compiler found")
-            return function(*arguments).flip(1)
+            states, *rest = function(*arguments)
+            return states.flip(1), *rest
 
         return call
 
@@ -115,7 +117,7 @@ def test_the_doctor_tries_the_kernel(plant, fault, verdict):
 
 
 def test_the_doctor_says_what_triton_lacks(card, monkeypatch):
-    monkeypatch.delattr("trunkline.train.softmax_kernel", raising=False)
-    monkeypatch.setitem(sys.modules, "trunkline.train.softmax_kernel", None)
+    monkeypatch.delattr("trunkline.train.objectives.softmax_kernel", raising=False)
+    monkeypatch.setitem(sys.modules, "trunkline.train.objectives.softmax_kernel", None)
     _, verdict, message = probe._triton(None)
     assert (verdict, "needs a C compiler" in message) == ("warning", True)

@@ -11,9 +11,9 @@ import torch
 from torch.nn import functional
 
 from tests.gpu.conftest import HAS_GPU, needs_a_gpu
-from trunkline.train import log_probs, softmax
-from trunkline.train.loss import chunked_nll
-from trunkline.train.tensors import padded_width
+from trunkline.train.objectives import log_probs, softmax
+from trunkline.train.objectives.loss import chunked_nll
+from trunkline.train.parallel.tensors import padded_width
 
 triton = pytest.importorskip("triton")
 
@@ -109,7 +109,7 @@ def compiled_for(architecture, vocab_size, kind="bf16"):
     """The kernel as a launch on 16-byte aligned rows would compile it."""
     from triton.backends.compiler import GPUTarget
 
-    from trunkline.train.softmax_kernel import cross_entropy_kernel, launch_shape
+    from trunkline.train.objectives.softmax_kernel import cross_entropy_kernel, launch_shape
 
     (block, warps), width = launch_shape(vocab_size), padded_width(vocab_size)
     types = [f"*{kind}", "*i64", "*fp32", "*fp32", "*i1", "i32", *["constexpr"] * 4]
@@ -141,7 +141,7 @@ def test_rows_of_any_vocabulary_are_moved_sixteen_bytes_at_a_time(vocab_size):
 
 
 def test_only_padding_that_every_row_has_is_touched():
-    from trunkline.train.softmax_kernel import _usable_width
+    from trunkline.train.objectives.softmax_kernel import _usable_width
 
     assert _usable_width(torch.zeros(3, 272)[:, :257]) == 272
     assert _usable_width(torch.zeros(3, 257)) == 257
@@ -159,8 +159,8 @@ def test_a_row_of_the_published_vocabulary_is_read_once_and_written_once():
 
 def test_without_triton_the_plain_path_runs_and_is_named(card, monkeypatch, capsys):
     monkeypatch.undo()
-    monkeypatch.delattr("trunkline.train.softmax_kernel", raising=False)
-    monkeypatch.setitem(sys.modules, "trunkline.train.softmax_kernel", None)
+    monkeypatch.delattr("trunkline.train.objectives.softmax_kernel", raising=False)
+    monkeypatch.setitem(sys.modules, "trunkline.train.objectives.softmax_kernel", None)
     logits, targets = torch.zeros(1, 4, device="cuda"), torch.tensor([2], device="cuda")
     softmax.has_kernel.cache_clear()
     try:

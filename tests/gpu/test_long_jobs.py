@@ -9,7 +9,8 @@ import weakref
 import torch
 
 from tests.support.studies import horizon, job_file, prepared
-from trunkline.train import compiling, pretrain
+from trunkline.train import pretrain
+from trunkline.train.models import compiling
 from trunkline.worker.runner import run_job
 
 UNTIL_IT_COMPILES = """

@@ -5,8 +5,8 @@ import torch
 
 from tests.gpu.conftest import needs_a_gpu
 from tests.support.studies import finetune, horizon, prepared, train
+from trunkline.train.parallel.process_group import JoinedRanks, joined
 from trunkline.train.pretrain import Pretraining
-from trunkline.train.process_group import JoinedRanks, joined
 from trunkline.train.ranks import Ranks
 
 pytestmark = needs_a_gpu

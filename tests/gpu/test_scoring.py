@@ -33,13 +33,13 @@ def test_a_run_is_scored_on_its_card_as_on_a_cpu(card, precision, tolerance):
 def test_the_host_waits_once_for_an_evaluation_of_many_batches(card, monkeypatch):
     from trunkline.evaluate.scores import Coding
     from trunkline.spec.parts import Shape
-    from trunkline.train.llama import Llama
+    from trunkline.train.models.llama import Llama
 
     monkeypatch.setitem(likelihood.BATCH_TOKENS, "cuda", 64)
     device = torch.device("cuda", 0)
     llama = Llama(Shape(layers=1, width=16, heads=2, ffn_width=8), 257).initialize(0).to(device)
     coding = Coding(
-        lambda texts: [list(t.encode()) for t in texts], lambda t: bytes(t).decode(), 256
+        lambda texts: [list(t.encode()) for t in texts], lambda t: bytes(t).decode(), 256, None
     )
     model = likelihood.TorchModel(llama, llama.embed_tokens, 257, 32, coding, device, "fp32")
     text.score(model, ["warm up"], "")

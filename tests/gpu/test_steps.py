@@ -7,9 +7,9 @@ from torch.nn import functional
 from tests.gpu.conftest import HAS_GPU, needs_a_gpu
 from tests.support.studies import finetune, grpo_arm, horizon, oom, prepared
 from trunkline.spec.optimizers import OPTIMIZERS
-from trunkline.train.grpo import Grpo
 from trunkline.train.pretrain import Pretraining
 from trunkline.train.ranks import Ranks
+from trunkline.train.rl.grpo import Grpo
 from trunkline.train.sketch import sketch
 from trunkline.trial.finetune_arm import open_run
 

@@ -25,7 +25,7 @@ from trunkline.base.errors import InputError
 from trunkline.plan import tuning
 from trunkline.plan.allocation import section_cost
 from trunkline.spec.load import overlay
-from trunkline.train import frozen
+from trunkline.train.models import lora
 from trunkline.train.ranks import Ranks
 from trunkline.trial.finetune_arm import open_run
 from trunkline.worker import scoring
@@ -224,7 +224,7 @@ def test_a_frozen_base_in_bf16_gives_the_bits_of_one_in_fp32(
         return losses, weights, [w for w in trainer.model.parameters() if not w.requires_grad]
 
     losses, adapters, base = trained()
-    monkeypatch.setattr(frozen, "narrowed", lambda *_: set())
+    monkeypatch.setattr(lora, "narrowed", lambda *_: set())
     wide_losses, wide_adapters, wide_base = trained()
     assert losses == wide_losses
     assert all(map(torch.equal, adapters, wide_adapters))

@@ -26,7 +26,7 @@ from trunkline.data.rows import ChatRows
 from trunkline.inputs.hub import Pins
 from trunkline.launch.site import Site
 from trunkline.launch.tasks import Tasks
-from trunkline.studies.variants.verdict import compare
+from trunkline.studies.variants.tables import compare
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -101,7 +101,7 @@ def test_after_the_fetch_step_a_pair_needs_no_network(monkeypatch, tmp_path):
     tasks = Tasks(planned, Site())
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty cache"))
     for task in tasks.by_identity.values():
-        monkeypatch.setenv("HF_HUB_OFFLINE", "0" if task.stage == "fetch" else "1")
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0" if task.purpose == "fetch" else "1")
         done = trunkline("run", job_file(task.jobs[0]))
         assert done.returncode == 0, done.stderr
     result = planned.store.read(task.identity).result

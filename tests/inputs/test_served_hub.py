@@ -16,7 +16,7 @@ from tests.support.studies import horizon, job_file, plan, trunkline, write
 from tests.watch.layouts import ENDINGS
 from trunkline.launch.site import Site
 from trunkline.launch.tasks import Tasks
-from trunkline.spec.jobs import FetchJob
+from trunkline.spec.data_jobs import FetchJob
 from trunkline.spec.recipes import HubSource
 
 # It reads as a job does, and then names its peak memory in kB.
@@ -70,9 +70,9 @@ def test_a_trainers_hub_model_is_pinned_and_fetched_and_found_by_name_offline(hu
     )
     hub.push("model", model("second", 3))
     tasks = Tasks(planned, Site()).by_identity.values()
-    assert [task.stage for task in tasks] == ["prepare", "fetch", "train"]
+    assert [task.purpose for task in tasks] == ["prepare", "fetch", "train"]
     for task in tasks:
-        monkeypatch.setenv("HF_HUB_OFFLINE", "0" if task.stage == "fetch" else "1")
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0" if task.purpose == "fetch" else "1")
         done = trunkline("run", job_file(task.jobs[0]))
         assert done.returncode == 0, done.stderr
     record = planned.store.read(task.identity)

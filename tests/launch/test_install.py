@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -12,13 +11,12 @@ import jsonschema
 import pytest
 import yaml
 
-from tests.support.project import FIGURE, Project
-from tests.support.studies import ROOT, horizon
+from tests.support.project import FIGURE, OFFLINE, Project
+from tests.support.studies import ROOT, as_json, horizon
 from tests.support.studies import trunkline as command
+from trunkline.cli.init import STARTS
 from trunkline.launch.conda import lent_package
-from trunkline.studies.horizon.analysis.latex import winners_table
-from trunkline.studies.horizon.analysis.sweep import sweep_tables
-from trunkline.studies.published.tables import published_tables
+from trunkline.spec.load import overlay
 from trunkline.studies.reference import refreshed
 from trunkline.studies.schema import descriptions, spec_models, study_schema
 
@@ -34,6 +32,55 @@ def test_an_install_from_a_git_url_plans_and_runs(tmp_path):
     project.set_study(horizon())
     assert len(project.run(FIGURE)) == 2
     assert (project.root / FIGURE).exists()
+
+
+# What is laid over the longer studies that `init` starts with.
+ONE_RATE = {"grid": {"lr": [0.01]}, "winner_seeds": [2], "evaluation_tokens": "2k"}
+FEW_STEPS = {"finetune": {"steps": 2}}
+SHORTER = {
+    "optimizers": {"horizon": ONE_RATE},
+    "data": {"horizon": ONE_RATE | {"horizons": {"tokens": ["30k"]}}},
+    "architectures": {"horizon": ONE_RATE | {"seeds": [1], "horizons": {"flops": [1e10]}}},
+    "pipeline": FEW_STEPS
+    | {"horizon": {"seeds": [1], "horizons": {"tokens": ["30k"]}}}
+    | {"stages": {"dpo": FEW_STEPS, "grpo": FEW_STEPS}},
+    "oom": {"oom": {"search": None}},
+}
+
+
+@pytest.mark.parametrize("kind", STARTS)
+def test_a_project_of_one_kind_has_that_study_alone_with_its_files(kind):
+    files = as_json("init", ".", "--kind", kind)["files"]
+    assert [name for name in files if re.match(r"config/.*\.yaml", name)] == ["config/config.yaml"]
+    assert any(section.get("runs") for section in as_json("plan").values())
+
+
+def test_an_unknown_kind_gets_the_list_and_writes_nothing():
+    done = command("init", "mine", "--kind", "rl")
+    assert (done.returncode, "pipeline" in done.stderr, Path("mine").exists()) == (2, True, False)
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp(request.param), f"git+{ROOT.as_uri()}"
+    if request.param == "wheel":
+        build = ["pip", "wheel", *OFFLINE, "--wheel-dir", folder, ROOT]
+        subprocess.run([sys.executable, "-m", *build], check=True)
+        (source,) = folder.glob("*.whl")
+    return Project.installed(folder, source)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", STARTS)
+def test_each_kind_of_project_runs_outside_the_checkout(installed, tmp_path, kind):
+    project = Project(tmp_path)
+    project.python = installed.python
+    assert project.call("trunkline", "init", ".", "--kind", kind).returncode == 0
+    study = yaml.safe_load((tmp_path / "config/config.yaml").read_text())
+    project.set_study(overlay(study, SHORTER.get(kind, {})))
+    project.run()
+    assert "are in results/summary.html" in project.output
+    assert "## The answer" in (tmp_path / "results/summary.md").read_text()
 
 
 def test_a_conda_job_is_lent_the_package_with_its_version_and_no_library():
@@ -80,18 +127,3 @@ def test_the_schema_takes_every_shipped_study_and_no_misspelt_key():
         "variants: {changes: {x: {steps: many}}}",
     ):
         assert not validator.is_valid(yaml.safe_load(text))
-
-
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
-def test_the_table_of_winners_compiles_whatever_the_names():
-    best = sweep_tables(published_tables()["horizon_runs"])["horizon_best"]
-    names = ["[a]", "*", r"\input{x}", "$x_1$ & 5% #", "<b>|~^"] * 2
-    Path("best.tex").write_text(winners_table(best.assign(method=names)))
-    paper = (
-        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{best}\end{document}"
-    )
-    Path("paper.tex").write_text(paper)
-    assert (
-        subprocess.run(["pdflatex", "-halt-on-error", "paper"], stdin=subprocess.DEVNULL).returncode
-        == 0
-    )

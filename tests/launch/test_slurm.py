@@ -3,15 +3,28 @@
 import json
 import re
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
+import yaml
 
+from tests.studies.horizon.test_mix_search import study as mix_study
 from tests.support.corpora import evaluations
-from tests.support.project import RUNS
+from tests.support.project import RUNS, Project
 from tests.support.slurm import POLL_FAST, PROFILE, needs_slurm, slurm
 from tests.support.starts import until
-from tests.support.studies import CHAT, finetune, horizon, oom, outcome, tables, train, variants
+from tests.support.studies import (
+    CHAT,
+    ROOT,
+    finetune,
+    horizon,
+    oom,
+    outcome,
+    tables,
+    train,
+    variants,
+)
 
 pytestmark = needs_slurm
 
@@ -86,6 +99,44 @@ def test_evaluations_are_checked_scored_with_training_and_choose_the_next_stage(
     site.finish()
     assert list(site.table("evaluations")["value"]) == pytest.approx(list(local["value"]), abs=1e-9)
     assert [len(site.jobs(stage)) for stage in ("prepare", "score", "train")] == [3, 1, 2]
+
+
+def test_a_search_for_a_mix_goes_through_its_rounds_as_it_does_here(site):
+    study = mix_study({"search": {"runs": 5}}, horizons={"tokens": [1280]}, winner_seeds=[2])
+    for corpus in study["horizon"]["corpora"].values():
+        corpus["files"] = str(Path(corpus["files"]).absolute())
+    site.configure(study, pilot=False, runs_per_job=8)
+    site.start(RUNS)
+    local = tables(study, "horizon")["horizon_runs"]
+    site.finish()
+    assert list(site.table("horizon_runs")["identity"]) == list(local["identity"])
+
+
+@pytest.mark.long
+def test_the_pipeline_learns_in_each_stage_and_a_change_trains_only_what_follows(site, tmp_path):
+    study = yaml.safe_load((ROOT / "config/examples/pipeline.yaml").read_text())
+    site.configure(study)
+    site.start()
+    site.finish()
+    scores = site.table("stages").query("evaluation == 'test'")
+    assert list(scores["stage"]) == ["horizon", "finetune", "dpo", "grpo"]
+    assert (scores["mean"].diff()[1:] > 0.05).all()
+    assert all(site.store.read(key).provenance["job_id"] for key in site.store.identities())
+
+    # A tiny beta loses, and with the first left out, the winner is another.
+    dpo = study["stages"]["dpo"]["finetune"]
+    for betas, stages in (([0.1, 5, 1e-9], ["dpo"]), ([0.3, 1e-9], ["dpo", "grpo"])):
+        dpo["grid"]["beta"] = betas
+        site.set_study(study)
+        assert [label.split()[0] for label in site.run()] == sorted(3 * stages)
+    study["evaluations"]["few"] = study["evaluations"]["test"] | {"limit": 50}
+    site.set_study(study)
+    assert site.run() == []
+    assert site.call("trunkline", "bundle", "b.zip").returncode == 0
+    zipfile.ZipFile(site.root / "b.zip").extractall(tmp_path / "elsewhere")
+    redrawn = Project(tmp_path / "elsewhere")
+    assert redrawn.run() == []
+    assert redrawn.table("stages").equals(site.table("stages"))
 
 
 def test_ranks_on_two_nodes_under_a_head_job_equal_ranks_on_this_machine(site):

@@ -35,11 +35,11 @@ def test_bundles_hold_every_run_once_and_trunks_never_wait_on_each_other(size, c
     prepare, pilot, *training = tasks(
         horizon(horizons=[1, 2, 3], seeds=[1, 2, 3]), runs_per_job=size
     )
-    assert (prepare.stage, pilot.stage, pilot.after) == ("prepare", "pilot", [prepare])
+    assert (prepare.purpose, pilot.purpose, pilot.after) == ("prepare", "pilot", [prepare])
     assert [len(task.jobs) for task in training] == counts
     assert len({job.identity for task in training for job in task.jobs}) == 9
     assert all(pilot in task.after for task in training)
-    assert sum(other.stage == "train" for task in training for other in task.after) == waits
+    assert sum(other.purpose == "train" for task in training for other in task.after) == waits
 
 
 def test_items_and_a_tokenizers_corpus_are_fetched_and_training_waits_for_the_checks():
@@ -48,16 +48,16 @@ def test_items_and_a_tokenizers_corpus_are_fetched_and_training_waits_for_the_ch
     study = mixed({"math": {"weights": {"math": 1}}}, corpora=corpora, horizons=[1])
     found = tasks(study | {"evaluations": {"e": hub}, "device": "cuda"}, pilot=False)
     teacher, prepare, items, check, training = found
-    assert [task.stage for task in found] == ["fetch", "prepare", "fetch", "prepare", "train"]
+    assert [task.purpose for task in found] == ["fetch", "prepare", "fetch", "prepare", "train"]
     assert (prepare.after, check.after) == ([teacher], [prepare, items])
     assert training.after == [check, prepare, items]
-    assert [job.kind for job in training.jobs] == ["pretrain", "scoring"]
+    assert [type(job).__name__ for job in training.jobs] == ["PretrainJob", "ScoringJob"]
 
 
 def test_what_comes_from_the_hub_is_fetched_first():
     model = {"hub": "some/model", "revision": "a" * 40}
     tokenizer, prepare, weights, pair = tasks(variants({"model": model, "tokenizer": None}))
-    assert [tokenizer.stage, weights.stage] == ["fetch", "fetch"]
+    assert [tokenizer.purpose, weights.purpose] == ["fetch", "fetch"]
     assert (prepare.after, pair.after) == ([tokenizer], [prepare, weights])
 
 

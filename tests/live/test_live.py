@@ -26,7 +26,7 @@ from tests.support.studies import (
 from tests.trial.test_commands import outside
 from tests.worker.test_own_code import TRAINER
 from trunkline.base.errors import InputError
-from trunkline.studies.horizon.analysis.curves import read_history
+from trunkline.studies.horizon.audit import read_history
 
 LIVE = {"tensorboard": "live"}
 COUNTING_MODEL = """

@@ -37,8 +37,8 @@ from trunkline.plan.allocation import section_cost
 from trunkline.plan.why import Comparison, reason_words
 from trunkline.spec.combinations import model_sizes
 from trunkline.store.rates import card_key, save_rate
-from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.prospects import most_pending
+from trunkline.sweep.policies import prune
+from trunkline.sweep.prospects import most_pending
 
 GIB = 2**30
 GPT2 = {"layers": 12, "width": 768, "heads": 12, "ffn_width": 2048, "context": 1024}
@@ -168,7 +168,7 @@ def test_a_14b_fine_tune_asks_slurm_for_its_best_weights_and_for_one_scoring_pro
     def asked(evaluations=None, **data):
         keys = {"ranks": 4, "parallel": "fsdp2", "data": {"files": str(CHAT), **data}}
         planned = plan(large_finetune(QWEN_14B, **keys) | {"evaluations": evaluations})
-        (task,) = (t for t in Tasks(planned, Site()).by_identity.values() if t.stage == "train")
+        (task,) = (t for t in Tasks(planned, Site()).by_identity.values() if t.purpose == "train")
         return resources(task, planned, Site(), 1, False)["mem_mb"]
 
     weights_mb = 4 * 14.77e9 / 2**20

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.studies import horizon, plan
 from trunkline.plan import cost
-from trunkline.plan.utilization import mfu
+from trunkline.plan.architecture import mfu
 from trunkline.store.store import Record
 from trunkline.studies.horizon.tables import runs_table
 

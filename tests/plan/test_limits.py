@@ -10,7 +10,7 @@ import pytest
 from tests.support.studies import as_json, finetune, horizon, plan, prepared, write
 from trunkline.base.errors import InputError
 from trunkline.data import documents
-from trunkline.evaluate.function import scores_of
+from trunkline.evaluate.job import scores_of
 from trunkline.inputs import files
 
 

@@ -9,12 +9,12 @@ import pytest
 from tests.support.project import RUNS, Project
 from tests.support.studies import OUTSIDE, ROOT, horizon, report, trunkline
 from tests.tables.test_logs import NAMES, outside, written
+from trunkline.analysis.winners import winners
+from trunkline.importing.imported import imported_runs
+from trunkline.importing.logs.runs import assemble, counted
 from trunkline.report.audit import audit, overview
-from trunkline.studies.horizon.analysis.winners import winners
 from trunkline.studies.horizon.audit import winner_findings
 from trunkline.studies.imported.tables import listed_tables
-from trunkline.tables.imported import imported_runs
-from trunkline.tables.logs.runs import assemble, counted
 
 
 def serious(runs):
@@ -166,7 +166,8 @@ def test_a_studys_own_audit_is_in_its_summary():
         "grid_edge",
         "seed_noise",
     }
-    assert "**Warning.** sync: the winner has the lowest or highest lr" in found["text"]
+    assert "**Warning.** sync: the runner-up is within seed noise" in found["text"]
+    assert found["text"].count("The best lr is at an edge") == 1
 
 
 def test_a_row_of_an_imported_sweep_has_a_validation_loss_and_no_curve(tmp_path):

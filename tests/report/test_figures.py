@@ -6,22 +6,44 @@ import shutil
 from pathlib import Path
 
 import matplotlib
+import numpy as np
+import pandas as pd
 import pytest
 from matplotlib import font_manager
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import rgb_to_hsv, to_rgb
 from matplotlib.figure import Figure
+from matplotlib.path import Path as Outline
 from PIL import Image
 
 import trunkline
+from tests.support.checkpoints import checkpoint
 from tests.support.figures import SIZES, layout_faults, made_up_sweep, tick_labels, visible_texts
+from tests.support.known_truth import finetune_tables_of
+from tests.support.stand_ins import StandIns
+from tests.support.studies import (
+    CHAT,
+    CORPUS,
+    as_json,
+    finetune,
+    from_folder,
+    horizon,
+    report,
+    tables,
+)
+from trunkline.analysis.winners import winners
 from trunkline.base.errors import InputError
-from trunkline.report import fonts
-from trunkline.report.looks import Palette
+from trunkline.importing.logs.runs import LoggedRun
+from trunkline.report import lettering
+from trunkline.report.looks import KNOWN, Palette
+from trunkline.report.summary import page
+from trunkline.spec.figures import FigureOptions
 from trunkline.studies import results
-from trunkline.studies.horizon.analysis.winners import winners
+from trunkline.studies.evaluations.scored_runs import ScoredRun
 from trunkline.studies.kinds import FIGURES, KINDS
 from trunkline.studies.published.tables import published_tables
+from trunkline.studies.stored_logs import as_in_the_study
+from trunkline.tables.folder import TableFolder
 
 JAPANESE = "ミューオン最適化"
 ONE_SIZE = {"small": SIZES["small"]}
@@ -214,10 +236,107 @@ def test_a_notebook_lists_its_figures_and_refuses_what_it_cannot_draw(published)
 def test_a_character_that_no_font_has_gets_one_plain_warning(published, capsys, recwarn):
     # A Tangut character, which is in none of the fonts that come with us.
     rare = "\U00017000"
-    if not fonts.missing_characters(rare):
+    if not lettering.missing_characters(rare):
         pytest.skip("this machine has a font for Tangut")
     published.figure("oom", labels={"both finish": rare}).savefig("oom.png")
     (warning,) = capsys.readouterr().err.splitlines()
     assert f"oom: no font on this machine has {rare}" in warning
     assert "Install Noto Sans" in warning
     assert not [each for each in recwarn if "Glyph" in str(each.message)]
+
+
+def test_one_budget_has_no_axis_of_tokens_and_its_sizes_a_numeric_one():
+    folder = made_up_sweep(Path("one"), ["adamw", "muon"], ONE_SIZE, horizons=(10,))
+    figure = trunkline.load(folder).figure("horizon")
+    assert [label.get_text() for label in tick_labels(figure.axes[0].yaxis)] == ["adamw", "muon"]
+    assert "Training tokens" not in words(figure) and layout_faults(figure) == []
+    folder = made_up_sweep(Path("sizes"), ["adamw", "muon"], horizons=(10,))
+    figure = trunkline.load(folder).figure("horizon")
+    assert (figure.axes[0].get_xlabel(), figure.axes[0].get_xscale()) == ("Parameters", "log")
+    assert layout_faults(figure) == []
+
+
+def test_a_speedup_that_has_only_a_bound_is_drawn_as_one():
+    folder = made_up_sweep(Path("sweep"), ["adamw", "muon"], ONE_SIZE)
+    runs = trunkline.load(folder)["horizon_runs"]
+    runs.loc[runs["optimizer"] == "muon", "loss"] -= 1
+    results.write(folder, {"horizon_runs": runs})
+    results.analyse(KINDS["horizon"], folder)
+    figure = trunkline.load(folder).figure("horizon_speedup")
+    (arrows,) = (line for line in figure.axes[0].lines if isinstance(line.get_marker(), Outline))
+    assert list(arrows.get_ydata()) == pytest.approx([1, 2, 4, 8])
+    assert "at least" in words(figure) and "no interval" not in words(figure)
+
+
+@pytest.mark.parametrize(
+    ("rows", "axis"), [([100, 400, 1600], "Training rows"), ([9] * 3, "data_files")]
+)
+def test_a_grid_over_files_has_their_sizes_for_an_axis_or_no_line(rows, axis):
+    files = {"data_files": ["n100", "n400", "n1600"], "rows": rows, "val_loss": [2.3, 2.2, 2.1]}
+    tables = finetune_tables_of(pd.DataFrame(files).assign(line="", seed=1, lr=[1, 2, 3]))
+    tables["finetune"] = tables["finetune"].assign(tuned="data_files")
+    results.write(
+        Path(), tables | {"finetune_steps": pd.DataFrame(columns=["identity", "val_loss"])}
+    )
+    panel = results.as_object(FIGURES["finetune_grid"], Path(), FigureOptions()).axes[0]
+    assert panel.get_xlabel() == axis
+    assert list(panel.lines[0].get_ydata()) == [2.3, 2.2, 2.1]
+    assert (panel.lines[0].get_linewidth() > 0) == (axis == "Training rows")
+
+
+def test_a_finetune_gets_a_row_for_each_line_and_its_gain_against_its_forgetting(monkeypatch):
+    StandIns(monkeypatch)
+    data = {"files": str(CHAT), "validation_fraction": 0.25}
+    keys = from_folder(
+        checkpoint("base"), data=data, lines={"full": {}, "lora": {"lora": {"rank": 2}}}
+    )
+    study = finetune(**keys) | {"evaluations": {"prose": {"files": str(CORPUS), "limit": 2}}}
+    monkeypatch.setattr(
+        ScoredRun, "items", lambda run, m: np.array([[run.result["metrics"][m]], [1]])
+    )
+    runs, made = tables(study, "finetune")["finetune"], report(study, "evaluations")
+    scores = made["evaluations_best"].query("metric == 'bits_per_byte'")["mean"].to_numpy()
+    found = trunkline.load("results")
+    (panel,) = found.figure("evaluations").axes
+    names = [label.get_text() for label in tick_labels(panel.yaxis)]
+    assert names == ["base", "finetune full", "finetune lora"]
+    (panel,) = found.figure("finetune_forgetting").axes
+    points = [tuple(line.get_xydata()[0]) for line in panel.lines if line.get_markersize() == 8]
+    gains = runs["base_val_loss"] - runs["val_loss"]
+    np.testing.assert_allclose(points, np.c_[gains, scores[1:] - scores[0]])
+    between = made["evaluations_gaps"].query("a == 'finetune full' and metric == 'bits_per_byte'")
+    assert between["gap"].item() == pytest.approx(scores[2] - scores[1])
+    assert "\nbase & $" in Path("results/tables/evaluations.tex").read_text()
+
+
+def test_stored_runs_are_plotted_with_the_studys_names_and_colours(monkeypatch):
+    StandIns(monkeypatch)
+    study = horizon(optimizers={"adamw": None, "muon": None}, horizons=[1])
+    runs = tables(study, "horizon")["horizon_runs"]
+    results.write(Path("results"), {"horizon_runs": runs})
+    keys = list(runs["identity"])[::-1]
+    drawn = as_json("plot", *keys, "-o", "curves.pdf", "--configfile", "study.yaml")["runs"]
+    assert drawn == ["muon", "adamw"]
+    logged = [LoggedRun(key[:12], {}) for key in keys]
+    looks = as_in_the_study(logged, TableFolder(Path("results")))
+    assert [look.colour for look in looks.values()] == [KNOWN["muon"], KNOWN["adamw"]]
+
+
+def test_the_page_opens_with_the_studys_name_its_contents_and_its_main_figure():
+    Path("figures").mkdir()
+    for name in ("main", "other"):
+        Path(f"figures/{name}.png").write_bytes(b"")
+    Path("summary.md").write_text(
+        "# Results\n\n## The answer\n\n## More\n\n![](figures/other.png)\n"
+    )
+    captions = {"figures/main.png": "First.", "figures/other.png": "Second."}
+    text = page(Path(), "my study", {"figures/other.png": captions})
+    parts = (
+        "<title>my study",
+        "<h1>my study",
+        'href="#more"',
+        "main.pdf",
+        'id="the-answer"',
+        "other.pdf",
+    )
+    assert sorted(parts, key=text.index) == list(parts) and text.count("main.pdf") == 1

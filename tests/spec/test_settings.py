@@ -49,6 +49,13 @@ TWO_VALUES = {
     "beta3": [0.9, 0.99],
     "slow_weight": [1, 2],
     "slow_warmup_steps": [0, 5],
+    "activation": ["gelu", "silu"],
+    "window": [4, 8],
+    "document_mask": [False, True],
+    "rope_base": [100, 1000],
+    "mlp": ["lab:One", "lab:Other"],
+    "attention": ["lab:One", "lab:Other"],
+    "model_type": ["llama", "qwen3"],
 }
 MUP = {"parametrization": "mup", "base_width": 4}
 
@@ -57,6 +64,8 @@ MUP = {"parametrization": "mup", "base_width": 4}
 def test_a_setting_reaches_the_identity_and_the_speed_as_it_says(setting):
     Path("lab.py").write_text(
         "def model(): return __import__('torch').nn.Linear(50, 50)\ndef optimizer(model): pass\n"
+        "from torch import nn\nclass One(nn.Linear):\n"
+        "    def __init__(self, width): super().__init__(width, width)\nclass Other(One): pass\n"
     )
     values = TWO_VALUES[setting.name]
     schedule = {"kind": "cosine" if setting.name == "final_percent" else "wsd"}

@@ -32,7 +32,7 @@ from hypothesis.stateful import (
 from tests.support.drawn_studies import KEYS, any_edit, edited
 from tests.support.stand_ins import StandIns, launch, results_of
 from trunkline.base.errors import InputError
-from trunkline.bundle import contents, pack
+from trunkline.bundle import pack
 from trunkline.cli import upkeep
 from trunkline.inputs.known import Known
 from trunkline.launch import head, outdated
@@ -42,6 +42,7 @@ from trunkline.store.ledger import entries
 from trunkline.store.store import Store
 from trunkline.studies import planner
 from trunkline.studies.planner import make_plan, read_study
+from trunkline.studies.study import study_content
 
 FILE, SECRET = Path("study.yaml"), "made-up-password"
 # A larger study is only planned.
@@ -55,6 +56,9 @@ SWEEP = {
 }
 ROWS = {"files": "rows.jsonl", "validation_fraction": 0.25}
 FINETUNE = {"model": {"winner": "sync"}, "data": ROWS, "steps": 8, "max_length": 32}
+FINETUNES = {"full": {"grid": {"lr": [0.01, 0.03]}}, "lora": {"lora": {"rank": 2}}}
+NEXT = {"model": {"stage": "finetune"}, "data": ROWS, "steps": 2, "max_length": 32}
+GRID = {"grid": {"lr": [0.01, 0.03]}}
 # A real program under the real watch. Its loss tells all that it has learnt.
 TRAINER = """\
 out=$(dirname "$TRUNKLINE_REQUEST")
@@ -63,6 +67,18 @@ echo "{\\"loss\\": 3.$(echo "$seen" | cksum | cut -c1-4)}" > "$out/result.json"
 echo weights > "$out/weights/w"
 """
 TRAINER_KEYS = {"command": "sh train.sh corpus.txt", "env": {"LAB_KEY": SECRET}}
+SIZES = {"s": {}, "m": {"width": 8}, "l": {"width": 12}, "xl": {"width": 16, "forecast": True}}
+LADDER = {"horizon.models": SIZES, "horizon.horizons": [0.5], "finetune": None}
+ASKED = {"files": "rows.jsonl", "text_field": "prompt", "where": "completion=yes"}
+MIXED = {
+    "horizon.data": None,
+    "horizon.corpora": {"a": {"files": "corpus.txt"}, "b": ASKED | {"allow_repeats": True}},
+    "horizon.horizons": [1],
+    "evaluations.held": {"files": "held.txt"},
+    "horizon.choose_by": "held",
+    "finetune": None,
+}
+UNMIXED = {"horizon.corpora": None, "horizon.mixes": None, "horizon.models": None}
 # Good edits of several keys, which edits of one key at a time would seldom come to.
 FEATURES = [
     {"horizon.grid": {"lr": [0.01, 0.03]}},
@@ -80,6 +96,35 @@ FEATURES = [
     {"finetune": FINETUNE},
     {"finetune": FINETUNE, "evaluations.held": {"files": "held.txt"}},
     {"finetune": FINETUNE | {"grid": {"lr": [0.01, 0.03]}, "prune": "race"}},
+    {"finetune": FINETUNE | {"lines": FINETUNES, "winner_seeds": [7], "extend": "lr"}},
+    {"finetune": FINETUNE | {"lines": FINETUNES, "prune": "model", "budget": {"tokens": 14_000}}},
+    {"finetune": FINETUNE | {"optimizers": {"adamw": {}, "muon": {}}, "baseline": "adamw"}},
+    {"finetune": FINETUNE | GRID, "stages.next.finetune": NEXT},
+    {
+        "finetune": FINETUNE | {"model": {"stage": "horizon"}, "lines": FINETUNES},
+        "stages.next.finetune": NEXT | GRID | {"budget": {"tokens": 3000}, "prune": "none"},
+        "evaluations.said": {"files": "rows.jsonl", "metric": "generate"},
+    },
+    {
+        "evaluations.said": {"files": "rows.jsonl", "metric": "generate"},
+        "finetune": FINETUNE | GRID | {"choose_by": "said", "winner_seeds": [7]},
+        "stages.next.finetune": NEXT,
+        "stages.last.finetune": NEXT | {"model": {"stage": "next"}, "lora": {"rank": 2}},
+    },
+    {"finetune": FINETUNE, "stages.next.finetune": NEXT | {"objective": "dpo"}},
+    {"stages": None},
+    {"stages.more.horizon": SWEEP | {"model": {"stage": "horizon", "context": 32}}},
+    {
+        "stages.more.horizon": SWEEP | GRID | {"model": {"stage": "horizon", "context": 32}},
+        "finetune": FINETUNE | {"model": {"stage": "more"}},
+        "evaluations.held": {"files": "held.txt"},
+    },
+    {"horizon.lines": {"plain": {}, "wide": {"batch_size": 2}}, "finetune": None},
+    LADDER,
+    LADDER | {"horizon.grid": GRID["grid"], "horizon.prune": "race"},
+    MIXED | {"horizon.mixes": {"best": {"search": {"runs": 4}}}},
+    MIXED | {"horizon.mixes": {"best": {"weights": {"a": 1}, "decay_search": {"runs": 4}}}},
+    {"horizon.data": {"files": "corpus.txt", "max_tokens": 2000, "allow_repeats": True}, **UNMIXED},
     {"keep": {"weights": "winners", "states": "last"}},
     {"keep": {"weights": "none", "states": "none"}},
     {"keep": None},
@@ -112,7 +157,8 @@ def _text(version, lines):
 def _input(name, version):
     if name == "rows.jsonl":
         rows = _text(version, 8).splitlines()
-        return "\n".join(json.dumps({"prompt": row, "completion": "yes"}) for row in rows)
+        answers = {"completion": "yes", "chosen": "yes", "rejected": "no"}
+        return "\n".join(json.dumps({"prompt": row} | answers) for row in rows)
     return _text(f"{name} {version}", 1500 if name == "corpus.txt" else 2)
 
 
@@ -253,6 +299,9 @@ class Histories(RuleBasedStateMachine):
                 own = {"store": str(copy / "results/store"), "keep": {"weights": "all"}}
                 # A budget chooses by what is stored already.
                 own |= {"horizon": {"budget": None}} if plan.study.horizon else {}
+                own |= {"finetune": {"budget": None}} if plan.study.finetune else {}
+                for name, kind in (n.split(".")[1:] for n in plan.sections if "." in n):
+                    own.setdefault("stages", {})[name] = {kind: {"budget": None}}
                 launch(planned(**own))
                 self.fresh[key] = results_of(planned(**own))
         return self.fresh[key]
@@ -270,7 +319,8 @@ class Histories(RuleBasedStateMachine):
                 for identity in run.scores.get(base, {}).values():
                     assert has_evaluation(self.store, base, identity)
                     made.append(read_evaluation(self.store, base, identity))
-                card = str(self.store.read(parent).result["card"])
+                result = self.store.read(parent).result
+                card = str(result.get("card", result.get("parents_card")))
                 assert {record.result["parents_card"] for record in made} == {card}
 
     @contextlib.contextmanager
@@ -289,7 +339,7 @@ class Histories(RuleBasedStateMachine):
             for run in plan.runs:
                 if keep.weights == "all" and not getattr(run.job.recipe, "stop_after", None):
                     paths.add(store.weights_path(run.identity))
-                if keep.states == "forks" and run.job.kind == "pretrain":
+                if keep.states == "forks" and run.job.recipe.kind == "pretrain":
                     paths.update(store.states_path(run.job.recipe.trunk).glob("fork-?????????"))
             return {path for path in paths if path.exists() and is_written(path)}
 
@@ -314,6 +364,8 @@ class Histories(RuleBasedStateMachine):
         if not plan.context.known.lacking:
             self.has_had_inputs.add(project)
         trained = self.stand_ins.tokens
+        budgets = [part.budget for name, part in plan.sections.items() if "finetune" in name]
+        were_spent = [(each, each.spent) for each in budgets if each and each.budget.tokens]
         has_ended = self._launch(project, plan, launch)
         sweep = plan.sections.get("horizon")
         if sweep:
@@ -326,6 +378,8 @@ class Histories(RuleBasedStateMachine):
         ):
             spent = entries(self.store, sweep.budget.allowance.ledger)
             assert sum(entry["tokens"] for entry in spent) <= sweep.budget.budget.tokens
+        for budget, was_spent in were_spent:
+            assert budget.spent <= max(was_spent, budget.budget.tokens)
         if not has_ended:
             return
         self.started[project], plan = self.studies[project], planned()
@@ -334,7 +388,7 @@ class Histories(RuleBasedStateMachine):
             assert project in self.has_had_inputs, "another project's note has stood in"
         else:
             self._check_results(plan)
-        if self.bundled is None or any(run.snapshots for run in plan.runs):
+        if self.bundled is None or any(run.job.snapshots for run in plan.runs):
             self.bundle_and_redraw(project)
 
     @rule(project=projects, write=evenly(range(150)), edit=edits)
@@ -378,7 +432,7 @@ class Histories(RuleBasedStateMachine):
         if not (plan and plan.is_finished) or self.bundled == results_of(plan):
             return
         self.bundled = results_of(plan)
-        pack.write_bundle(plan, self.studies[project], Path("../study.zip"), as_is=False)
+        pack.write_bundle(plan, study_content([FILE], {}), Path("../study.zip"), as_is=False)
         folder = Path(tempfile.mkdtemp(dir=self.top))
         zipfile.ZipFile("../study.zip").extractall(folder)
         packed = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
@@ -425,9 +479,30 @@ def test_many_more_histories():
     run_histories(range(first, first + 40))
 
 
+@pytest.mark.parametrize("edit", [e for e in FEATURES if e.get("horizon.mixes") or e is LADDER])
+def test_a_forecast_and_a_search_for_a_mix_outlast_kills_gc_and_bundles(edit):
+    history = Histories()
+    history.make_projects((edit, {}), ({}, {"keep": {"weights": "winners", "states": "none"}}), 0)
+    history.enter("alice")
+    assert any(planned().sections["horizon"].predictions.values())
+    history.gc("bob")
+    history.start_and_kill("alice", 40, {"horizon.grid": GRID["grid"], "horizon.seeds": [3]})
+    history.forget_for_another_card("bob", 1, is_named=True)
+    history.start("alice")
+    history.bundle_and_redraw("alice")
+    history.nothing_is_lost()
+    history.teardown()
+
+
 def test_keys_at_every_depth_are_drawn():
     assert {("retrain",), ("keep", "states"), ("evaluations", "held", "try_first")} <= KEYS.keys()
+    assert {("horizon", "data", "where"), ("horizon", "models", "extra", "forecast")} <= {*KEYS}
+    assert ("horizon", "mixes", "extra", "decay_search", "max_passes") in KEYS
     assert ("horizon", "optimizers", "muon", "grid", "lr") in KEYS
+    assert {("stages", "next", "finetune", "objective"), ("evaluations", "held", "extract")} <= {
+        *KEYS
+    }
+    assert ("finetune", "lines", "extra", "optimizer", "momentum") in KEYS
 
 
 def _gc_knows_one_study(patch):
@@ -453,7 +528,7 @@ def _anyones_note_stands_in(patch):
 
 
 def _bundles_hold_all_files(patch):
-    patch.setattr(contents, "_is_a_program", lambda _: True)
+    patch.setattr(pack, "_is_a_program", lambda _: True)
 
 
 @pytest.mark.long

@@ -23,11 +23,12 @@ from tests.support.studies import (
     write,
 )
 from trunkline.base.errors import InfrastructureError, InputError
-from trunkline.report.provenance import provenance_table
+from trunkline.report.summary import provenance_table
 from trunkline.store.attempts import Attempt, recording
 from trunkline.store.states import RunStates
 from trunkline.store.store import Store
 from trunkline.worker.runner import run_job
+from trunkline.worker.runners import runner_of
 
 STUDY = ("--configfile", "study.yaml")
 STORE = Path("results/store")
@@ -65,7 +66,7 @@ def test_gc_plans_a_protected_study_in_its_own_project():
 def test_forget_spares_a_running_jobs_trunk_and_a_longer_runs_checkpoint():
     short, _ = train(horizon())
     planned = plan(horizon(horizons=[3]))
-    running = Attempt("x", "the long run", "cpu", 1, None, planned.runs[0].job.uses)
+    running = Attempt("x", "the long run", "cpu", 1, None, runner_of(planned.runs[0].job).uses())
     with RunStates(planned.store, planned.runs[0].job.recipe).new(100):
         pass
     with planned.store.lock("x"), recording(planned.store, running):

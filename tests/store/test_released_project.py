@@ -161,7 +161,9 @@ def test_a_later_release_opens_whole_and_loses_nothing_to_a_first_gc(later):
         assert planned.is_finished and not planned.to_prepare
         for section, cost in then.items():
             runs = planned.sections[section].runs
-            assert [run.identity for run in runs] == [run["identity"] for run in cost["list"]]
+            assert sorted(run.identity for run in runs) == sorted(
+                r["identity"] for r in cost["list"]
+            )
     assert stored_files().items() >= before.items()
     (run,) = train(Path("unfinished.yaml").read_text())
     then = later["continued"][run.identity]

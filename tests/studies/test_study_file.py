@@ -130,3 +130,20 @@ def test_any_value_at_any_key_gives_a_plan_or_a_clear_error(key, depth, value):
         assert plan(overlay(WHOLE_STUDY, value)).runs
     except InputError as error:
         assert "study.yaml" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("keys", "hint"),
+    [
+        ({"activation": "relu2"}, 'It goes under "model"'),
+        ({"grid": {"weights": [1]}}, 'corpora go under "mixes"'),
+        ({"schedule": {"warmup_percent": 5}}, 'in steps, as "warmup_steps"'),
+        ({"data": {"files": "a.jsonl", "filter": "x>1"}}, 'Did you mean "where"'),
+        ({"optimizer": {"beta4": 0.9}}, "The keys here are"),
+        ({"schedule": {"start_percent": 5}}, "The keys here are"),
+        ({"batchsize": 4}, 'Did you mean "batch_size"'),
+    ],
+)
+def test_a_key_is_suggested_only_if_it_means_what_was_written(keys, hint):
+    with pytest.raises(InputError, match=hint):
+        plan(horizon(**keys))

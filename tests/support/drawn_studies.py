@@ -17,6 +17,7 @@ NOT_DRAWN = {
 }
 # What stands for any name that the user chooses, by the key above it.
 NAMES = {"methods": "awc2", "optimizers": "muon", "evaluations": "held", "env": "LAB_MODE"}
+NAMES["stages"] = "next"
 WORDS = ["corpus.txt", "held.txt", "rows.jsonl", "held", "sync", "lr", "paper", "~nobody/x", "none"]
 
 
@@ -54,7 +55,8 @@ def _leaves(node, path):
         if isinstance(form.get("additionalProperties"), dict):
             inner[NAMES.get(path[-1], "extra")] = form["additionalProperties"]
         for key, child in inner.items():
-            if key not in NOT_DRAWN:
+            # An entry of `lines` has the keys of its section, but no lines of its own.
+            if key not in NOT_DRAWN and not (key == "lines" and key in path):
                 yield from _leaves(child, (*path, key))
         if not inner:
             yield from ((path, value) for value in _values(form))

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.text import Text
 
+from trunkline.analysis.winners import winners
 from trunkline.studies import results
-from trunkline.studies.horizon.analysis.winners import winners
 
 SIZES = {"small": 21_300_000, "medium": 84_600_000, "large": 338_000_000}
 RATES = (0.001, 0.003, 0.01)

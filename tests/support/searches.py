@@ -6,9 +6,9 @@ import math
 import runpy
 
 from tests.support.studies import ROOT
-from trunkline.studies.horizon.scales import lattice
-from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.state import Search, Span
+from trunkline.sweep.policies import prune
+from trunkline.sweep.scales import lattice
+from trunkline.sweep.search import Search, Span
 
 RATES = [0.001 * 2**step for step in range(6)]
 

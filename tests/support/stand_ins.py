@@ -7,11 +7,16 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from trunkline.base.written import write_text
 from trunkline.evaluate.metrics import items_of
 from trunkline.launch.head import HeadLaunch
 from trunkline.launch.outputs import SUMMARY
+from trunkline.plan import counts
 from trunkline.spec.base import digest
+from trunkline.spec.recipes import Counts
 from trunkline.store import steplog
 from trunkline.store.entries import check_entry, file_digest, new_entry
 from trunkline.store.evaluations import has_evaluation, new_evaluation
@@ -21,8 +26,9 @@ from trunkline.studies.garbage import leave_root
 from trunkline.train.checkpoints import Checkpoints
 from trunkline.train.ranks import Ranks
 from trunkline.train.sweep_run import SweepRun
+from trunkline.trial import jobs
 from trunkline.trial.launcher import Launcher
-from trunkline.worker import runner, scoring
+from trunkline.worker import pretraining, runner, scoring
 
 MOST_STAGES = 60
 
@@ -40,34 +46,46 @@ def _writer(text):
     return lambda folder: (folder / "w").write_text(text)
 
 
+def _counted(question, *_):
+    found = Counts(parameters=1200, weight_products=1200)
+    return counts.Answer(counts=found, config=question.config if question.sizes else {})
+
+
 class StandIns:
     def __init__(self, monkeypatch):
         # A card that is changed gives other weights, and all but the same loss.
         self.card, self.tokens = 0, 0
-        monkeypatch.setattr(runner, "_pretrain", self._pretrain)
+        monkeypatch.setattr(pretraining, "_pretrain", self._pretrain)
         monkeypatch.setattr(Launcher, "run", lambda launcher, _: self._finetune(launcher.job))
+        monkeypatch.setattr(jobs, "start_folder", lambda *_: None)
+        monkeypatch.setattr(counts, "_asked", _counted)
         monkeypatch.setattr(scoring, "_score_here", lambda job, _: self._score(job))
         monkeypatch.setattr(scoring, "_score_in_a_child", lambda job, *_: self._score(job))
 
     def _pretrain(self, job, *_):
         run, rates = SweepRun(job, Ranks(), "stand-in"), job.recipe.rates
-        state = run.checkpoints.resume(_read_state) or digest(job.recipe.trunk)
+        first = f"{self._parents_card(job)} {digest(job.recipe.trunk)}"
+        parents_card, state = (run.checkpoints.resume(_read_state) or first).split()
         for step in range(run.checkpoints.start + 1, rates.steps + 1):
             corpus = next(iter(run.data.corpora.values()))
             state = digest([state, corpus.samples.take(step, 1).tolist(), rates.factor(step)])
-            self.tokens += job.recipe.batch_tokens
+            # These are the tokens of the section `horizon`, and of no stage that follows it.
+            self.tokens += 0 if job.recipe.made_from else job.recipe.batch_tokens
             if step in (rates.fork, rates.steps - 1, 2):
-                run.checkpoints.save(step, _writer(state))
+                run.checkpoints.save(step, _writer(f"{parents_card} {state}"))
         outcome = run.judged(_number(state) + 1e-9 * self.card, 1) | {"card": self.card}
+        outcome["parents_card"] = parents_card
         seconds = {"train_seconds": 1.0, "evaluation_seconds": 0.0}
-        run.keep(outcome, seconds, _writer(state), lambda f: (f / HISTORY_FILE).touch())
+        history = dict.fromkeys(("loss", "grad_norm"), np.linspace(3, 2, rates.steps))
+        run.keep(outcome, seconds, _writer(state), lambda f: save_file(history, f / HISTORY_FILE))
 
     def _parents_card(self, job):
         """Read the weights that a fine-tune starts from, and say which card trained them."""
         store = Store(job.store)
         for parent in job.recipe.made_from:
             _read_state(store.weights_path(parent))
-            return store.read(parent).result["card"]
+            result = store.read(parent).result
+            return result.get("card", result.get("parents_card"))
         return None
 
     def _finetune(self, job):
@@ -90,18 +108,20 @@ class StandIns:
         if recipe.validations:
             steps = sorted({0, *recipe.validated_steps(planned)})
             result["validation"] = {"steps": steps, "losses": [_number(start, s) for s in steps]}
-        result |= {"rows": rows, "sequences": 8, "planned_steps": planned}
+        result |= {"rows": rows, "sequences": 8, "planned_steps": planned, "resumed_from": None}
         return result | {"status": "completed", "device_name": "stand-in"}
 
     def _score(self, job):
         store, parents = Store(job.store), job.recipe.made_from if job.scores_the_base else []
         for scored in job.evaluations:
-            if job.is_a_trial or has_evaluation(store, job.run, scored.recipe.identity):
+            if job.is_a_first_try or has_evaluation(store, job.run, scored.recipe.identity):
                 continue
             card = str(self._parents_card(job)) if parents else None
             weights = job.scores_the_base or _read_state(store.weights_path(job.run))
             items = items_of(store, scored) if scored.recipe.data else []
             metrics = dict.fromkeys(("loss", "bits_per_byte"), _number(weights, repr(items)))
+            if scored.recipe.generating:
+                metrics["exact_match"] = round(metrics["loss"] - 2, 1)
             result = {"metrics": metrics, "items": dict.fromkeys(metrics, 1), "parents_card": card}
             with new_evaluation(store, scored.recipe, result, "stand-in", parents):
                 pass

@@ -74,7 +74,7 @@ def grpo_arm(study, **overrides):
 
 
 def grpo(study):
-    from trunkline.train.grpo import Grpo
+    from trunkline.train.rl.grpo import Grpo
 
     arm = grpo_arm(study)
     return Grpo(arm.policy(), arm.task)
@@ -92,13 +92,14 @@ def report(study, section):
     """Train, and make a section's tables, figures and text as the workflow does."""
     from trunkline.base.folders import RESULTS
     from trunkline.studies import results
-    from trunkline.studies.kinds import KINDS
+    from trunkline.studies.kinds import kind_of
     from trunkline.studies.summary import summary
     from trunkline.tables.folder import TableFolder
 
-    made, kind = tables(study, section), KINDS[section]
+    made, kind = tables(study, section), kind_of(section)
     results.write(RESULTS, made)
     results.analyse(kind, RESULTS)
+    results.typeset(kind, RESULTS)
     for figure in kind.figures:
         results.draw(figure, RESULTS)
     return made | {"text": summary("", "", [section], TableFolder(RESULTS))}
@@ -107,14 +108,14 @@ def report(study, section):
 def tables(study, section, **overrides):
     """Train, and make the tables that a section makes from the store."""
     from trunkline.launch.manifests import manifests, read_stored
-    from trunkline.studies.kinds import KINDS
+    from trunkline.studies.kinds import kind_of
     from trunkline.studies.reference import unexplained
 
     train(study, **overrides)
     manifest = Path(f"{section}.manifest")
     manifest.write_text(json.dumps(manifests(plan(study, **overrides))[section]))
-    made = KINDS[section].tables.make(read_stored(manifest))
-    for name in KINDS[section].tables.tables:
+    made = kind_of(section).tables.make(read_stored(manifest))
+    for name in kind_of(section).tables.tables:
         assert not unexplained(name, made[name].columns), f"give {name}'s new columns a meaning"
     return made
 

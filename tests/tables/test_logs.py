@@ -16,8 +16,8 @@ import pytest
 
 from tests.support.studies import OUTSIDE, ROOT, as_json, trunkline
 from trunkline.base.errors import InputError
-from trunkline.tables.logs.read import read_logs
-from trunkline.tables.logs.tidy import csv_parts
+from trunkline.importing.logs.read import read_logs
+from trunkline.importing.logs.tidy import csv_parts
 
 LOSSES = [3.1 + 1 / 3, 0.1 + 0.2, math.nan, math.inf, 1e-300]
 NAMES = ["=1+1", "$x_1$", "<b>", "a; b", '"q", r', "'s"]

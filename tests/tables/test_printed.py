@@ -14,8 +14,8 @@ from tests.support.starts import COLD
 from tests.support.studies import FIXTURES, as_json, finetune, horizon, train, trunkline
 from tests.tables.test_logs import points, written
 from trunkline.base.errors import InputError
+from trunkline.importing.logs.read import read_logs
 from trunkline.report.audit import audit
-from trunkline.tables.logs.read import read_logs
 
 LOGS = FIXTURES / "logs"
 
@@ -170,6 +170,193 @@ def test_a_curve_among_noise_reads_back_exactly(seeds, capsys):
         text, curve = noisy_log(random.Random(seed))
         (run,) = written(text)
         assert (points(run), capsys.readouterr().err) == (curve, ""), seed
+
+
+# Forms whose step has no name that the reader knows, or stands where it does not look.
+ODD_FORMS = [
+    "{0}/9000 train_loss: {1:.4f} train_time: 0.1m tok/s: 8450620",
+    "Epoch [1/3], Step [{0}/9000], Loss: {1:.4f}, Perplexity: 10.0401",
+    "update {0} | tokens {3} | loss {1:.4f}",
+    "tick {0} | loss {1:.4f} | elapsed {3}",
+    "tock {0} | lap {3} | loss {1:.4f}",
+    "{0} | loss {1:.4f} | lr 6.0e-04 | 512.31ms",
+    "Average loss at step {0}: {1:.4f}",
+    "Iter(train) [{0:5}/9000]  lr: 1.0e-04  eta: 0:10:01  loss: {1:.4f}",
+    "[batch={0}/9000]:\n\t Train time/token: {3}\n\t Train loss/train/total: {1:.4f}",
+    '08:00:01 INFO {{"epoch": 1, "it": {0}, "loss": "{1:.4f}"}}',
+    "step {0} | loss_spikes: 0 | nan loss steps {2} | loss {1:.4f}",
+    "step {0} | tokens with a loss: {3} | ce {1:.4f}",
+    "step {0} | loss {3} tokens | train loss {1:.4f}",
+    "seen {3} | loss {1:.4f}",
+]
+VALIDATIONS = ["", "step:{0}/9000 val_loss:{1:.4f} val_bpb:1.5", "validation loss: {1:.4f}"]
+ABOVE = [
+    "def measure(net):\n    val_loss = 0\n    return val_loss / 4",
+    "    loss = 0\n    loss /= 4\n    train_loss = 0.0",
+    "step = 0; loss = 0.5",
+    "    if step == 10: val_loss = 3.28",
+    "# step 100: loss 3.25",
+    "    # step 1 | loss 9.5\n    # step 2 | loss 8.5\n    # step 3 | loss 7.5",
+    "best = {'step': 0, 'loss': 1e9}",
+    "Namespace(step=0, loss=0.25, val_loss=1.5, warmup=100)",
+    "val_loss: 0\nloss: 1",
+    "  target:\n    val_loss: 3.28\n    loss/weight: 0.5",
+]
+AFTER = [
+    "quantized val_loss:{1:.4f} val_bpb:1.25 eval_time:2001ms",
+    "post-ema | val_loss:{1:.4f}",
+    "EMA step:{0}/9000 val_loss:{1:.4f} val_bpb:1.25",
+    "[int8] step:{0}/9000 val_loss:{1:.4f}",
+    "best checkpoint | step {0} | loss {1:.4f}",
+    "teacher, validation loss: {1:.4f}",
+]
+
+
+def treacherous_log(choice):
+    """A log with scores above and after its curves, and those curves."""
+    form, validation = choice.choice([*FORMS, *ODD_FORMS * 2]), choice.choice(VALIDATIONS)
+    steps = range(choice.choice([0, 100, 700]), 9000, choice.choice([1, 10, 50]))[:30]
+    curves = {"train_loss": [(step, round(choice.uniform(2, 11), 4) + 1e-4) for step in steps]}
+    lines = [*choice.sample(ABOVE, choice.randrange(4)), *choice.choices(NOISE, k=6)]
+    for at, (step, loss) in enumerate(curves["train_loss"]):
+        lines.append(form.format(step, round(loss, 4), at // 7, 4096 * (step + 1)))
+        if validation and at and not at % 10:
+            curves.setdefault("val_loss", []).append((step, round(loss + 0.1, 4)))
+            lines.append(validation.format(step, loss + 0.1))
+        lines += choice.choices(NOISE, k=choice.choice([0, 0, 1]))
+    for each in choice.sample(AFTER, choice.randrange(4)):
+        lines.append(each.format(steps[-1], choice.uniform(1, 2)))
+    return "\n".join([*lines, ""]), curves
+
+
+@pytest.mark.parametrize("first", [0, 100, 200])
+def test_a_curve_among_other_losses_is_read_exactly_or_refused(first):
+    refused = 0
+    for seed in range(first, first + 100):
+        text, curves = treacherous_log(random.Random(seed))
+        try:
+            (run,) = written(text)
+        except InputError as error:
+            assert re.search("--step|--pattern", str(error)), seed
+            refused += 1
+            continue
+        found = {"train_loss": points(run, run.loss_name)}
+        found |= {"val_loss": points(run, "val_loss")} if "val_loss" in run.metrics else {}
+        expected = {name: [(s, round(v, 4)) for s, v in own] for name, own in curves.items()}
+        assert (found, run.numbered) == (expected, True), seed
+    assert refused < 30
+
+
+def lines_of(form, steps):
+    return "".join(form.format(step, 5 - step / 100) + "\n" for step in steps)
+
+
+def test_a_validation_that_is_printed_before_its_step_gets_that_step():
+    text = "".join(
+        f"validation loss: {6 - step / 10}\n" * (step % 10 == 0) + f"step {step} | loss: 3.5\n"
+        for step in range(21)
+    )
+    assert points(written(text)[0], "val_loss") == [(0, 6), (10, 5), (20, 4)]
+
+
+def test_a_blocks_validation_has_the_step_of_training_and_not_its_own_batch():
+    block = "[batch={0}/30]:\n\t Train time/batch: 9\n\t Train loss/train/total: {1}"
+    scored = "[Eval batch=4/4] Eval on data:\n\t Eval metrics/eval/LanguageCrossEntropy: 4.25\n"
+    (run,) = written(lines_of(block, [10, 20]) + scored + lines_of(block, [30]))
+    assert points(run) == [(10, 4.9), (20, 4.8), (30, 4.7)]
+    assert points(run, "val_loss") == [(20, 4.25)]
+
+
+def test_steps_that_start_again_with_each_epoch_are_counted_on_or_refused():
+    def log(total):
+        steps = (f"Epoch {e} | Step {s}{total}" for e in (1, 2) for s in (10, 20, 30))
+        return "".join(f"{step} | Loss: 3.{n}\n" for n, step in enumerate(steps, 1))
+
+    assert [step for step, _ in points(written(log("/35"))[0])] == [10, 20, 30, 45, 55, 65]
+    with pytest.raises(InputError, match=r"start again with each epoch.*--step none"):
+        written(log(""))
+
+
+def test_the_option_that_a_refusal_names_settles_it():
+    Path("a.log").write_text(lines_of("tock {0} | lap {0}0 | loss {1}", [3, 6, 9]))
+    assert '--step, such as "tock" or "lap"' in trunkline("import", "a.log").stderr
+    for name, steps in (("lap", [30, 60, 90]), ("none", [1, 2, 3])):
+        assert as_json("import", "a.log", "--step", name)["series"][0]["step"] == steps
+    twice = "step {0} | loss {1}\nstep {0} | val loss 1.{0}\nstep {0} | val loss 2.{0}"
+    Path("b.log").write_text(lines_of(twice, [1, 2, 3]))
+    assert "--ignore val_loss" in trunkline("import", "b.log").stderr
+    (series,) = as_json("import", "b.log", "--ignore", "val_loss")["series"]
+    assert series["metric"] == "train_loss"
+
+
+def test_a_refusal_quotes_a_line_of_the_log_and_not_of_the_code_above_it():
+    with pytest.raises(InputError, match=r"such as 'batch loss: 4\.99'"):
+        written("loss = 0.5\n" + lines_of("batch loss: {1}", [1, 2, 3]))
+
+
+def test_a_second_score_at_the_last_step_is_no_part_of_the_curve():
+    text = lines_of("step {0} | loss {1}\nstep {0} | val loss {1}", [10, 20, 30])
+    (run,) = written(f"{text}Loading the best checkpoint\nstep 30 | val loss 1.5\n")
+    assert points(run, "val_loss") == points(run)
+    assert points(run, "val_loss (afterwards)") == [(30, 1.5)]
+
+
+TRAINING, VALIDATION = [(10, 4.5), (20, 4.25), (30, 3.5), (40, 3.25)], [(20, 4.75), (40, 3.75)]
+
+
+def listed(form, pairs):
+    return "".join(form.format(*pair) + "\n" for pair in pairs)
+
+
+def records(pairs):
+    return [{"iter": step, "loss": loss} for step, loss in pairs]
+
+
+def columns(pairs, *names):
+    return dict(zip(names, zip(*pairs, strict=True), strict=True))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"train": records(TRAINING), "val": records(VALIDATION), "seed": 1}),
+        json.dumps({"train_losses": TRAINING, "val_losses": VALIDATION, "final_loss": 3.25}),
+        json.dumps(
+            columns(TRAINING, "steps", "losses") | columns(VALIDATION, "eval_steps", "eval_losses")
+        ),
+        json.dumps(
+            {"train": columns(TRAINING, "step", "loss"), "val": columns(VALIDATION, "step", "loss")}
+        ),
+        "step,split,loss\n" + listed("{},train,{}", TRAINING) + listed("{},val,{}", VALIDATION),
+        "update,phase,loss\n" + listed("{},train,{}", TRAINING) + listed("{},dev,{}", VALIDATION),
+        listed("step {}: loss {}", TRAINING)
+        + "\nValidation:\n"
+        + listed("step {}: loss {}", VALIDATION),
+    ],
+)
+def test_training_and_validation_as_two_lists_are_two_curves(text):
+    (run,) = written(text)
+    (name,) = run.validation_names
+    assert (points(run), points(run, name)) == (TRAINING, VALIDATION)
+
+
+def test_a_split_of_an_unknown_name_is_no_part_of_the_training_curve():
+    rows = listed("{},train,{}", TRAINING) + listed("{},wiki,{}", VALIDATION)
+    (run,) = written(f"step,split,loss\n{rows}")
+    assert (points(run), points(run, "wiki_loss")) == (TRAINING, VALIDATION)
+
+
+def test_two_lists_without_steps_are_read_only_if_they_are_equally_long():
+    (run,) = written(json.dumps({"loss": [3.5, 2.5, 1.5], "val_loss": [3.75, 2.75, 1.75]}))
+    assert (points(run, "val_loss"), run.numbered) == ([(1, 3.75), (2, 2.75), (3, 1.75)], False)
+    with pytest.raises(InputError, match="--ignore"):
+        written(json.dumps({"train_losses": [3.5, 2.5, 1.5], "val_losses": [3.75, 1.75]}))
+
+
+def test_a_tables_step_is_found_under_another_name_and_a_count_is_no_loss():
+    rows = listed("{0},{0}96,{0},{1}", TRAINING)
+    (run,) = written(f"num_updates,tokens,loss_tokens,nll_loss\n{rows}")
+    assert points(run, run.loss_name) == TRAINING
 
 
 def test_a_curve_with_broken_lines_reads_back_exactly_or_warns(capsys):

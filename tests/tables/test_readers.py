@@ -17,15 +17,15 @@ from torch.utils.tensorboard import SummaryWriter
 from tests.support.studies import ROOT, horizon, identities, plan
 from tests.tables.test_logs import SAMPLES
 from trunkline.base.errors import InputError
+from trunkline.importing.foreign import read_foreign
+from trunkline.importing.logs.read import read_logs
+from trunkline.importing.logs.tidy import csv_parts, drawn_curves
+from trunkline.importing.recorded import Choice, recorded_runs
+from trunkline.importing.recorded_pairs import recorded_pairs
 from trunkline.report.audit import audit, overview
 from trunkline.spec.load import parse_yaml
 from trunkline.studies.oom.words import pair_blocks
 from trunkline.studies.planner import read_study
-from trunkline.tables.foreign import read_foreign
-from trunkline.tables.logs.read import read_logs
-from trunkline.tables.logs.tidy import csv_parts, drawn_curves
-from trunkline.tables.recorded import Choice, recorded_runs
-from trunkline.tables.recorded_pairs import recorded_pairs
 
 EXAMPLES = int(os.environ.get("TRUNKLINE_EXAMPLES", 300))
 quick = settings(

@@ -4,13 +4,14 @@ import itertools
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from tests.support.studies import FIXTURES, as_json, trunkline
 from tests.tables.test_logs import points, written
+from trunkline.importing.logs.read import read_logs
 from trunkline.report.audit import audit
-from trunkline.tables.logs.read import read_logs
 
 TABLES = FIXTURES / "tables"
 LAW = {"E": 1.9, "alpha": 0.33, "beta": 0.33}
@@ -92,3 +93,35 @@ def test_a_run_without_a_loss_does_not_pass_as_checked():
     Path("speed.csv").write_text("step,tflops\n1,300\n2,310\n3,305\n")
     done = trunkline("audit", "speed.csv")
     assert (done.returncode, "no_loss" in done.stdout) == (1, True)
+
+
+def ladder_of_runs():
+    sizes, budgets = [2e7, 4e7, 8e7, 16e7, 32e7], [5e8, 7e8, 1e9, 2e9, 4e9, 8e9]
+    runs = pd.DataFrame(itertools.product(sizes, budgets), columns=["params", "tokens"])
+    return runs.assign(loss=1.7 + 406 / runs["params"] ** 0.34 + 411 / runs["tokens"] ** 0.28)
+
+
+@pytest.mark.parametrize("name", ["eval/quiz", "quiz", "width"])
+def test_a_result_or_what_follows_from_the_size_does_not_stop_a_fit(name):
+    runs, noise = ladder_of_runs(), np.random.default_rng(0).normal(0, 0.05, 30)
+    runs["loss"] += noise
+    runs.to_csv("plain.csv", index=False)
+    column = runs["params"] ** 0.5 // 8 if name == "width" else (1 - runs["loss"] / 6).round(2)
+    runs.assign(**{name: column * 50 // 1 / 50}).to_csv("runs.csv", index=False)
+    assert as_json("fit", "runs.csv")["fits"] == as_json("fit", "plain.csv")["fits"]
+
+
+def test_any_column_can_be_ignored():
+    runs = ladder_of_runs().assign(cluster=["a", "b", "b", "a", "b"] * 6)
+    runs.assign(loss=runs["loss"] + 0.2 * (runs["cluster"] == "a")).to_csv("runs.csv", index=False)
+    assert "--ignore" in trunkline("fit", "runs.csv").stderr
+    assert trunkline("fit", "runs.csv", "--ignore", "clu*").returncode == 0
+    assert 'Did you mean "cluster"' in trunkline("fit", "runs.csv", "--ignore", "clustr").stderr
+
+
+def test_a_final_loss_of_zero_is_a_crash():
+    Path("runs.tsv").write_text(
+        "name\tfinal_loss\tstatus\nfirst\t3.4\tkeep\ndeeper\t0.000\tcrash\n"
+    )
+    (finding,) = json.loads(trunkline("audit", "runs.tsv", "--json").stdout)["findings"]
+    assert (finding["run"], finding["check"]) == ("deeper", "absurd_loss")

@@ -11,11 +11,11 @@ from torch import distributed
 
 from trunkline.base.processes import child_process, supervise
 from trunkline.spec.jobs import read_job
-from trunkline.train import lora
 from trunkline.train.device import open_device
+from trunkline.train.models import lora
+from trunkline.train.parallel.process_group import joined
+from trunkline.train.parallel.tensors import whole
 from trunkline.train.pretrained import Loading
-from trunkline.train.process_group import joined
-from trunkline.train.tensors import whole
 from trunkline.trial.finetune_arm import open_run
 
 ANONYMOUS = []

@@ -11,11 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support.peers import sharpened
 from tests.support.studies import as_json, horizon, plan, train
 from tests.train.test_export import STUDY, streams, transformers_loss
-from trunkline.plan.utilization import training_flops
+from trunkline.plan.architecture import architecture
 from trunkline.spec.parts import PretrainModel
-from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer
-from trunkline.train.loss import chunked_nll, plain_nll, z_term
+from trunkline.train.models.llama import Llama
+from trunkline.train.objectives.loss import chunked_nll, plain_nll, z_term
 from trunkline.train.optimizers.named import named_optimizer
 
 SIZES = {"layers": 2, "width": 32, "heads": 4, "ffn_width": 48, "context": 16}
@@ -77,12 +77,19 @@ def change_of_the_stream(model_settings, optimizer):
     model, seen = Llama(recipe.model, recipe.vocab_size).initialize(0), []
     for name, weight in model.named_parameters():
         weight.requires_grad_(name.endswith("proj.weight"))
-    model.layers[-1].register_forward_hook(lambda *call: seen.append(call[-1].detach()))
+    model.layers[-1].register_forward_hook(lambda *call: seen.append(call[-1][0].detach()))
 
     def summed_loss(batch):
         return plain_nll(model.head(model(batch.inputs)), batch.targets)
 
-    trainer = Trainer(model, summed_loss, named_optimizer(recipe, model, False, ""), 1, "fp32", 4)
+    trainer = Trainer(
+        model,
+        summed_loss,
+        named_optimizer(recipe.optimizer, model, recipe.vocab_size, ""),
+        1,
+        "fp32",
+        4,
+    )
     for _ in range(4):
         trainer.update([Batch(INPUTS, TARGETS, TARGETS.numel())], 0.1)
     return float((seen[-1] - seen[0]).square().mean().sqrt())
@@ -141,5 +148,5 @@ def test_the_flops_of_a_token_are_those_that_torch_counts(options):
     model = Llama(shape, 50).initialize(0)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         mean_loss(model.head(model(INPUTS))).backward()
-    ours = training_flops(shape, shape.parameters(50), 50)
+    ours = architecture(shape, shape.parameters(50), None, 50).charged_flops
     assert ours * INPUTS.numel() == counter.get_total_flops()

@@ -19,7 +19,7 @@ from tests.support.studies import (
 )
 from trunkline.base.errors import InputError
 from trunkline.data.run_data import RunData
-from trunkline.spec.trunks import series_of
+from trunkline.spec.steps import series_of
 from trunkline.store.states import saved_states
 
 WEB = {"weights": {"web": 1}}
@@ -151,7 +151,7 @@ def test_two_ranks_read_the_mix_of_one():
 
 
 def test_a_users_trainer_gets_the_mix_and_the_shared_trunk():
-    from trunkline.studies.horizon.analysis.curves import read_history
+    from trunkline.studies.horizon.audit import read_history
 
     Path("train.py").write_text(TRAINER)
     blend = {"weights": {"web": 2, "math": 1}}

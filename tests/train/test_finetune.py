@@ -16,11 +16,11 @@ from trunkline.data.conversations import conversations
 from trunkline.data.rows import IGNORED, pack
 from trunkline.spec.files import SourceFile
 from trunkline.store.prepared import shard_path
-from trunkline.studies.variants.verdict import compare
+from trunkline.studies.variants.tables import compare
+from trunkline.train.causal_lm import check_head
 from trunkline.train.finetune import Finetuning
 from trunkline.train.loop import Batch
-from trunkline.train.loss import chunked_nll, plain_nll
-from trunkline.train.probes import check_head
+from trunkline.train.objectives.loss import chunked_nll, plain_nll
 from trunkline.train.sketch import sketch
 
 CHANGES = {

@@ -13,9 +13,10 @@ from tests.support.peers import as_transformers, sharpened
 from tests.support.studies import grpo, oom, plan, with_problems
 from trunkline.data.arithmetic import ALPHABET, encode, problems, reward
 from trunkline.spec.parts import Arithmetic
-from trunkline.train import lora, pooled_cache
-from trunkline.train.grpo import advantages, micro_batches
-from trunkline.train.policy import summed_objective
+from trunkline.train.models import lora
+from trunkline.train.rl import pretrained_policy
+from trunkline.train.rl.grpo import advantages, micro_batches
+from trunkline.train.rl.policy import summed_objective
 
 
 def awake(study):
@@ -70,7 +71,7 @@ def move_adapters(run):
     [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("gpt2", {}), ("mistral", {"sliding_window": 9})],
 )
 def test_with_lora_padding_and_waves_greedy_output_matches_transformers(kind, config, monkeypatch):
-    monkeypatch.setattr(pooled_cache, "PREFILL_TOKENS", 150)
+    monkeypatch.setattr(pretrained_policy, "PREFILL_TOKENS", 150)
     folder = checkpoint("model", kind, **config)
     targets = {"targets": ["c_attn"]} if kind == "gpt2" else {}
     run = grpo(with_problems(folder, lora=targets, max_sequences=3, response_length=24))

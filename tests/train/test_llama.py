@@ -7,9 +7,9 @@ import torch
 
 from tests.support.peers import as_transformers, sharpened
 from trunkline.spec.parts import OptimizerSettings, Shape
-from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer
-from trunkline.train.loss import plain_nll
+from trunkline.train.models.llama import Llama
+from trunkline.train.objectives.loss import plain_nll
 from trunkline.train.optimizers.adamw import AdamW
 
 PUBLISHED = Shape(layers=8, width=320, heads=5, ffn_width=896)

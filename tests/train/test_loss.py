@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from trunkline.train.loss import chunked_nll
+from trunkline.train.objectives.loss import chunked_nll
 
 DEVICES = [
     "cpu",

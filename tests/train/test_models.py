@@ -73,7 +73,7 @@ def test_a_model_that_ignores_positions_trains_but_is_not_packed(kind):
 def test_a_model_that_mixes_positions_outside_attention_is_refused_ulysses():
     from transformers import AutoModelForCausalLM
 
-    from trunkline.train.probes import check_ulysses
+    from trunkline.train.causal_lm import check_ulysses
 
     folder = checkpoint("model", "lfm2", layer_types=["conv", "full_attention"])
     with pytest.raises(InputError, match="its positions meet in more than plain attention"):

@@ -110,8 +110,8 @@ def test_two_lines_with_the_same_recipes_get_a_warning():
         ({"optimizer": {"momentum": 0.9}}, "momentum"),
         ({"optimizers": {"muon": {}}, "methods": "awc2"}, "awc2"),
         (
-            {"optimizers": {"lion": {}}, "model": {"parametrization": "mup", "base_width": 8}},
-            "mup needs our own model, with adamw or muon",
+            {"optimizers": {"soap": {}}, "model": {"parametrization": "mup", "base_width": 8}},
+            "the rules of mup are not known for soap",
         ),
         ({"optimizers": {"muon": {}}, "baseline": "moun"}, 'no method or entry is named "moun"'),
     ],

@@ -10,7 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.studies import grpo, horizon, oom, prepared, train, variants
+from tests.support.corpora import evaluations, mixed
+from tests.support.studies import (
+    CHAT,
+    finetune,
+    grpo,
+    horizon,
+    oom,
+    prepared,
+    tables,
+    train,
+    variants,
+)
 from trunkline.spec.base import digest
 from trunkline.spec.recipes import NUMERICS
 from trunkline.store.entries import file_digest
@@ -19,6 +30,8 @@ from trunkline.train.finetune import Finetuning
 
 # Processors round differently, by much less than this.
 TOLERANCE = 1e-4
+# Muon computes in bf16, and the eigenvectors of SOAP's first steps are decided by rounding.
+ROUGHER = {"optimizers": 5e-4, "mup": 5e-4, "soap": 1e-2}
 REFERENCE = {
     ("tokenizer", 1): "186ce109d243d562",
     ("data", 1): "f9cc80f70e8ae0d0",
@@ -71,3 +84,64 @@ def test_grpo():
     assert result["rewards"] + result["grad_norms"] == pytest.approx(
         reference("grpo"), abs=TOLERANCE
     )
+
+
+OPTIMIZERS = ("muon", "lion", "ademamix", "schedule_free")
+OPTIONS = {"grouped": {"kv_heads": 1}, "normed": {"qk_norm": True}, "untied": {"untie_head": True}}
+SWEEPS = {
+    "optimizers": {"optimizers": {name: {} for name in OPTIMIZERS}},
+    "soap": {"optimizer": {"function": "soap"}},
+    "mup": {
+        "model": {"parametrization": "mup", "base_width": 4, "layers": 2, "base_layers": 1},
+        "optimizers": {"adamw": {}, "muon": {}},
+    },
+    "options": {"architectures": OPTIONS},
+    "z_loss": {"z_loss": 0.1},
+    "mixes": {
+        "mixes": {
+            "steady": {"weights": {"web": 3, "math": 1}},
+            "annealed": {"weights": {"web": 3, "math": 1}, "decay_weights": {"math": 1}},
+        },
+        "schedule": {"warmup_steps": 5, "decay_percent": 30, "decay_shape": "linear"},
+    },
+}
+FEATURES = {
+    ("optimizers", 1): [4.02994, 4.12186, 4.08715, 4.21506],
+    ("soap", 1): [4.05214],
+    ("mup", 1): [4.18382, 4.18557],
+    ("options", 1): [4.1196, 4.05781, 3.50908],
+    ("z_loss", 1): [4.2291],
+    ("mixes", 1): [4.06469, 4.14964],
+    ("lora", 1): [5.69629, 5.68877, 5.68457, 5.68135, 5.69885, 5.67452],
+    ("scores", 1): [7.12065, 10.08037, 1.0, 0.66667, 4.62985],
+}
+
+
+def sweep_losses(name):
+    study = (mixed if name == "mixes" else horizon)(horizons=[1], **SWEEPS[name])
+    return [record.result["loss"] for record in train(study)]
+
+
+def lora_losses():
+    data = {"files": str(CHAT), "validation_fraction": 0.25}
+    (record,) = train(finetune(lora={"rank": 2}, data=data, validations=1))
+    return record.result["losses"] + record.result["validation"]["losses"]
+
+
+def scores():
+    study = horizon(horizons=[1]) | evaluations()
+    return list(tables(study, "evaluations")["evaluations"]["value"])
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_each_feature_of_pretraining(name):
+    expected = FEATURES[name, NUMERICS["pretrain"]]
+    assert sweep_losses(name) == pytest.approx(expected, abs=ROUGHER.get(name, TOLERANCE))
+
+
+def test_lora():
+    assert lora_losses() == pytest.approx(FEATURES["lora", NUMERICS["finetune"]], abs=TOLERANCE)
+
+
+def test_evaluations():
+    assert scores() == pytest.approx(FEATURES["scores", NUMERICS["evaluation"]], abs=TOLERANCE)

@@ -17,10 +17,9 @@ from scipy import stats
 from tests.support.studies import identities, job_file, plan, prepared, report, variants
 from trunkline.base.errors import InputError
 from trunkline.inputs import interpreters
-from trunkline.studies.variants.over_seeds import by_variant
-from trunkline.studies.variants.tables import COLUMNS
+from trunkline.studies.variants.tables import COLUMNS, by_variant
 from trunkline.trial.launcher import launching
-from trunkline.trial.search import last_true
+from trunkline.trial.searches import last_true
 from trunkline.worker.runner import run_job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory caps need Linux")

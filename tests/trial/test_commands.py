@@ -24,7 +24,7 @@ from tests.support.studies import (
 )
 from trunkline.base.errors import InputError
 from trunkline.spec.load import overlay, read_yaml
-from trunkline.studies.oom.published_pairs import settings_of
+from trunkline.studies.oom.tables import settings_of
 from trunkline.studies.published.tables import published_tables
 from trunkline.trial.failures import Diagnosis, plain
 from trunkline.watch.watcher import best_way

@@ -13,7 +13,7 @@ from tests.trial.test_pairs import SIZED
 from trunkline.base.errors import InputError
 from trunkline.spec.cases import arm_of, cases, recipe_of
 from trunkline.trial.launcher import launching
-from trunkline.trial.search import first_true
+from trunkline.trial.searches import first_true
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory caps need Linux")
 SMALL = SIZED | {"prompts": 4, "response_length": 48, "actor_micro_batch": 16}

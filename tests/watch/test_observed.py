@@ -2,6 +2,8 @@
 
 import http.server
 import os
+import socket
+import struct
 import sys
 import threading
 from pathlib import Path
@@ -212,6 +214,45 @@ def test_a_function_gets_the_hub_models_that_it_lists_and_is_stopped_at_others(m
     (run,) = planned.runs
     scored = read_evaluation(planned.store, run.identity, run.scoring.identities["probe"])
     assert scored.result["metrics"] == {"value": 1}
+
+
+@pytest.mark.parametrize("way", ["kernel", "python"])
+@pytest.mark.parametrize("program", ["bash", "libc"])
+def test_a_connection_that_python_does_not_make_stops_it_too(program, way, monkeypatch):
+    monkeypatch.setenv(watcher.WATCH_VARIABLE, way)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        address = struct.pack("H", socket.AF_INET) + struct.pack("!H4B8x", port, 127, 0, 0, 1)
+        connect = f"c.connect(c.socket(2, 1, 0), {address}, 16)"
+        code = {
+            "bash": f"import os; os.system('bash -c \"true </dev/tcp/127.0.0.1/{port}\"')",
+            "libc": f"import ctypes; c = ctypes.CDLL(None)\n{connect}",
+        }[program] + "; VALUE = 3"
+        with pytest.raises(InputError, match=rf'connects to 127.0.0.1:{port}.*\["network"\]'):
+            train(trained_by(code))
+        assert train(trained_by(code, ignored="network"))[0].result["loss"] == 3
+
+
+def test_a_server_that_the_code_starts_itself_needs_no_listing():
+    code = "import os, socket; s = socket.create_server(('127.0.0.1', 0)); p = s.getsockname()[1]\n"
+    code += "VALUE = 3 + os.system(f'bash -c \"true </dev/tcp/127.0.0.1/{p}\"')"
+    assert train(trained_by(code))[0].result["loss"] == 3
+
+
+def test_a_dataset_of_the_hub_needs_a_commit(monkeypatch):
+    folder, commit = Path("hf/hub/datasets--lab--sums"), "a" * 40
+    (folder / "snapshots" / commit).mkdir(parents=True)
+    (folder / "snapshots" / commit / "value").write_text("3")
+    (folder / "refs").mkdir()
+    (folder / "refs/main").write_text(commit)
+    monkeypatch.setenv("HF_HOME", str(Path("hf").absolute()))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    code = "from huggingface_hub import hf_hub_download as get\n"
+    code += "VALUE = int(open(get('lab/sums', 'value', repo_type='dataset'{})).read())"
+    with pytest.raises(InputError, match=r'dataset "lab/sums".*ignored: \["lab/sums"\]'):
+        train(trained_by(code.format("")))
+    assert train(trained_by(code.format(f", revision='{commit}'")))[0].result["loss"] == 3
+    assert train(trained_by(code.format(""), ignored="lab/sums"))[0].result["loss"] == 3
 
 
 def test_a_connection_of_the_users_code_stops_it_unless_the_network_is_ignored():

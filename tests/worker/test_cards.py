@@ -13,7 +13,7 @@ from trunkline.launch.head import HeadLaunch
 
 HOLDER = """
 import os, pathlib, sys
-from trunkline.worker.cards import free_cards
+from trunkline.worker.local import free_cards
 with free_cards(int(sys.argv[1]), pathlib.Path()):
     print(os.environ["CUDA_VISIBLE_DEVICES"], file=sys.stderr, flush=True)
     sys.stdin.read()

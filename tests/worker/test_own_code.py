@@ -22,7 +22,7 @@ from tests.support.studies import (
     write,
 )
 from trunkline.base.errors import InputError
-from trunkline.studies.horizon.analysis.curves import read_history
+from trunkline.studies.horizon.audit import read_history
 from trunkline.worker.runner import run_job
 
 OPTIMIZER = """

@@ -26,9 +26,9 @@ rule cluster_job:
     input:
         lambda wildcards: launch.tasks_before(wildcards.identity),
     output:
-        LAUNCHES / "{launch}/{identity}.{stage}.ended",
+        LAUNCHES / "{launch}/{identity}.{purpose}.ended",
     log:
-        "results/logs/{identity}.{launch}.{stage}.log",
+        "results/logs/{identity}.{launch}.{purpose}.log",
     conda:
         ENVIRONMENT
     threads: lambda wildcards: launch.task_threads(wildcards.launch, wildcards.identity)
@@ -47,11 +47,11 @@ rule cluster_job:
 # A failure that no retry can mend is written in the job's receipt, and fails here, only once.
 rule confirm:
     input:
-        LAUNCHES / "{launch}/{identity}.{stage}.ended",
+        LAUNCHES / "{launch}/{identity}.{purpose}.ended",
     output:
-        touch(LAUNCHES / "{launch}/{identity}.{stage}.confirmed"),
+        touch(LAUNCHES / "{launch}/{identity}.{purpose}.confirmed"),
     log:
-        LAUNCHES / "{launch}/{identity}.{stage}.failure",
+        LAUNCHES / "{launch}/{identity}.{purpose}.failure",
     retries: 0
     conda:
         ENVIRONMENT

@@ -11,7 +11,7 @@ from trunkline.launch.head import LAUNCHES, HeadLaunch
 from trunkline.launch.outputs import LOOK, SUMMARY
 from trunkline.launch.site import first_site
 from trunkline.studies.garbage import leave_root
-from trunkline.studies.kinds import FIGURES, KINDS
+from trunkline.studies.kinds import FIGURES
 from trunkline.studies.planner import make_plan, read_study
 from trunkline.studies.published.kind import PUBLISHED
 
@@ -58,8 +58,8 @@ RESULTS = outputs.root
 wildcard_constraints:
     identity="[0-9a-f]{64}",
     launch="[0-9a-f-]+",
-    stage="prepare|pilot|train|score",
-    folder="|".join(sorted({re.escape(str(outputs.folder(kind))) for kind in KINDS.values()})),
+    purpose="prepare|pilot|train|score",
+    folder="|".join(sorted({re.escape(str(outputs.folder(k))) for k in outputs.kinds.values()})),
     figure="|".join(FIGURES),
     number=r"\d+",
 
@@ -95,7 +95,7 @@ def proposed_manifest(wildcards):
 @exit_on_error()
 def settle(part):
     """Wait until pruning has chosen all the runs that a part lists."""
-    if launch.is_staged(part):
+    if launch.is_open_ended(part):
         internals.force_rule(workflow, "prune")
         launch.settle(lambda n: checkpoints.prune.get(launch=launch.folder.name, number=n))
 
@@ -122,12 +122,14 @@ def figure_tables(wildcards):
 
 def figure_look(wildcards):
     """The study's settings for its figures. The published results have none."""
-    return [outputs.manifest(LOOK)] if Path(wildcards.folder) == RESULTS else []
+    return [] if Path(wildcards.folder) == outputs.folder(PUBLISHED) else [outputs.manifest(LOOK)]
 
 
 def category(name, folder):
     """Where the report lists a file of this folder."""
-    return name if Path(folder) == RESULTS else "Published results"
+    if Path(folder) == outputs.folder(PUBLISHED):
+        return "Published results"
+    return name if Path(folder) == RESULTS else f"Stage {Path(folder).name}"
 
 
 def reported(kind, step):
@@ -142,5 +144,5 @@ def reported(kind, step):
 
 
 def study_figures(wildcards):
-    figures = (path for path in launch.targets() if path.parent == RESULTS / "figures")
-    return [path for path in figures if path.suffix == ".png"]
+    figures = (path for path in launch.targets() if path.suffix == ".png")
+    return [path for path in figures if not path.is_relative_to(outputs.folder(PUBLISHED))]

@@ -2,17 +2,17 @@ localrules:
     prune,
 
 
-# The end of a stage. Snakemake then asks `settle` again, which plans the next from the store.
+# The end of a round. Snakemake then asks `settle` again, which plans the next from the store.
 checkpoint prune:
     input:
-        lambda wildcards: launch.stage_receipts(int(wildcards.number)),
+        lambda wildcards: launch.round_receipts(int(wildcards.number)),
     output:
-        touch(LAUNCHES / "{launch}/stage-{number}"),
+        touch(LAUNCHES / "{launch}/round-{number}"),
     log:
-        LAUNCHES / "{launch}/stage-{number}.log",
+        LAUNCHES / "{launch}/round-{number}.log",
     conda:
         ENVIRONMENT
     message:
-        "end of stage {wildcards.number}: choose the sweep's next runs"
+        "end of round {wildcards.number}: choose the sweep's next runs"
     shell:
         "date > {log:q}"

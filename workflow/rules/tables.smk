@@ -17,7 +17,7 @@ rule adopt_manifest:
         "cp {input.proposed:q} {output:q} &> {log:q}"
 
 
-for kind in KINDS.values():
+for kind in outputs.kinds.values():
 
     rule:
         name:
@@ -58,3 +58,24 @@ for kind in KINDS.values():
                 kind=kind.name,
             shell:
                 "trunkline analyse {params.folder:q} {params.kind} &> {log:q}"
+
+    if kind.latex:
+
+        rule:
+            name:
+                kind.latex.rule
+            input:
+                outputs.tables(kind, kind.latex.reads),
+                [] if kind.stands_alone else outputs.manifest(LOOK),
+            output:
+                reported(kind, kind.latex),
+            log:
+                outputs.folder(kind) / f"logs/latex-{kind.name}.log",
+            localrule: True
+            conda:
+                ENVIRONMENT
+            params:
+                folder=lambda wildcards, output: str(Path(output[0]).parents[1]),
+                kind=kind.name,
+            shell:
+                "trunkline typeset {params.folder:q} {params.kind} &> {log:q}"

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from pydantic import ValidationError
 
+from trunkline.analysis.columns import ranked
+from trunkline.analysis.scaling import Scaling, scalings
+from trunkline.analysis.sizes import Sizes, sizes
 from trunkline.base.errors import InputError, warn
 from trunkline.base.folders import typed_path
 from trunkline.launch.outdated import NOTICE
 from trunkline.spec.base import unknown_key
 from trunkline.spec.figures import FigureOptions
-from trunkline.studies.horizon.analysis.scaling import Scaling, scalings
-from trunkline.studies.horizon.analysis.sizes import Sizes, sizes
-from trunkline.studies.horizon.columns import ranked
 from trunkline.studies.kinds import FIGURES
 from trunkline.studies.results import as_object, figure_options
 from trunkline.tables.csvfile import read_table

@@ -10,12 +10,13 @@ from scipy import stats
 
 from tests.support.corpora import evaluations, mixed
 from tests.support.studies import as_json, horizon, plan, report, tables, train, trunkline
+from trunkline.analysis.columns import ranked
+from trunkline.analysis.intervals import ratio_with_interval
 from trunkline.base.errors import InputError
-from trunkline.stats.crossed import ratio_with_interval
-from trunkline.studies.evaluations.comparison import Measured, level_row
+from trunkline.studies.evaluations.comparison import Measured, level_row, scale_of
 from trunkline.studies.evaluations.scored_runs import Point
-from trunkline.studies.horizon.analysis.sweep import sweep_tables
-from trunkline.studies.horizon.columns import ranked
+from trunkline.studies.evaluations.tables import score_tables
+from trunkline.studies.horizon.findings import sweep_tables
 
 TOKENS = {"tokens": [1280, 2560]}
 RUNS = "results/tables/horizon_runs.csv"
@@ -30,7 +31,8 @@ def test_with_one_seed_or_one_item_the_interval_is_students():
 
 def test_two_items_that_are_both_right_are_not_above_chance():
     point = Point({"method": "sync"}, 1, 100, {1: "a", 2: "b"})
-    row = level_row(Measured(point, {1: np.ones(2), 2: np.ones(2)}, np.ones(2), 0.5))
+    each = Measured(point, {1: np.ones(2), 2: np.ones(2)}, np.ones(2), 0.5)
+    row = level_row(each, scale_of([each], "acc", is_own=False, better=1))
     wilson = stats.binomtest(2, 2).proportion_ci(method="wilson")
     assert (row["low"], row["high"]) == pytest.approx(wilson)
     assert row["low"] < row["chance"]
@@ -47,6 +49,58 @@ def test_the_interval_covers_whichever_noise_dominates(seeds, sds):
         _, low, high = ratio_with_interval((0.3 + noise) * weights, weights)
         hits += low <= 0.3 <= high
     assert hits >= 930
+
+
+def scored(metric, a, b, chance=math.nan, own=True, others=0):
+    """The rows of two lines' scores and of their gap. `a` and `b` are [seeds, items]."""
+    points = [
+        Measured(
+            Point({"mix": name}, 1, 100, dict.fromkeys(range(len(values)), "")),
+            dict(enumerate(np.array(values, float))),
+            np.ones(len(values[0])),
+            chance,
+        )
+        for name, values in (("a", a), ("b", b))
+    ]
+    names = [f"task {number}" for number in range(1 + others)]
+    made = score_tables({(name, metric): points for name in names}, names if own else ())
+    return made["evaluations_best"].head(2), made["evaluations_gaps"].iloc[0]
+
+
+def test_a_functions_metric_has_no_unit_and_its_intervals_keep_to_its_range():
+    best, gap = scored("loss", [[0.1], [0.3]], [[0.2], [0.5]])
+    assert list(best["unit"]) == ["", ""] and list(best["low"]) == [0, 0]
+    best, gap = scored("accuracy", [[0.3], [0.54]], [[0.97], [0.99]])
+    assert list(best["high"]) == [1, 1] and gap["gap_high"] == 1
+    assert gap["verdict"] == "undecided" and (gap["value_a"], gap["value_b"]) == (
+        pytest.approx(0.42),
+        0.98,
+    )
+
+
+def test_none_right_of_two_hundred_is_not_known_exactly():
+    best, gap = scored("hits", np.zeros((2, 200)), np.zeros((2, 200)))
+    wilson = stats.binomtest(0, 200).proportion_ci(method="wilson")
+    assert tuple(best.iloc[0][["low", "high"]]) == pytest.approx(wilson)
+    assert gap["gap_low"] < 0 < gap["gap_high"] and gap["verdict"] == "undecided"
+
+
+def test_seeds_that_agree_by_luck_leave_the_items_noise_and_chance_decides_nothing():
+    generator = np.random.default_rng(0)
+    a, b = ([generator.permutation(np.arange(100) < n) for _ in "12"] for n in (23, 27))
+    _, gap = scored("acc", a, b, own=False)
+    by_item = stats.ttest_rel(np.mean(b, 0), np.mean(a, 0)).confidence_interval()
+    assert (gap["gap_low"], gap["gap_high"]) == pytest.approx(by_item)
+    a, b = ([np.arange(100) < n] * 3 for n in (15, 30))
+    assert scored("acc", a, b, own=False)[1]["verdict"] == "better"
+    assert scored("acc", a, b, chance=0.25, own=False)[1]["verdict"] == "undecided"
+
+
+def test_a_verdict_allows_for_the_number_of_evaluations():
+    a, b = [[1.0], [1.0], [1.0]], [[1.2], [1.3], [1.25]]
+    assert 0.05 / 30 < stats.ttest_rel(b, a).pvalue < 0.05
+    assert scored("loss", a, b)[1]["verdict"] == "worse"
+    assert scored("loss", a, b, others=29)[1]["verdict"] == "undecided"
 
 
 def test_choose_by_picks_the_winners_that_the_validation_loss_would_not_also_under_pruning():
@@ -76,10 +130,12 @@ def test_mixes_are_ranked_on_the_shared_evaluation_with_intervals_and_chance():
     assert list(gaps["gap"]) == pytest.approx(list(compared["gap"]))
     assert (gaps["gap_high"] < 0).all(), "math beats web on sums"
     assert (gaps["gap_high"].to_numpy() >= compared["gap_high"].to_numpy() - 1e-12).all()
-    assert "gap in bits per byte" in sweep["text"]
-    assert "| math against web | bits_per_byte | -" in made["text"]
-    assert "**real: better** | 2 of 2 |" in made["text"]
-    assert "**This task is still at chance**" in made["text"]
+    assert "the second's, in bits per byte." in sweep["text"]
+    assert '| math against web | bits per byte on "quiz" | ' in made["text"]
+    assert 'bits per byte on "sums" |' not in made["text"], "the sweep's own answer has that gap"
+    assert list(gaps["verdict"]) == list(compared["verdict"]) == ["better"] * 2
+    assert "is still at chance" in made["text"]
+    assert made["text"].count("| --- |\n") == 2, "one table of scores, and one of gaps"
     chance = made["evaluations_best"].query("metric == 'acc'")["chance"]
     assert list(chance) == pytest.approx([(1 / 3 + 1) / 3] * 4)
     fitted = as_json("fit", RUNS)
@@ -94,7 +150,7 @@ def test_without_a_shared_measure_nothing_is_ranked_and_the_plan_says_what_to_ad
     assert '"choose_by: sums"' in next(plan(study | evaluations()).warnings())
     with pytest.raises(InputError, match="No weights are kept"):
         plan(study, keep={"weights": "none"})
-    assert "These losses cannot rank" in report(study, "horizon")["text"]
+    assert "cannot be ranked" in report(study, "horizon")["text"]
     assert pd.read_csv("results/tables/horizon_comparison.csv").empty
     assert "their losses are not compared" in trunkline("fit", RUNS).stderr
 
@@ -107,7 +163,7 @@ def test_tokenizers_are_compared_in_bits_per_byte_alone_and_one_seed_claims_noth
     gaps = made["evaluations_gaps"]
     assert list(gaps.query("evaluation == 'sums'")["metric"]) == ["bits_per_byte"]
     assert gaps["gap_low"].isna().all()
-    assert "one seed cannot tell" in made["text"]
+    assert set(gaps["verdict"]) == {"undecided"}
     assert "'=bpe" in Path("results/tables/evaluations_best.csv").read_text()
     values = made["evaluations"].query("evaluation == 'sums'")["value"].to_numpy()
     assert values[1] == pytest.approx(values[0] / math.log(2)), "a token is a byte"

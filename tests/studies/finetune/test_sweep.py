@@ -97,8 +97,14 @@ def test_a_datasets_own_split_validates():
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 def test_the_best_step_is_the_one_that_is_kept(lora):
     folder = checkpoint("model")
-    keys = {"epochs": 24, "schedule": "constant", "optimizer": {"lr": 0.05}, "validations": 8}
-    study = swept(**from_folder(folder, data=DATA | {"max_rows": 8}, lora=lora, **keys))
+    keys = {"epochs": 24, "schedule": "constant", "optimizer": {"lr": 0.001}, "validations": 8}
+    # What it learns is wrong for the rows that validate, so their loss rises. At a higher rate it
+    # jumps about, and differently on each processor.
+    for name, answer in (("train.jsonl", "ababababab"), ("held.jsonl", "ZQZXQZXQXZ")):
+        rows = ({"prompt": f"{name} {n}?", "completion": answer * 3} for n in range(6))
+        Path(name).write_text("\n".join(map(json.dumps, rows)))
+    data = {"files": "train.jsonl", "validation_files": "held.jsonl"}
+    study = swept(**from_folder(folder, data=data, lora=lora, **keys))
     (record,) = train(study)
     steps, losses = record.result["validation"].values()
     assert steps == list(range(0, 49, 6))
@@ -155,7 +161,8 @@ def test_a_grid_has_a_winner_by_the_mean_over_seeds_and_grows_by_its_new_runs_al
     won = runs.loc[runs["winner"], "val_loss"]
     assert best["val_loss_high"] - best["val_loss"] == pytest.approx(12.706 * won.sem(), rel=1e-4)
     assert (best["at_grid_edge"], best["identity"]) == (True, runs.loc[won.index[0], "identity"])
-    assert f"**{best['configuration']}** has the lowest validation loss" in made["text"]
+    assert best["configuration"] == "lr=0.02 lora_rank=none"
+    assert "The best of 4 was lr=0.02 lora_rank=none." in made["text"]
     assert Path("results/figures/finetune_grid.png").exists()
     wider = plan(swept(grid=grid | {"lr": [0.001, 0.02, 0.05]}, seeds=[1, 2]))
     assert [run.job.recipe.optimizer.lr for run in wider.runs if not run.cached] == [0.05] * 4
@@ -287,7 +294,7 @@ def test_only_the_winners_weights_stay_if_the_study_says_so():
         ({"data": DATA | {"validation_files": "x"}}, "not both"),
         ({"data": DATA | {"max_rows": 1}}, "leaves nothing to train on"),
         ({"choose_by": "prose"}, 'no evaluation is named "prose"'),
-        ({"budget": {"tokens": 1}}, 'unknown key "budget"'),
+        ({"budget": {"tokens": 1}}, "finetune.budget: 1 tokens cannot give each line a winner"),
     ],
 )
 def test_what_cannot_be_swept_is_refused_by_name(changes, message):

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from scipy import optimize, stats
 
-from trunkline.stats.fit import Curve, Fit
-from trunkline.studies.horizon.analysis.sweep import sweep_tables
-from trunkline.studies.horizon.analysis.winners import winners
+from trunkline.analysis.power_law import Curve, Fit
+from trunkline.analysis.winners import winners
 from trunkline.studies.horizon.figures import draw_horizon
+from trunkline.studies.horizon.findings import sweep_tables
 from trunkline.studies.horizon.words import horizon_section
 from trunkline.studies.oom.statistics import sign_test
 

@@ -22,7 +22,7 @@ from tests.support.studies import (
 from trunkline.base.errors import InputError
 from trunkline.store.entries import write_json
 from trunkline.store.ledger import ledger_path
-from trunkline.studies.horizon.budget import worth
+from trunkline.sweep import pricing
 from trunkline.worker.runner import run_job
 
 BATCH = 64
@@ -57,7 +57,7 @@ class Known:
 
 
 def worth_if_allowed(runs, shape):
-    """The rules and weights of docs/budget.md, written out for a grid of at most three rates."""
+    """The rules and weights of a budget, written out for a grid of at most three rates."""
     frames = [{(r.seed, r.horizon) for r in runs if r.method == m} for m in shape["methods"]]
     keys, kept = {(r.method, r.lr, r.horizon, r.seed) for r in runs}, {r.horizon for r in runs}
     in_order = all(seed == 1 or (*rest, seed - 1) in keys for *rest, seed in keys)
@@ -110,8 +110,19 @@ def test_the_choice_is_that_of_brute_force(shape, cached):
 
 def test_the_best_so_far_is_worth_as_much_as_the_centre():
     configs = [(lr, word) for lr in range(5) for word in "ab"]
-    assert worth.of_configs(configs, None)[::2] == [0.25, 0.5, 1, 0.5, 0.25]
-    assert worth.of_configs(configs, (0, "b")) == [0.5, 1, 0.5, 0.5, 1, 1, 0.5, 0.5, 0.25, 0.25]
+    assert pricing.config_worths(configs, None)[::2] == [0.25, 0.5, 1, 0.5, 0.25]
+    assert pricing.config_worths(configs, (0, "b")) == [
+        0.5,
+        1,
+        0.5,
+        0.5,
+        1,
+        1,
+        0.5,
+        0.5,
+        0.25,
+        0.25,
+    ]
 
 
 def test_a_second_run_trains_nothing_and_a_replan_spends_what_remains(tmp_path):

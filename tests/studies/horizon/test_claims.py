@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from tests.support.studies import OUTSIDE, ROOT, as_json, horizon, plan, report, trunkline
-from trunkline.studies.horizon.analysis.comparison import comparison_table
-from trunkline.studies.horizon.analysis.winners import winners
+from trunkline.analysis.comparison import comparison_table
+from trunkline.analysis.winners import winners
 
 PORIAN = {"kaplan": 0.835, "head_counted": 0.706, "short_warmup": 0.602, "cosine": 0.571}
 PORIAN |= {"tuned": 0.497}
@@ -44,8 +44,8 @@ def test_a_known_speedup_is_found_and_nothing_is_extrapolated_with_an_interval()
 
 def test_an_edge_and_unequal_tuning_are_named():
     faults = compared(two_lines(best=4).query("method == 'a' or lr > 1"))["unfair"]
-    assert "b tried 2 settings and a tried 3" in faults[0]
-    assert "The best lr of a is at an edge" in faults[1]
+    assert "3 for a and 2 for b" in faults[0]
+    assert "The best lr of a and b is at an edge" in faults[1]
 
 
 def test_the_published_speedup_has_its_interval():
@@ -85,10 +85,10 @@ def test_architectures_get_equal_tokens_and_are_not_fitted_as_sizes():
     study = horizon(architectures=architectures, horizons=[0.25, 0.5, 1], baseline="untied")
     found = report(study, "horizon")
     assert (found["horizon_runs"].groupby("horizon")["tokens"].nunique() == 1).all()
-    assert found["text"].count(" against untied.**") == 4  # In the answer, and in the details.
+    assert found["text"].count(" against untied is undecided**") == 2
     assert "best size" not in found["text"]
     assert "Beside the published" not in found["text"]
-    assert found["text"].index("one rate need not suit") < found["text"].index("nats")
+    assert found["text"].index("was not fair") < found["text"].index("The lr was not tuned")
 
 
 def test_models_of_one_size_are_not_fitted_as_sizes():
@@ -101,7 +101,7 @@ def test_models_of_one_size_are_not_fitted_as_sizes():
 
 def test_sizes_in_a_grid_are_called_unfair():
     text = report(horizon(grid={"width": [8, 16]}, horizons=[0.25]), "horizon")["text"]
-    assert "train on unequal tokens" in text
+    assert "The budgets are unequal: the configurations train on" in text
 
 
 def test_one_trunk_for_each_size_serves_every_budget_in_flops():

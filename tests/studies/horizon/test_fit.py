@@ -11,12 +11,12 @@ import pytest
 from scipy import optimize
 
 from tests.support.studies import OUTSIDE, ROOT, as_json, trunkline
+from trunkline.analysis.joint_fit import JointFit, Surface
+from trunkline.analysis.sizes import Sizes
+from trunkline.analysis.table_fits import table_fits
 from trunkline.base.errors import InputError
-from trunkline.stats.joint import JointFit, Surface
-from trunkline.studies.horizon.analysis.sizes import Sizes
-from trunkline.studies.horizon.analysis.table_fits import table_fits
-from trunkline.tables.foreign import read_foreign
-from trunkline.tables.recorded import Choice, recorded_runs
+from trunkline.importing.foreign import read_foreign
+from trunkline.importing.recorded import Choice, recorded_runs
 
 TRUTH = Surface(1.7, 400.0, 0.34, 410.0, 0.28)
 POINTS = [(1000, 3.5), (2000, 3.25), (4000, 3.1), (8_000_000, 2.75)]
@@ -47,7 +47,7 @@ def test_the_published_sweep_with_a_prediction_and_a_figure():
     assert found == pytest.approx([3.146795, 0.422511, 0.002530], abs=1e-6)
     at = sync["prediction"]
     assert at["loss"] == pytest.approx(3.146795 + 1781.689 * 1e10**-0.422511, abs=1e-5)
-    assert at["loss_low"] < at["loss"] < at["loss_high"]
+    assert at["loss_low"] < at["loss"] < at["loss_high"] < at["loss_low"] + 0.1
     assert sorted(path.name for path in Path().glob("my*")) == ["my.fit.pdf", "my.fit.png"]
 
 

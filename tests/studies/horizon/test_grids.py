@@ -9,7 +9,7 @@ import pytest
 from tests.support.searches import RATES, bowl, searched
 from tests.support.studies import horizon, identities, plan, report, train
 from trunkline.base.errors import InputError
-from trunkline.studies.horizon.scales import lattice
+from trunkline.sweep.scales import lattice
 
 POLICIES = ["none", "race", "model"]
 
@@ -102,7 +102,7 @@ def test_every_tuned_setting_has_edges():
     made = report(horizon(grid=grid, horizons=[1]), "horizon")
     best = pd.read_csv("results/tables/horizon_best.csv").iloc[0]
     assert best[["lr", "at_grid_edge", "edge_settings"]].tolist() == [0.03, True, "beta2"]
-    assert "`extend`" in made["text"]
+    assert "Widen the search for `beta2`" in made["text"]
 
 
 @pytest.mark.parametrize("policy", POLICIES)

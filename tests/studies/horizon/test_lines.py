@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from tests.support.studies import horizon, identities, plan, train, trunkline
+from trunkline.analysis.columns import settings_label, varied_columns
 from trunkline.cli.partial import partial
-from trunkline.studies.horizon.columns import settings_label, varied_columns
 from trunkline.studies.partial import PARTIAL
 from trunkline.tables.folder import TableFolder
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,21 +25,25 @@ from tests.support.studies import (
     command,
     horizon,
     identities,
+    job_file,
     plan,
+    prepared,
     report,
     train,
     write,
 )
+from trunkline.analysis.trends import trends_table
+from trunkline.analysis.winners import winners
 from trunkline.base.errors import InputError
-from trunkline.studies.horizon import scales
-from trunkline.studies.horizon.analysis.trends import trends_table
-from trunkline.studies.horizon.analysis.winners import winners
-from trunkline.studies.horizon.search import exact
-from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.purse import least_tokens
-from trunkline.studies.horizon.search.state import Observation
-from trunkline.tables.foreign import read_foreign
-from trunkline.tables.recorded import Choice, recorded_runs
+from trunkline.importing.foreign import read_foreign
+from trunkline.importing.recorded import Choice, recorded_runs
+from trunkline.store import provenance
+from trunkline.store.provenance import SEARCH_RULES
+from trunkline.sweep import scales, surface
+from trunkline.sweep.policies import prune
+from trunkline.sweep.search import Observation
+from trunkline.sweep.spending import least_tokens
+from trunkline.worker.runner import run_job
 
 PUBLISHED = ROOT / "resources/published/horizon_runs.csv"
 GRID = {"lr": RATES, "beta2": [0.9, 0.95, 0.975]}
@@ -59,9 +64,9 @@ def test_the_exact_arithmetic_agrees_with_numpys():
     columns = np.random.default_rng(0).normal(size=(30, 12))
     square = columns.T @ columns
     factor = np.linalg.cholesky(square)
-    assert exact.products(columns, columns) == pytest.approx(square)
-    assert exact.cholesky(square) == pytest.approx(factor)
-    assert exact.whitened(factor, square) == pytest.approx(np.linalg.solve(factor, square))
+    assert surface.products(columns, columns) == pytest.approx(square)
+    assert surface.cholesky(square) == pytest.approx(factor)
+    assert surface.whitened(factor, square) == pytest.approx(np.linalg.solve(factor, square))
     assert scales.log2(0.003) == pytest.approx(math.log2(0.003), rel=1e-15)
 
 
@@ -79,18 +84,46 @@ def test_a_setting_is_evenly_spaced_on_its_own_scale(name, values, scale):
     assert scales.positions(scale, values) == pytest.approx([-1, 0, 1])
 
 
-def test_the_choices_are_the_same_with_other_vector_instructions_and_on_any_machine():
-    """A change to this digest sends users' unfinished sweeps down another path."""
+@pytest.mark.parametrize(("rules", "digest"), [(1, "abf4b2a71463"), (SEARCH_RULES, "1cff178843d0")])
+def test_the_choices_are_the_same_with_other_vector_instructions_and_on_any_machine(rules, digest):
+    """A change to a digest sends users' unfinished sweeps down another path."""
     script = (
         "import hashlib, random, runpy\n"
         f"found = runpy.run_path({str(ROOT / 'benchmarks/race_regret.py')!r})\n"
         "sweep = found['simulate'](found['WORLDS']['a cliff'], random.Random(0))\n"
+        f"sweep.rules = lambda _: {rules}\n"
         "print(list(found['played'](sweep, 'model').asked))"
     )
     plain = {"NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4", "OPENBLAS_CORETYPE": "NEHALEM"}
     asked = subprocess.check_output([sys.executable, "-c", script], env=os.environ | plain)
-    assert asked.decode().strip() == str(list(played(simulated(0, "a cliff")).asked))
-    assert hashlib.sha256(asked).hexdigest()[:12] == "abf4b2a71463"
+    here = played(replace(simulated(0, "a cliff"), rules=lambda _: rules))
+    assert asked.decode().strip() == str(list(here.asked))
+    assert hashlib.sha256(asked).hexdigest()[:12] == digest
+
+
+@pytest.mark.parametrize("policy", ["model", "model alone"])
+def test_it_finds_the_floor_of_a_narrow_valley_with_an_eighth_of_the_tokens(policy):
+    found = benchmark("race_regret")
+    world = found["VALLEYS"]["a narrow valley, four settings"]
+    times, median, _ = found["measure"](world, policy, 8)
+    assert times >= 8
+    assert median <= 0.002
+
+
+def test_a_search_that_began_under_earlier_rules_keeps_its_path(monkeypatch):
+    def has_descended():
+        train(study)
+        return "a neighbour of the best run" in str(plan(study).sections["horizon"].decisions)
+
+    study = horizon(**REAL)
+    with monkeypatch.context() as then:
+        then.setattr(provenance, "SEARCH_RULES", 1)
+        for job in (job for run in prepared(study).runs for job in run.jobs):
+            run_job(job_file(job))
+    assert not plan(study).decided
+    assert not has_descended()
+    shutil.rmtree("results")
+    assert has_descended()
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -10,9 +10,9 @@ import pytest
 from tests.support.project import FIGURE, RUNS, Project
 from tests.support.searches import benchmark, bowl, searched
 from tests.support.studies import ROOT, as_json, horizon, identities, plan, train, trunkline
-from trunkline.studies.horizon.replay import replays, report
-from trunkline.tables.foreign import read_foreign
-from trunkline.tables.recorded import Choice, recorded_runs
+from trunkline.analysis.replay import replays, report
+from trunkline.importing.foreign import read_foreign
+from trunkline.importing.recorded import Choice, recorded_runs
 
 PUBLISHED = ROOT / "resources/published/horizon_runs.csv"
 RATES = [0.0003, 0.001, 0.003, 0.01, 0.03, 1e12]

@@ -5,9 +5,9 @@ import math
 import pandas as pd
 import pytest
 
-from trunkline.studies.horizon.analysis.winners import winning_config
-from trunkline.studies.horizon.search.policies import prune
-from trunkline.studies.horizon.search.state import Search
+from trunkline.analysis.winners import winning_config
+from trunkline.sweep.policies import prune
+from trunkline.sweep.search import Search
 
 
 @pytest.mark.parametrize(

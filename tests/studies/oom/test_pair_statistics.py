@@ -10,14 +10,14 @@ from scipy import stats
 
 from tests.support.studies import OUTSIDE, ROOT, as_json, trunkline
 from trunkline.base.errors import InputError
+from trunkline.importing.foreign import read_foreign
+from trunkline.importing.recorded_pairs import recorded_pairs
 from trunkline.plan.kind import Stored
 from trunkline.store.store import Record
 from trunkline.studies.oom.statistics import pair_statistics
 from trunkline.studies.oom.tables import oom_tables
 from trunkline.studies.planner import make_plan, read_study
 from trunkline.studies.published.reproduction import reproduction_table
-from trunkline.tables.foreign import read_foreign
-from trunkline.tables.recorded_pairs import recorded_pairs
 
 CLEAN, PASTED = (
     ROOT / "resources/published/oom_pairs.csv",

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.project import Project
 from tests.support.studies import ROOT
-from trunkline.studies.horizon.analysis.scaling import fit_table
-from trunkline.studies.horizon.analysis.sweep import sweep_tables
-from trunkline.studies.horizon.analysis.winners import winners
+from trunkline.analysis.scaling import fit_table
+from trunkline.analysis.winners import winners
+from trunkline.studies.horizon.findings import sweep_tables
 from trunkline.studies.horizon.published_recipe import is_published
 from trunkline.studies.oom.statistics import by_configuration, sign_test
 from trunkline.studies.oom.words import oom_section

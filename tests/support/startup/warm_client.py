@@ -13,11 +13,12 @@ import zlib
 from importlib.machinery import PathFinder
 
 PACKAGES = ("trunkline", "snakemake")
-SCRIPTS = ("hf_trainer.py",)
+SCRIPTS = ("hf_trainer.py", "trl_check.py")
 # Python, malloc or a library reads these once, so a fork could not heed other values.
 READ_AT_START = ("PYTHON", "LANG", "LC_", "MALLOC_", "MKL_DISABLE_", "HF_", "TRITON_")
 # The server sets these anew in each fork.
-RENEWED = ("PYTHONPATH", "HF_HUB_OFFLINE")
+RENEWED = ("PYTHONPATH", "PYTHONSAFEPATH", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY")
+RENEWED += ("HF_XET_HIGH_PERFORMANCE",)
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGURG)
 
 
@@ -46,7 +47,8 @@ def what_to_run():
             path = sys.path if sys.flags.safe_path else [os.getcwd(), *sys.path]
             return {"module": module, "arguments": arguments, "path": path}
         case [script, *arguments] if os.path.basename(script) in SCRIPTS:
-            path = [os.path.dirname(os.path.realpath(script)), *sys.path]
+            own = [] if sys.flags.safe_path else [os.path.dirname(os.path.realpath(script))]
+            path = [*own, *sys.path]
             return {"module": None, "script": script, "arguments": arguments, "path": path}
     return None
 

@@ -26,6 +26,11 @@ from warm_client import socket_path
 LIBRARIES = (
     "peft",
     "transformers.trainer",
+    "trl.trainer.dpo_trainer",
+    "trl.trainer.grpo_trainer",
+    "trl.trainer.kto_trainer",
+    "lm_eval.evaluator",
+    "lm_eval.models.huggingface",
     "torch.distributed.fsdp",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
@@ -60,11 +65,13 @@ def preload():
             # A fork that needs this module meets the same error, and its test shows it.
             with suppress(Exception):
                 importlib.import_module(name)
+    # TRL imports Trackio, which fixes its folder then. Each fork has a folder of its own.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "trackio"]:
+        del sys.modules[name]
     with suppress(Exception):
         # Finding Snakemake's plugins and building the validators take a second at each start.
         sys.modules["snakemake.cli"].get_argument_parser()
         build_validators(sys.modules["trunkline.spec.base"].Spec)
-        sys.modules["trunkline.spec.jobs"].job_validator()
     gc.freeze()
     gc.enable()
 

@@ -7,7 +7,7 @@ ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
 SNAKEFILE = ROOT / "Snakefile"
 DEFAULT_STUDY = ROOT / "config" / "config.yaml"
 PUBLISHED = ROOT / "resources" / "published"
-# That of a project which is no clone of the repository.
+# The Snakefile of a project that is not a clone of the repository.
 PROJECT_SNAKEFILE = """\
 # The rules are those of the installed Trunkline, so upgrading it upgrades them.
 from trunkline.base.assets import SNAKEFILE

@@ -1,4 +1,8 @@
-"""GPUs, known without torch: which this machine has, and what the data sheets say of each."""
+"""GPUs, known without torch: which this machine has, and what the data sheets say of each.
+
+Planning and reports need a card's peak speed and memory, and may run where there is no GPU. So a
+name that torch or the user gives is matched, word by word, against the table `CARDS`.
+"""
 
 import os
 import re
@@ -52,7 +56,7 @@ CARDS = (
 
 
 def visible_cards() -> list[str]:
-    """The GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
+    """List the GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
     if VISIBLE in os.environ:
         names = (name.strip() for name in os.environ[VISIBLE].split(","))
         return [name for name in names if name not in ("", "-1")]
@@ -69,13 +73,13 @@ def visible_cards() -> list[str]:
 
 
 def named_gib(text: str) -> int | None:
-    """The size in a name such as `a100-40gb`, if it has one."""
+    """Read the memory size from a name such as `a100-40gb`, if it has one."""
     found = re.search(r"(?<![a-z\d])(\d{1,4}) ?gi?b?(?![a-z\d.])", text.lower())
     return int(found[1]) or None if found else None
 
 
 def card_named(text: str) -> Card | None:
-    """The card in a name that torch or a user gives, if we know it. A slice of a card is none."""
+    """Find the known card in a name that torch or a user gives. A MIG slice gives None."""
     words = set(re.split(r"[^a-z\d]+|(?<=rtx)|(?<=\dx)", text.lower()))
     if "mig" in words or re.search(r"\dg\.\d+gb", text.lower()):
         return None
@@ -86,6 +90,6 @@ def card_named(text: str) -> Card | None:
 
 
 def peak_flops(device_name: str, precision: str) -> float | None:
-    """A card's FLOP/s by its data sheet, if we know it."""
+    """Look up a card's peak FLOP/s at this precision, or None for an unknown card."""
     card = card_named(device_name)
     return card.flops(precision) if card else None

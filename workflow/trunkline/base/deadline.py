@@ -26,7 +26,7 @@ stop_requested = threading.Event()
 
 
 def parse_seconds(text: str) -> int | None:
-    """The seconds in Slurm's [days-][hours:]minutes:seconds, or None for "infinite"."""
+    """Convert Slurm's [days-][hours:]minutes:seconds to seconds, and "infinite" to None."""
     found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
     if not found:
         return None
@@ -35,7 +35,7 @@ def parse_seconds(text: str) -> int | None:
 
 
 def slurm_seconds_left() -> float | None:
-    """The time until Slurm ends this job, if it says. Before version 23 only squeue does."""
+    """Find the time until Slurm ends this job. Before Slurm 23, only squeue tells it."""
     end, job = os.environ.get(END_VARIABLE, ""), os.environ.get("SLURM_JOB_ID")
     if end.isdecimal():
         return int(end) - time.time()
@@ -52,6 +52,7 @@ def set_deadline(seconds: float) -> None:
 
 
 def heed_warnings() -> None:
+    """Make SIGURG, the warning that time is nearly up, move the deadline to now."""
     signal.signal(signal.SIGURG, lambda *_: set_deadline(0))
 
 

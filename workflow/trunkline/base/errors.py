@@ -1,10 +1,17 @@
-"""Failures that the user is told about in one message, with no traceback."""
+"""Failures that the user is told about in one message, with no traceback.
+
+An error's class gives the exit code, and says whether a retry could help. Commands run inside
+`exit_on_error`, which prints the message. Libraries that only some studies need are imported
+through `optional`, so that a missing one gives an error that says what to install.
+"""
 
 import errno
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 
 class TrunklineError(Exception):
@@ -86,3 +93,31 @@ def exit_on_error() -> Iterator[None]:
     except TrunklineError as error:
         print(error, file=sys.stderr, flush=True)
         sys.exit(error.exit_code)
+
+
+# What to install for each extra. The packages are named, since Trunkline itself may have come from
+# a wheel or a URL that is long gone.
+EXTRAS = {
+    "data": "datasets openpyxl pyarrow zstandard",
+    "harness": "lm-eval accelerate",
+    "logs": "google-crc32c tensorboard",
+    "optimizers": "pytorch-optimizer schedulefree",
+    "trackio": "trackio",
+    "trl": "trl",
+    "vllm": "'trl[vllm]'",
+}
+if sys.version_info < (3, 14):
+    EXTRAS["data"] += " backports.zstd"
+
+
+def lacking(module: str, extra: str, place: object) -> AbsentError:
+    """Make the error for a missing module, with the command that installs its extra."""
+    return AbsentError(f"{place}: this needs {module}. Run: pip install {EXTRAS[extra]}")
+
+
+def optional(module: str, extra: str, place: object) -> ModuleType:
+    """Import a module of an extra, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise lacking(module, extra, place) from None

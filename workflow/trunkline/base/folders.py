@@ -7,7 +7,7 @@ from pathlib import Path
 RESULTS = Path("results")
 # In a folder of results, what the workflow keeps for itself. All of it can be made again.
 OWN = ".work"
-# The part of that which all studies of a project share.
+# The work folder that all studies of a project share.
 WORK = RESULTS / OWN
 # The kernels that torch has compiled. They are not in the store, since a lab's must hold no code.
 COMPILED = WORK / "compiled"
@@ -18,10 +18,10 @@ RESERVED = {OWN, "store", "logs", "tables", "figures", "finetune", "published", 
 
 
 def study_folder(path: Path) -> Path | None:
-    """The folder of the study that a file of results belongs to, if it belongs to any."""
+    """Find the results folder of the study that a file belongs to, if there is one."""
     return next((folder for folder in path.parents if (folder / OWN).is_dir()), None)
 
 
 def typed_path(text: str | os.PathLike[str]) -> Path:
-    """A path as a shell reads it: `~` is a home folder, and `~NAME` is one if NAME is a user."""
+    """Read a path as a shell does: `~` is a home folder, and so is `~NAME` for a user."""
     return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -1,4 +1,9 @@
-"""A job's child processes: they end with it, and hand it the cause when they fail."""
+"""A job's child processes: they end with it, and hand it the cause when they fail.
+
+`supervise` starts the children and waits for them. Each runs inside `child_process`, which writes
+any exception as JSON into a shared folder, the `mailbox`. When one child fails, its peers usually
+fail too, so the parent kills them all and raises only the error that was the cause.
+"""
 
 import ctypes
 import json
@@ -51,7 +56,7 @@ def silence() -> None:
 
 
 def post(error: Exception, mailbox: Path) -> None:
-    """Leave an error in the mailbox. Only one of ours keeps its kind."""
+    """Write an error into the mailbox folder. Only a `TrunklineError` keeps its class."""
     kind = type(error).__name__
     letter = {"kind": kind, "message": str(error)}
     if not isinstance(error, errors.TrunklineError):
@@ -64,7 +69,7 @@ def post(error: Exception, mailbox: Path) -> None:
 
 @contextmanager
 def child_process(mailbox: Path) -> Iterator[None]:
-    """The body of a child. If it fails, the cause goes into `mailbox` for `supervise`."""
+    """Run the body of a child, and write any failure into `mailbox` for `supervise`."""
     end_with_parent()
     if os.environ.get(PARENT_VARIABLE, "") not in ("", str(os.getppid())):
         sys.exit(1)
@@ -88,9 +93,9 @@ def empty_mailbox(mailbox: Path) -> None:
 
 
 def _cause(mailbox: Path) -> errors.TrunklineError | None:
-    """The error in the mailbox that explains a failure, if any was posted.
+    """Find the error in the mailbox that explains a failure, if any was written.
 
-    That is the first that we raised ourselves. Any other may only be the echo of a peer's end.
+    That is the first that we raised ourselves. Any other may only follow from a peer's exit.
     """
     letters = []
     for path in sorted(mailbox.glob("failure-*.json")):
@@ -104,7 +109,7 @@ def _cause(mailbox: Path) -> errors.TrunklineError | None:
 
 
 def failure(codes: Mapping[str, int], mailbox: Path, place: str) -> errors.TrunklineError:
-    """The error for processes that ended with these codes."""
+    """Make the error for children that ended with these exit codes, by their names."""
     # NCCL aborts a rank whose peer has gone. Any other signal came from outside.
     cause = _cause(mailbox)
     echoes = (-signal.SIGABRT,) if isinstance(cause, errors.RanOutError) else ()

@@ -1,4 +1,8 @@
-"""Lines for a job's log, so that `tail -f` shows how far a long job has come."""
+"""Lines for a job's log, so that `tail -f` shows how far a long job has come.
+
+`Progress` prints a count, a rate and the time left, at most every few seconds. It also writes its
+latest report to a file of the job's attempt, where `trunkline status` reads it.
+"""
 
 import json
 import os
@@ -54,7 +58,7 @@ class Progress:
         _publish(Report(unit=self.unit, done=done, total=self.total, seconds_left=left))
 
     def publish(self, done: int) -> None:
-        """Leave the count at which the work has ended."""
+        """Write the count at which the work has ended to the file that `status` reads."""
         _publish(Report(unit=self.unit, done=done, total=self.total, seconds_left=None))
 
     def _seconds_left(self, done: int, rate: float) -> float | None:

@@ -1,4 +1,4 @@
-"""Telling a secret by its name or by its form."""
+"""Patterns that recognize a secret, such as an access token, by its name or by its form."""
 
 import re
 

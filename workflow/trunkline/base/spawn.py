@@ -1,17 +1,19 @@
 """Starting ranks, on this node or through srun on several.
 
 They meet through a file in their folder, so nobody needs a list of nodes or a free port. On each of
-several nodes this runs as `python -m trunkline.spawn FOLDER`.
+several nodes this runs as `python -m trunkline.base.spawn FOLDER`.
 """
 
 import json
 import math
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.base.processes import (
     PARENT_VARIABLE,
+    child_process,
     module_command,
     supervise,
     thread_limits,
@@ -61,7 +63,7 @@ class Spawn:
             f"--ntasks={self.nodes}",
             f"--cpus-per-task={cpus}",
         ]
-        command = [*srun, "--kill-on-bad-exit=1", *module_command("trunkline.spawn", folder)]
+        command = [*srun, "--kill-on-bad-exit=1", *module_command(__name__, folder)]
         supervise({"srun": (command, {PARENT_VARIABLE: ""})}, folder, self.place)
 
     def run_on_node(self, folder: Path, node: int) -> None:
@@ -72,3 +74,9 @@ class Spawn:
             for local, rank in enumerate(ranks)
         }
         supervise(children, folder, self.place)
+
+
+if __name__ == "__main__":
+    with child_process(_folder := Path(sys.argv[1])):
+        _spawn = Spawn(**json.loads((_folder / FILE).read_text()))
+        _spawn.run_on_node(_folder, int(os.environ["SLURM_PROCID"]))

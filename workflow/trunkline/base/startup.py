@@ -28,7 +28,7 @@ def large_module(name: str) -> ModuleType:
 
 
 def release_memory() -> None:
-    """Give back what a run in this process held, for the next run or for a child to have."""
+    """Free the memory of a finished run in this process, for the next run or for a child."""
     torch = sys.modules.get("torch")
     if torch:
         # A run and its trainer hold each other, so only a collection frees them.

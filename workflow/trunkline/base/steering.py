@@ -43,7 +43,7 @@ class Steering(NamedTuple):
 
 
 def inherited(names: str) -> dict[str, str]:
-    """Those of this process's variables whose names match."""
+    """Collect this process's environment variables whose names match the pattern `names`."""
     found = {name: value for name, value in os.environ.items() if re.fullmatch(names, name)}
     if names not in ("", PRECISION) and "malloc" in os.getenv(PRELOAD, ""):
         found[PRELOAD] = os.environ[PRELOAD]
@@ -51,10 +51,12 @@ def inherited(names: str) -> dict[str, str]:
 
 
 def for_a_loss(device: str) -> str:
+    """Return the pattern of the variables that can change a loss on this device."""
     return PRECISION if device == "cuda" else ""
 
 
 def for_a_pair(device: str) -> str:
+    """Return the pattern of the variables that can change a pair's memory or time."""
     return ON_A_GPU if device == "cuda" else ON_A_CPU
 
 

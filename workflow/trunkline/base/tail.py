@@ -15,6 +15,7 @@ class Tail:
         self.longest = longest
 
     def lines(self, last: bool = False) -> list[str]:
+        """Read the lines completed since the last call. With `last`, take the rest too."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             new = file.read()

@@ -1,4 +1,8 @@
-"""Opening the text files that people bring."""
+"""Opening the text files that people bring, compressed or not, in any usual encoding.
+
+A corpus or a study file is streamed by `open_text`, which accepts only UTF-8 and UTF-16. A table or
+a log is read whole, up to a limit on its size, and falls back to Windows-1252 and Latin-1.
+"""
 
 import gzip
 import io
@@ -12,14 +16,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from trunkline.base.errors import InputError, first_line
-from trunkline.base.extras import optional
+from trunkline.base.errors import InputError, first_line, optional
 
 COMPRESSED = (".gz", ".zst", ".zstd")
 # What a table with no byte-order mark is tried as. A spreadsheet on Windows saves the second.
 # The third takes any bytes, so the library never goes on to guess.
 ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
-# Of a table or a log, once unpacked. A corpus has no limit.
+# The largest table or log, once unpacked. A corpus has no limit.
 MOST_BYTES = 2**30
 ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
@@ -33,7 +36,7 @@ def open_bytes(path: Path) -> Any:
 
 
 def marked_encoding(start: bytes) -> str:
-    """The encoding that a file's byte-order mark names, or else UTF-8."""
+    """Find the encoding that a file's byte-order mark names, or else UTF-8."""
     # Three bytes hold a mark. From more, the library would take a binary file for UTF-16.
     return json.detect_encoding(start[:3])
 
@@ -62,7 +65,7 @@ def too_large(path: Path) -> InputError:
 
 
 def first_bytes(path: Path) -> bytes:
-    """The start of a file, which is enough to tell its format."""
+    """Read enough of a file's start to tell its format. Refuse one that is too large."""
     with reading(path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -74,7 +77,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def read_bytes(path: Path) -> bytes:
-    """A whole table or log, unpacked."""
+    """Read a whole table or log, unpacked."""
     with reading(path), open_bytes(path) as file:
         parts = iter(lambda: file.read(2**24), b"")
         content = b"".join(itertools.islice(parts, MOST_BYTES // 2**24 + 1))
@@ -84,7 +87,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def decode(content: bytes) -> str:
-    """The text of a table or a log."""
+    """Decode a table or a log by its byte-order mark, or else by `ENCODINGS`."""
     from bs4.dammit import UnicodeDammit
 
     # It takes an empty text for a failure, and would warn of that.
@@ -93,12 +96,12 @@ def decode(content: bytes) -> str:
 
 
 def checked_text(text: str, path: Path) -> str:
-    """A file's text with \\n for every line ending. One with zero bytes is refused."""
+    """Normalize a text's line endings, and refuse a text with zero bytes."""
     if "\0" in text:
         raise InputError(f"{path}: this is no text. Save it as CSV in UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:
-    """The whole text of a table."""
+    """Read the whole text of a table, whatever its compression, encoding and line endings."""
     return checked_text(decode(read_bytes(path)), path)

@@ -78,11 +78,12 @@ def forget_written(path: Path) -> None:
 
 
 def is_noted(path: Path) -> bool:
-    """Whether we have ever written a file of this name."""
+    """Say whether we have ever written a file of this name."""
     return bool(_noted(path))
 
 
 def is_as_written(path: Path) -> bool:
+    """Say whether a file is one that we wrote, and has not been edited since."""
     return path.is_file() and _digest(path) in _noted(path)
 
 

@@ -31,7 +31,7 @@ class Withheld:
         # Values by their keys, and whole commands with their new words.
         self._values: set[tuple[str, str]] = set()
         self._commands: dict[tuple[str, ...], list[str]] = {}
-        # Those that are secrets by all signs, and so must stand nowhere in the bundle.
+        # The values that are secrets by all signs, and so must stand nowhere in the bundle.
         self.secrets: set[str] = set()
         self.aliases: dict[str, str] = {}
         if not keeps_values:
@@ -77,7 +77,7 @@ class Withheld:
             self._commands[tuple(words)] = shown
 
     def of(self, value: Any, key: str = "") -> Any:
-        """A study, a recipe or any part of one, with stand-ins."""
+        """Put the stand-ins into a study, a recipe or any part of one."""
         if not (self._values or self._commands):
             return value
         if isinstance(value, dict):
@@ -90,14 +90,17 @@ class Withheld:
         return self._stand_in(str(value)) if is_withheld else value
 
     def add_aliases(self, digested: Iterable[Any]) -> None:
-        """`digested` is all that planning the study takes a digest of."""
+        """Map the digest of each value that has stand-ins to the digest of the real value.
+
+        `digested` is all that planning the study takes a digest of.
+        """
         for value in digested if self._values or self._commands else ():
             shown = canonical_json(self.of(value))
             if WITHHELD in shown:
                 self.aliases[text_digest(shown)] = digest(value)
 
     def file(self, file: CodeFile) -> bytes:
-        """The content that stands in for a file's."""
+        """Make the content that stands in for a file's, and alias its digests to the file's."""
         content = f"{WITHHELD}{file.sha256}\n".encode()
         self.aliases[hashlib.sha256(content).hexdigest()] = file.sha256
         self.aliases[text_digest(canonical_json(content.hex()))] = file.meaning

@@ -1,4 +1,4 @@
-"""`trunkline bundle`."""
+"""`trunkline bundle`: pack a study with its records. `bundle/pack.py` does the work."""
 
 from pathlib import Path
 from typing import Annotated
@@ -35,7 +35,7 @@ def bundle(
     if not plan.is_finished:
         warn(
             "the study is not finished, so only `trunkline partial` can draw this bundle. It has "
-            "the stored runs that the study asks for now, and none that a later stage may choose."
+            "the stored runs that the study asks for now, and none that a later round may choose."
         )
     if as_json:
         print_json({"bundle": str(output), "bytes": written, "runs": runs, "files": names})

@@ -1,4 +1,9 @@
-"""`trunkline check`."""
+"""`trunkline check`: try whether the code that trains a sweep really chains.
+
+It takes one planned run for each trainer or set of functions, and gives that to
+`worker/chain_check.py`. Whatever training prints goes to stderr, so that stdout has only the
+verdicts.
+"""
 
 import os
 import sys
@@ -9,7 +14,8 @@ import typer
 
 from trunkline.base.errors import InputError
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
-from trunkline.spec.jobs import DataJob, PretrainJob
+from trunkline.spec.data_jobs import DataJob
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.studies.planner import Plan, make_plan
 
 
@@ -28,7 +34,7 @@ def _logging_to_stderr() -> Iterator[None]:
 
 
 def _code_of(job: PretrainJob) -> str:
-    """The code that trains a run, in words."""
+    """Name the code that trains a run."""
     names = [function.name for function in job.recipe.functions.values()]
     if job.recipe.trainer:
         names.append(" ".join(job.recipe.trainer.command))
@@ -39,7 +45,8 @@ def _one_run_for_each_code(plan: Plan) -> dict[str, tuple[PretrainJob, list[Data
     found: dict[str, tuple[PretrainJob, list[DataJob]]] = {}
     for section in plan.sections.values():
         for run in [*section.runs, *(pending.run for pending in section.pending)]:
-            if isinstance(run.job, PretrainJob):
+            # Its temporary stores would lack an earlier stage's weights.
+            if isinstance(run.job, PretrainJob) and not run.job.recipe.made_from:
                 corpora = [section.data[identity] for identity in run.data]
                 found.setdefault(_code_of(run.job), (run.job, corpora))
     return found

@@ -1,4 +1,4 @@
-"""`trunkline doctor`, and the job that it sends."""
+"""`trunkline doctor`, which checks a cluster through `launch/doctor.py`, and the job it sends."""
 
 from pathlib import Path
 from typing import Annotated

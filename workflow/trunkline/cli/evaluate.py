@@ -1,9 +1,14 @@
-"""`trunkline evaluate`."""
+"""`trunkline evaluate`: score one model on one file, outside any study.
+
+The file's items are checked before torch is loaded. The model is a local folder if there is one of
+that name, a stored run if the name is hexadecimal, and else a model on the Hub. The metrics are
+those of a study's evaluations, and nothing is stored.
+"""
 
 import os
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -20,9 +25,9 @@ from trunkline.cli.options import (
 from trunkline.data.items import checked_items, file_rows
 from trunkline.inputs.files import Digests, source_files
 from trunkline.plan.data import refuse_tables
-from trunkline.plan.evaluations import ITEMS, row_choice
+from trunkline.plan.evaluations import ITEMS, NO_TABLES, row_choice
 from trunkline.spec.base import Device, Precision
-from trunkline.spec.evaluations import Evaluation, Metric
+from trunkline.spec.evaluations import Evaluation
 from trunkline.spec.load import validate
 from trunkline.store.store import Store
 
@@ -40,7 +45,7 @@ def _field(default: str) -> Any:
 
 def _items(spec: Evaluation) -> list[Any]:
     files = source_files(spec, PLACE, Digests(WORK / "digests.json"))
-    refuse_tables(files, PLACE)
+    refuse_tables(files, PLACE, NO_TABLES)
     fields = row_choice(spec)
     rows = file_rows(files, fields.text_field)
     return checked_items(ITEMS[spec.metric], rows, fields, ", ".join(spec.files or ()))
@@ -83,7 +88,9 @@ def evaluate(
         str, typer.Argument(metavar="MODEL", help="A stored run's ID, a folder or a Hub name.")
     ],
     file: Annotated[str, typer.Argument(metavar="FILE", help="Text, JSONL or parquet.")],
-    metric: Annotated[Metric, typer.Option(help="How the items are scored.")] = "text",
+    metric: Annotated[
+        Literal["text", "multiple_choice"], typer.Option(help="How the items are scored.")
+    ] = "text",
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many items.")] = None,
     context: Annotated[
         int | None, typer.Option(min=1, help="Read fewer tokens at once than the model can.")

@@ -1,4 +1,4 @@
-"""`trunkline export`."""
+"""`trunkline export`: write a stored run for Transformers. `train/export.py` does the work."""
 
 from pathlib import Path
 from typing import Annotated
@@ -27,6 +27,9 @@ def export(
     base: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A LoRA run's base model, if it has moved.")
     ] = None,
+    one_document: Annotated[
+        bool, typer.Option("--one-document", help="Leave out the model's document mask.")
+    ] = False,
     configfile: ConfigFiles = None,
     config: Overrides = None,
     as_json: AsJson = False,
@@ -40,7 +43,9 @@ def export(
         )
     from trunkline.train.export import export_run
 
-    files = export_run(store, store.read(found), folder, adapter, base and base.absolute())
+    files = export_run(
+        store, store.read(found), folder, adapter, base and base.absolute(), one_document
+    )
     if as_json:
         print_json({"identity": found, "folder": str(folder), "files": files})
     else:

@@ -1,4 +1,9 @@
-"""`trunkline fit`."""
+"""`trunkline fit`: scaling fits for anyone's table of runs.
+
+The flags and the table's columns choose the fit: over tokens or compute, over model sizes too, or
+IsoFLOP (`fit_isoflop.py`). `analysis/table_fits.py` makes it, and this file checks the flags,
+prints the fits with their predictions, and draws them.
+"""
 
 import itertools
 import math
@@ -14,25 +19,12 @@ from trunkline.cli.fit_isoflop import fit_isoflop
 from trunkline.cli.options import AsJson, print_json, writing_figure
 
 if TYPE_CHECKING:
-    from trunkline.stats.held import Hold
-
-
-def _amount(text: str) -> float:
-    from trunkline.base.numerals import parse_number
-
-    value = parse_number(text) or 0
-    if not 1 <= value < math.inf:
-        raise typer.BadParameter(f'expected an amount such as 4e10 or 40B, not "{text}"')
-    return value
-
-
-def _amount_option(text: str) -> Any:
-    return typer.Option(parser=_amount, metavar="AMOUNT", help=text, show_default=False)
+    from trunkline.analysis.power_law import Hold
 
 
 def _hold(text: str | None) -> "Hold | None":
+    from trunkline.analysis.power_law import Hold
     from trunkline.base.numerals import parse_number
-    from trunkline.stats.held import Hold
 
     if text is None:
         return None
@@ -54,6 +46,7 @@ def fit(
     group: columns.Group = None,
     tuned: columns.Tuned = None,
     where: columns.Where = None,
+    ignore: columns.Ignore = None,
     flops: Annotated[
         str | None, columns.column("Compute, as the budget in place of tokens.")
     ] = None,
@@ -69,26 +62,26 @@ def fit(
     objective: Annotated[
         Literal["huber", "squares"], typer.Option(help="Over sizes: on log loss, or on the loss.")
     ] = "huber",
-    at_tokens: Annotated[float | None, _amount_option("Predict the loss at this budget.")] = None,
-    at_params: Annotated[float | None, _amount_option("Over sizes: and at this size.")] = None,
-    at_flops: Annotated[float | None, _amount_option("Over sizes: split this compute.")] = None,
+    at_tokens: Annotated[float | None, columns.amount("Predict the loss at this budget.")] = None,
+    at_params: Annotated[float | None, columns.amount("Over sizes: and at this size.")] = None,
+    at_flops: Annotated[float | None, columns.amount("Over sizes: split this compute.")] = None,
     figure: Annotated[
         Path | None, typer.Option("--figure", "-o", help="Draw it, as PDF and as PNG.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Fit loss against tokens, and against model size where the table has several."""
-    from trunkline.studies.horizon.analysis.sizes import Sizes
-    from trunkline.studies.horizon.analysis.table_fits import (
+    from trunkline.analysis.sizes import Sizes
+    from trunkline.analysis.table_fits import (
         fit_row,
         matches,
         over_compute,
         table_fits,
     )
-    from trunkline.tables.column_names import PATTERNS
-    from trunkline.tables.recorded import Choice, flops_column, recorded_runs
+    from trunkline.importing.column_names import PATTERNS
+    from trunkline.importing.recorded import Choice, flops_column, recorded_runs
 
-    rows = columns.chosen_rows(table, where)
+    rows = columns.chosen_rows(table, where, ignore)
     if flops and tokens:
         raise InputError(f"{table}: give --tokens or --flops, not both")
     has_tokens = bool(rows.find(tokens, "--tokens", PATTERNS["tokens"]))
@@ -163,7 +156,7 @@ def _print_matches(matched: list[dict[str, Any]], unit: str) -> None:
 
 
 def _print_fits(fits: list[dict[str, Any]], unit: str) -> None:
-    from trunkline.studies.horizon.fit_words import fit_sentences, interval
+    from trunkline.report.fits import fit_sentences, interval
 
     for row in fits:
         sentences = list(fit_sentences(row["group"], row, symbol="C" if unit == "FLOPs" else "D"))
@@ -172,4 +165,6 @@ def _print_fits(fits: list[dict[str, Any]], unit: str) -> None:
             size = f" and {at['params']:.3g} parameters" if "params" in at else ""
             value = f"{at['loss']:.4f}{interval(at, 'loss', '.4f')}"
             sentences.append(f"At {at['tokens']:.3g} {unit}{size} it predicts {value}.")
+            if math.isnan(at["loss_low"]):
+                sentences.append("That has no interval: a constant is held, or runs are too few.")
         print("", sentences[0], textwrap.indent("\n".join(sentences[1:]), "  "), sep="\n")

@@ -1,4 +1,8 @@
-"""`trunkline fit --isoflop`."""
+"""`trunkline fit --isoflop`: the best model size at each budget of compute, for anyone's table.
+
+The budgets come from a column of FLOPs. Without one they are 6 N D, and runs that nearly agree in
+that share a budget. `analysis/isoflop.py` makes the fit.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +12,14 @@ from trunkline.base.errors import InputError
 from trunkline.cli.options import print_json, writing_figure
 
 if TYPE_CHECKING:
-    from trunkline.tables.recorded import Recorded
+    from trunkline.importing.recorded import Recorded
 
 # Without a column of compute, runs whose 6 N D are within this ratio have one budget.
 ONE_BUDGET = 1.05
 
 
 def _with_compute(recorded: "Recorded") -> "Recorded":
-    """The table with 6 N D as each run's budget. Whole steps leave that a little uneven."""
+    """Set each run's budget to 6 N D, evening out the differences that whole steps leave."""
     flops = (6 * recorded.runs["params"] * recorded.runs["tokens"]).sort_values()
     budgets = flops.groupby((flops > ONE_BUDGET * flops.shift()).cumsum()).transform("median")
     return replace(recorded, runs=recorded.runs.assign(horizon=budgets))
@@ -24,9 +28,10 @@ def _with_compute(recorded: "Recorded") -> "Recorded":
 def fit_isoflop(
     recorded: "Recorded", in_flops: bool, at_flops: float | None, figure: Path | None, as_json: bool
 ) -> None:
-    from trunkline.studies.horizon.analysis.table_fits import table_isoflops
+    """Find the best size at each budget of a table, and print or draw how it grows."""
+    from trunkline.analysis.table_fits import table_isoflops
+    from trunkline.report.fits import isoflop_sentences
     from trunkline.studies.horizon.figures_claims import draw_isoflop
-    from trunkline.studies.horizon.fit_words import isoflop_sentences
 
     origin = recorded.table.origin
     if "params" not in recorded.used:

@@ -1,4 +1,4 @@
-"""The `trunkline` command."""
+"""The `trunkline` command: it registers the users' commands, and hidden ones for the rules."""
 
 import io
 import sys
@@ -14,8 +14,10 @@ from trunkline.cli import (
     evaluate,
     export,
     fit,
+    forecast,
     init,
     logs,
+    mix,
     pairs,
     partial,
     plan,
@@ -23,6 +25,7 @@ from trunkline.cli import (
     replay,
     rows,
     run,
+    samples,
     status,
     steps,
     upkeep,
@@ -42,8 +45,11 @@ for command in (
     app.command()(command)
 app.command()(bundle.bundle)
 app.command()(compare.compare)
+app.command()(forecast.forecast)
+app.command()(mix.mix)
 app.command()(evaluate.evaluate)
 app.command()(rows.rows)
+app.command()(samples.samples)
 app.command()(doctor.doctor)
 app.command("import")(logs.import_)
 app.command()(logs.audit)
@@ -56,6 +62,7 @@ for step in (
     doctor.probe,
     steps.tabulate,
     steps.analyse,
+    steps.typeset,
     steps.draw,
     steps.summarize,
     steps.page,

@@ -1,4 +1,4 @@
-"""`trunkline pairs`."""
+"""`trunkline pairs`: the statistics of the `oom` section, for anyone's table of paired trials."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,15 +17,16 @@ def pairs(
         list[str] | None, columns.column("What the repeats of one set-up share.")
     ] = None,
     where: columns.Where = None,
+    ignore: columns.Ignore = None,
     as_json: AsJson = False,
 ) -> None:
     """Give the statistics of paired OOM trials, with the configuration as the observation."""
+    from trunkline.importing.recorded_pairs import recorded_pairs
     from trunkline.report import prose
     from trunkline.studies.oom.statistics import pair_statistics
     from trunkline.studies.oom.words import pair_blocks
-    from trunkline.tables.recorded_pairs import recorded_pairs
 
-    rows = columns.chosen_rows(table, where)
+    rows = columns.chosen_rows(table, where, ignore)
     found = recorded_pairs(rows, release, resident, configuration or [])
     if as_json:
         print_json(pair_statistics(found))

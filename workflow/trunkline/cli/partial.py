@@ -1,4 +1,4 @@
-"""`trunkline partial`."""
+"""`trunkline partial`: draw an unfinished study. `studies/partial.py` does the work."""
 
 from trunkline.cli.options import AsJson, ConfigFiles, Overrides, print_json, study_in_hand
 from trunkline.studies.planner import make_plan

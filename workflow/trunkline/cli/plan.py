@@ -1,4 +1,9 @@
-"""`trunkline plan`."""
+"""`trunkline plan`: what a study has in the store, and what the rest will cost.
+
+`plan/allocation.py` works out the costs, and `plan/why.py` the reasons for `--why`. This file
+prints them as JSON, or as a table of sections and a table of each section's lines. Only after that
+does it fail, if a run surely does not fit the card or a stored result is stale.
+"""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -7,10 +12,19 @@ import typer
 
 from trunkline.base.cards import GIB
 from trunkline.base.errors import InputError, warn
-from trunkline.cli.options import AsJson, ConfigFiles, Overrides, print_json, size, study_in_hand
+from trunkline.cli.options import (
+    AsJson,
+    ConfigFiles,
+    Overrides,
+    by_stage,
+    print_json,
+    size,
+    study_in_hand,
+)
 from trunkline.plan.allocation import section_cost
+from trunkline.plan.kind import stage_of_part
 from trunkline.plan.why import Comparison, reason_words
-from trunkline.studies.kinds import KINDS
+from trunkline.studies.kinds import kind_of
 from trunkline.studies.planner import Plan, make_plan
 
 Cost = dict[str, Any]
@@ -31,7 +45,7 @@ def plan(
     """Show what is cached, and what the rest will cost. Trains nothing."""
     planned = make_plan(*study_in_hand(configfile, config), replan)
     if replan and not any(section.budget for section in planned.sections.values()):
-        raise InputError(f'{planned.origin}: --replan needs a "budget" in the "horizon" section')
+        raise InputError(f'{planned.origin}: --replan needs a section with a "budget"')
     costs = {name: section_cost(planned.store, part) for name, part in planned.sections.items()}
     stored = Comparison(planned.store, planned.context.known.listings) if why else None
     for name, section in planned.sections.items():
@@ -47,7 +61,7 @@ def plan(
     for words in planned.warnings():
         warn(words)
     if as_json:
-        print_json(costs)
+        print_json(by_stage(costs))
     else:
         _print_costs(planned, costs)
     planned.refuse_misfits()
@@ -77,7 +91,7 @@ def _print_table(first: str, titles: list[str], rows: list[list[str]]) -> None:
 
 
 def _section_rows(name: str, cost: Cost, unit: str) -> Iterator[list[str]]:
-    """A section's row, or while it is undecided those of its bound and of what is expected."""
+    """Make a section's row. While it is undecided, make one for its bound and one expected."""
     counts = ("runs", "cached", "tokens_to_train", "tokens_from_scratch")
     rows = {f"{name}, at most" if cost["upper_bound"] else name: cost}
     if "expected" in cost:
@@ -125,7 +139,8 @@ def _section_sentences(name: str, cost: Cost, unit: str) -> Iterator[str]:
 def _print_costs(planned: Plan, costs: dict[str, Cost]) -> None:
     unit = "gpu" if planned.study.device == "cuda" else "cpu"
     hours = f"{unit.upper()}-hours"
-    for name, cost in costs.items():
+    named = [(stage_of_part(part), cost) for part, cost in costs.items()]
+    for name, cost in named:
         for run in cost.get("list", ()):
             state = "cached" if run["cached"] else "to run"
             print(f"{run['identity'][:12]}  {state}  {name}  {run['label']}")
@@ -133,16 +148,15 @@ def _print_costs(planned: Plan, costs: dict[str, Cost]) -> None:
             print(f"{reason['identity'][:12]}  {name}  {reason['label']}\n  {reason_words(reason)}")
     print(f"study: {planned.origin}\nstore: {planned.store.root}")
     titles = ["runs", "cached", "tokens to train", "from scratch", hours, "disk"]
-    rows = [row for name, cost in costs.items() for row in _section_rows(name, cost, unit)]
+    rows = [row for name, cost in named for row in _section_rows(name, cost, unit)]
     _print_table("section", titles, rows)
     titles = ["parameters", "runs", "tokens to train", hours]
     titles += ["on each card", "micro-batch"] if unit == "gpu" else []
-    for name, cost in costs.items():
+    for (name, cost), section in zip(named, planned.sections.values(), strict=True):
         print()
         _print_table(f"{name}: line", titles, [_line_row(line, unit) for line in cost["lines"]])
         for sentence in _section_sentences(name, cost, unit):
             print(sentence)
-        section = planned.sections[name]
         if section.to_score:
             print(f"{len(section.to_score):,} cached run(s) of {name} will be scored, not trained.")
         if section.budget:
@@ -153,6 +167,6 @@ def _print_costs(planned: Plan, costs: dict[str, Cost]) -> None:
             'Results will choose the later runs. "At most" is an upper bound whatever they are, '
             'and "expected" comes from playing the search on made-up losses.'
         )
-    notes = filter(None, (KINDS[name].cost_note for name in costs))
+    notes = filter(None, (kind_of(name).cost_note for name in costs))
     for note in dict.fromkeys(notes):
         print(note)

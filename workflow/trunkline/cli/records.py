@@ -1,4 +1,8 @@
-"""`trunkline show` and `diff`."""
+"""`trunkline show` and `diff`: one run's record, and the fields in which two recipes differ.
+
+A run is named by the start of its identity. It is looked for in the store and then in the study's
+plan, so a run that has not been trained yet can be shown too.
+"""
 
 import json
 from typing import Annotated, Any
@@ -24,7 +28,7 @@ LONGEST_LIST_SHOWN = 6
 
 
 def _find(prefix: str, study: Study, origin: str) -> dict[str, Any]:
-    """A stored run, or else one that the study plans."""
+    """Find a stored run, or else one that the study plans."""
     store = Store(study.store_path)
     identity = only_match(prefix, store.identities())
     if identity:

@@ -1,4 +1,8 @@
-"""`trunkline replay`."""
+"""`trunkline replay`: what a pruning policy would have cost and chosen, on a table of runs.
+
+`analysis/replay.py` runs the policy. This file prints each horizon's pick with its regret, and the
+policy's tokens beside those that the table's runs took.
+"""
 
 import math
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -11,7 +15,7 @@ from trunkline.cli import columns
 from trunkline.cli.options import AsJson, print_json
 
 if TYPE_CHECKING:
-    from trunkline.studies.horizon.replay import ReplayReport
+    from trunkline.analysis.replay import ReplayReport
 
 
 def replay(
@@ -35,14 +39,15 @@ def replay(
     group: columns.Group = None,
     tuned: columns.Tuned = None,
     where: columns.Where = None,
+    ignore: columns.Ignore = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what a pruning policy would have cost and chosen, on recorded runs."""
-    from trunkline.studies.horizon.replay import replays, report
-    from trunkline.tables.recorded import Choice, recorded_runs
+    from trunkline.analysis.replay import replays, report
+    from trunkline.importing.recorded import Choice, recorded_runs
 
     choice = Choice(tokens, loss, None, seed, group or (), tuned or ())
-    recorded = recorded_runs(columns.chosen_rows(table, where), choice, by_size=False)
+    recorded = recorded_runs(columns.chosen_rows(table, where, ignore), choice, by_size=False)
     most = None if budget is None else _tokens(budget)
     played = replays(recorded, prune, first_seed, decay_percent, most, search_seed)
     found = report(recorded, played)
@@ -63,12 +68,12 @@ def _tokens(text: str) -> float:
 def _print_report(policy: str, found: "ReplayReport", unit: str) -> None:
     for written, taken in found["merged_rates"]:
         print(f"The rate {written:g} is taken for {taken:g}, with fewer digits.")
-    for stage in found["horizons"]:
+    for outcome in found["horizons"]:
         pick = "no winner"
-        if stage["winner"]:
-            settings = " ".join(f"{name}={value}" for name, value in stage["winner"].items())
-            pick = f"picks {settings}, regret {stage['regret']:.4f}"
-        print(f"{stage['group']}, horizon {stage['horizon']:g}: {stage['runs']} runs, {pick}")
+        if outcome["winner"]:
+            settings = " ".join(f"{name}={value}" for name, value in outcome["winner"].items())
+            pick = f"picks {settings}, regret {outcome['regret']:.4f}"
+        print(f"{outcome['group']}, horizon {outcome['horizon']:g}: {outcome['runs']} runs, {pick}")
     print(
         f"\n{policy} trains {found['runs']:,} runs and {found['tokens']:,} tokens in "
         f"{found['rounds']} round(s)."

@@ -1,7 +1,9 @@
-"""`trunkline rows`."""
+"""`trunkline rows`: a fine-tune's first rows as the model will see them, with targets marked.
 
-import json
-import re
+It reads the prepared rows if the store has them. Otherwise it tokenizes only the first 1,000 into a
+temporary folder, or with `--all` prepares all of them in the store.
+"""
+
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -12,33 +14,36 @@ from typing import Annotated, Any
 import typer
 
 from trunkline.base.errors import InputError
-from trunkline.cli.options import AsJson, ConfigFiles, Overrides, chosen_study, print_json
-from trunkline.spec.jobs import ArmsJob, DataJob, write_job
-from trunkline.spec.recipes import FinetuneRecipe
+from trunkline.cli.options import (
+    AsJson,
+    ConfigFiles,
+    Overrides,
+    chosen_study,
+    print_json,
+    print_safely,
+)
+from trunkline.spec.data_jobs import DataJob
+from trunkline.spec.jobs import write_job
 from trunkline.studies.planner import Plan, make_plan
 
 ROWS_COUNTED = 1000
 OPEN, CLOSE = "⟦", "⟧"
-# They would steer the terminal.
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _readings(plan: Plan) -> Iterator[tuple[DataJob, int]]:
-    """Each set of rows that a fine-tune or a variant reads, with each limit on their length."""
+    """List each set of rows that a fine-tune or a variant reads, with each limit on length."""
     seen = set()
     for section in plan.sections.values():
         for run in [*section.runs, *(run for run, _ in section.pending)]:
-            for arm in run.job.arms.values() if isinstance(run.job, ArmsJob) else ():
-                if not isinstance(arm, FinetuneRecipe) or run.job.recipe.kind == "longest":
-                    continue
-                if (arm.data.identity, arm.max_length) not in seen:
-                    seen.add((arm.data.identity, arm.max_length))
-                    yield section.data[arm.data.identity], arm.max_length
+            for identity, max_length in run.job.rows_read:
+                if (identity, max_length) not in seen:
+                    seen.add((identity, max_length))
+                    yield section.data[identity], max_length
 
 
 @contextmanager
 def _tokenized(plan: Plan, job: DataJob, most: int | None) -> Iterator[Path]:
-    """The folder of the prepared rows, or else of the first `most` of them."""
+    """Yield a folder with the prepared rows, or else with the first `most` of them."""
     from trunkline.data.chat import write_first_rows
     from trunkline.store.entries import new_entry, write_json
     from trunkline.store.prepared import prepared_meta, require_prepared, shard_path
@@ -59,8 +64,7 @@ def _tokenized(plan: Plan, job: DataJob, most: int | None) -> Iterator[Path]:
 
 
 def _look(plan: Plan, job: DataJob, max_length: int, count: int, whole: bool) -> dict[str, Any]:
-    from trunkline.data.preview import first_rows
-    from trunkline.data.rows import HELD_OUT, ChatRows
+    from trunkline.data.rows import HELD_OUT, ChatRows, first_rows
     from trunkline.data.tokenizer import Encoder
     from trunkline.store.entries import read_json
 
@@ -88,7 +92,7 @@ def _print(found: dict[str, Any]) -> None:
     for row in found["first"]:
         print(f"--- {row['place']}: {row['tokens']:,} tokens, {row['targets']:,} targets")
         parts = (OPEN + s["text"] + CLOSE if s["target"] else s["text"] for s in row["stretches"])
-        print(CONTROLS.sub(lambda sign: json.dumps(sign[0])[1:-1], "".join(parts)))
+        print_safely("".join(parts))
     print(f"\n{found['data']}, at max_length {found['max_length']:,}:")
     if "of_conversations" in found:
         print(

@@ -1,4 +1,9 @@
-"""`trunkline status`."""
+"""`trunkline status`: which of a study's jobs are done, running, failed or waiting.
+
+The study is planned again, and each job's state is read from the store: its result, its last
+attempt, and any note on why Slurm has not taken it. So it needs no running Snakemake. With
+`--watch` it repeats that, and also shows the leading runs.
+"""
 
 import time
 from collections import Counter
@@ -9,14 +14,22 @@ import typer
 
 from trunkline.base.errors import InputError
 from trunkline.base.progress import time_left
-from trunkline.cli.options import AsJson, ConfigFiles, Overrides, print_json, study_in_hand
+from trunkline.cli.options import (
+    AsJson,
+    ConfigFiles,
+    Overrides,
+    by_stage,
+    print_json,
+    study_in_hand,
+)
 from trunkline.plan.cost import estimate
+from trunkline.plan.kind import stage_of_part
 from trunkline.plan.section import Section
-from trunkline.spec.jobs import Job, PretrainJob
+from trunkline.spec.jobs import Job
 from trunkline.store.attempts import Attempt, all_attempts, attempts
 from trunkline.store.store import Store
 from trunkline.store.waits import current_wait
-from trunkline.studies.kinds import KINDS
+from trunkline.studies.kinds import kind_of
 from trunkline.studies.planner import Plan, make_plan
 from trunkline.studies.study import Study
 
@@ -46,7 +59,7 @@ class SectionStatus(TypedDict):
     running: int
     failed: int
     waiting: int
-    # Of those that are done, the runs that have an evaluation yet to be scored.
+    # The runs that are done and have an evaluation yet to be scored.
     to_score: int
     device_hours: float
     # An estimate, if as many jobs go on running as do now. None while none does.
@@ -79,25 +92,29 @@ def _job_status(store: Store, job: Job, done: bool) -> JobStatus:
 
 
 def _seconds_left(store: Store, section: Section, runs: list[JobStatus]) -> float | None:
-    """The work that is left, shared among the jobs that run now. Those say what they have left."""
+    """Estimate the time left: the remaining work, shared among the jobs that run now.
+
+    A running job counts with the time that it reports, and any other with the plan's estimate.
+    """
     running = {job["identity"]: job["progress"] for job in runs if job["state"] == "running"}
     if not running:
         return None
     own = {key: at["seconds_left"] for key, at in running.items() if at and at["unit"] == "step"}
     seconds = 0.0
-    for run, times in section.to_pay:
-        left = own.get(run.identity) if run.job.kind != "pair" else None
+    for run, times in section.to_come:
+        # The progress of a pair is that of one arm.
+        left = own.get(run.identity) if run.job.last_step else None
         seconds += times * estimate(store, run, section).seconds if left is None else left
     return seconds / len(running)
 
 
 def _section_status(store: Store, section: Section, tried: list[Attempt]) -> SectionStatus:
-    """The status of a section's runs. Its other jobs are listed only while they matter.
+    """Gather the status of a section's runs. Its other jobs are listed only while they matter.
 
     `tried` has the attempts that the study has made for it, also at runs that it no longer has.
     """
     runs = [_job_status(store, run.job, run.cached) for run in section.runs]
-    pilots = (run.job.as_pilot() for run in section.runs if isinstance(run.job, PretrainJob))
+    pilots = filter(None, (run.job.as_pilot() for run in section.runs))
     preliminary: dict[str, Job] = {job.identity: job for job in pilots}
     preliminary |= section.data
     before = [_job_status(store, job, section.is_finished) for job in preliminary.values()]
@@ -150,7 +167,7 @@ def _section_lines(name: str, section: SectionStatus, unit: str) -> Iterator[str
 
 
 def _leaders(plan: Plan, name: str) -> list[str]:
-    find = KINDS[name].leaders
+    find = kind_of(name).leaders
     finished = plan.finished(name) if find else []
     return list(find(plan.store, finished)) if find and finished else []
 
@@ -166,7 +183,9 @@ def _report(plan: Plan) -> Report:
 def _text(plan: Plan, report: Report, with_leaders: bool = False) -> str:
     lines: list[str] = []
     for name, section in report.items():
-        lines += _section_lines(name, section, "GPU" if plan.study.device == "cuda" else "CPU")
+        lines += _section_lines(
+            stage_of_part(name), section, "GPU" if plan.study.device == "cuda" else "CPU"
+        )
         if not plan.sections[name].decided:
             lines.append("  further runs will be chosen from these, and some may be stored already")
         if with_leaders:
@@ -217,7 +236,7 @@ def status(
         plan = make_plan(study, origin)
         report = _report(plan)
         if as_json:
-            print_json(report)
+            print_json(by_stage(report))
         else:
             print(_text(plan, report))
     if _has(report, "failed"):

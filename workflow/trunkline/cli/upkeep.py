@@ -1,4 +1,9 @@
-"""`trunkline verify`, `gc` and `forget`: looking after a store."""
+"""`trunkline verify`, `gc` and `forget`: looking after a store.
+
+`verify` checks every entry against its checksums. `gc` lists or deletes the states, data and
+weights that no study's root wants, as `studies/garbage.py` finds them. `forget` drops stored runs
+with their trunks' states and all that was made from them, unless a running job needs those.
+"""
 
 import itertools
 import os
@@ -57,7 +62,7 @@ def verify(
 
 
 def _other_plans(study_file: Path, store: Store) -> list[Plan]:
-    """The plans of another study on this store, with its paths, code and pins read where it runs.
+    """Plan another study on this store, with its paths, code and pins read where it runs.
 
     That is the nearest folder above it with a Snakefile. Without one, it is planned from here and
     from beside its file, and all those plans count.
@@ -171,7 +176,7 @@ def gc(
 
 
 def _matching(store: Store, study: tuple[Study, str], where: list[str], whole: bool) -> list[str]:
-    """The stored runs that meet the conditions: the study's, or with `whole` any."""
+    """Find the stored runs that meet the conditions: the study's, or with `whole` any."""
     found = select(store, where)
     if whole or not found:
         return found
@@ -185,7 +190,7 @@ def _matching(store: Store, study: tuple[Study, str], where: list[str], whole: b
 
 
 def _trunk_states(store: Store, identity: str) -> list[Path]:
-    """The states of a stored run's trunk, but for the checkpoints that a longer run has got to."""
+    """List the states of a stored run's trunk, except the checkpoints of a longer run."""
     recipe: dict[str, Any] = {}
     with suppress(DamagedEntryError):
         recipe = store.read(identity).recipe

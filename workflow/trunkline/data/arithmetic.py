@@ -19,7 +19,7 @@ def encode(text: str) -> list[int]:
 
 
 def problems(task: Arithmetic, count: int, seed: int, step: int) -> list[Problem]:
-    """A step's sums. With leading zeros, all prompts are equally long, and so are all answers."""
+    """Generate a step's sums. Leading zeros give all prompts one length, and all answers."""
     width = len(str(task.largest))
     operands = (random_bits(2 * count, seed, step) % (task.largest + 1)).reshape(count, 2).tolist()
     return [
@@ -29,7 +29,7 @@ def problems(task: Arithmetic, count: int, seed: int, step: int) -> list[Problem
 
 
 def reward(problem: Problem, response: Sequence[int]) -> float:
-    """One if the response opens with the answer. What follows it is free."""
+    """Give 1 if the response opens with the answer, whatever follows, and else 0."""
     return float(list(response[: len(problem.answer)]) == problem.answer)
 
 

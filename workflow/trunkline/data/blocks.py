@@ -1,4 +1,8 @@
-"""A block is the text of one shard, in its final order."""
+"""A block is the text of one shard, in its final order.
+
+Local files (`shuffle.py`) and streamed datasets (`dataset.py`) both yield blocks, which `shards.py`
+tokenizes. Each block has a cursor, from which its source can go on in a later job.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -19,7 +23,7 @@ class Block(NamedTuple):
 
 
 def up_to_bytes(texts: Iterable[str], size: int) -> Iterator[str]:
-    """The first texts, each whole, until they come to `size` bytes."""
+    """Yield the first texts, each whole, until they come to `size` bytes."""
     for text in texts:
         yield text
         size -= len(text.encode())
@@ -28,5 +32,5 @@ def up_to_bytes(texts: Iterable[str], size: int) -> Iterator[str]:
 
 
 def first_training_text(blocks: Iterable[Block], size: int) -> Iterator[str]:
-    """The first training documents of these blocks, up to about `size` bytes."""
+    """Yield the first training documents of these blocks, up to about `size` bytes."""
     return up_to_bytes((text for block in blocks for text in block.train), size)

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trunkline.base.errors import InputError, TrunklineError, first_line
-from trunkline.base.extras import optional
+from trunkline.base.conditions import Condition
+from trunkline.base.errors import InputError, TrunklineError, first_line, optional
 from trunkline.data.blocks import BLOCK_BYTES, Block, Cursor
-from trunkline.data.documents import PARQUET_ROWS, check_unchanged, text_of
+from trunkline.data.documents import PARQUET_ROWS, check_unchanged, columns_of, meets, text_of
 from trunkline.data.order import content_key, permutation
 from trunkline.inputs.hub import hub_failure
-from trunkline.spec.jobs import DataJob
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.recipes import Dataset, Rows
 
 FILES_AT_ONCE = 8
@@ -31,7 +31,7 @@ TRAINING_START = {"wave": 0, "rows": 0}
 
 
 def _subset_error(datasets: Any, job: DataJob, corpus: Dataset | Rows) -> InputError | None:
-    """The error for a `subset` that is missing or unknown, if that is why a dataset is refused."""
+    """Make the error for a missing or unknown `subset`, if that is why loading failed."""
     name, revision = str(job.folder or corpus.hub), None if job.folder else corpus.revision
     subsets = []
     with suppress(Exception):  # Then the error that led here says more.
@@ -55,7 +55,7 @@ def _builder(job: DataJob, corpus: Dataset | Rows) -> Any:
 
 @contextmanager
 def opened(job: DataJob, corpus: Dataset | Rows) -> Iterator[Any]:
-    """A dataset's builder. Any error in reading from it names the dataset."""
+    """Yield a dataset's builder, and name the dataset in any error from reading it."""
     name = str(job.folder or corpus.hub)
     try:
         yield _builder(job, corpus)
@@ -67,8 +67,8 @@ def opened(job: DataJob, corpus: Dataset | Rows) -> Iterator[Any]:
         raise hub_failure(error, f"read {name}", job.place) from None
 
 
-def _parquet_rows(url: str, field: str) -> Iterator[dict[str, Any]]:
-    """One column of a parquet file, read only as far as it is used.
+def _parquet_rows(url: str, fields: list[str]) -> Iterator[dict[str, Any]]:
+    """Stream some columns of a parquet file, and read it only as far as it is used.
 
     `datasets` reads far ahead and keeps all of that (apache/arrow#39808).
     """
@@ -78,17 +78,18 @@ def _parquet_rows(url: str, field: str) -> Iterator[dict[str, Any]]:
     system, path = url_to_fs(url)
     with system.open(path, "rb", block_size=READ_BYTES) as source:
         file = parquet.ParquetFile(source, buffer_size=READ_BYTES, pre_buffer=False)
-        # Without the field, a whole row lets the error say what there is.
-        columns = [field] if field in file.schema_arrow.names else None
+        wanted = columns_of(fields, file.schema_arrow.names)
+        # Without a field, a whole row lets the error say what there is.
+        columns = wanted if set(wanted) <= set(file.schema_arrow.names) else None
         for batch in file.iter_batches(PARQUET_ROWS, columns=columns, use_threads=False):
             yield from batch.to_pylist()
 
 
-def _files(builder: Any, split: str, field: str) -> list[Iterable[dict[str, Any]]]:
-    """The rows of each of a split's files, none of which is opened yet."""
+def _files(builder: Any, split: str, fields: list[str]) -> list[Iterable[dict[str, Any]]]:
+    """Make a lazy iterator over the rows of each of a split's files."""
     config = builder.config
     if builder.name == "parquet" and split in config.data_files and not config.filters:
-        return [_parquet_rows(url, field) for url in config.data_files[split]]
+        return [_parquet_rows(url, fields) for url in config.data_files[split]]
     stream = builder.as_streaming_dataset(split)
 
     def rows(number: int) -> Iterator[dict[str, Any]]:
@@ -111,16 +112,22 @@ class Streamed:
         self.name = str(job.folder or corpus.hub)
 
     def _documents(self, split: str, first_wave: int = 0, skip: int = 0) -> Iterator[Document]:
-        """A split from so many rows into a wave, which is the files that are read at one time."""
+        """Read a split from `skip` rows into `first_wave`.
+
+        A wave is a group of `FILES_AT_ONCE` files, whose rows are interleaved.
+        """
         place = f"{self.job.place}: {self.name}"
+        conditions = list(map(Condition.of, self.corpus.where))
         with opened(self.job, self.corpus) as builder:
-            files = _files(builder, split, self.corpus.text_field)
+            files = _files(builder, split, [self.corpus.text_field, *(c.name for c in conditions)])
             order = permutation(len(files), FILE_ORDER_SEED).tolist()
             for wave in range(first_wave, math.ceil(len(order) / FILES_AT_ONCE)):
                 chosen = order[wave * FILES_AT_ONCE : (wave + 1) * FILES_AT_ONCE]
                 turns = itertools.zip_longest(*(files[number] for number in chosen))
                 rows = (row for turn in turns for row in turn if row is not None)
                 for count, row in enumerate(itertools.islice(rows, skip, None), skip + 1):
+                    if not meets(row, conditions, place):
+                        continue
                     text = text_of(row, self.corpus.text_field, place)
                     if text.strip():
                         yield Document(text, {"wave": wave, "rows": count})
@@ -138,7 +145,7 @@ class Streamed:
         return np.unique(np.fromiter(keys, np.uint64))
 
     def _training(self, cursor: Cursor) -> Iterator[Document]:
-        """The training split without any document that validates, wherever its copy stands."""
+        """Read the training split, and skip every copy of a validation document."""
         keys = self._held_out_keys
         if not len(keys):
             raise InputError(f"{self.job.place}: {self.name} has no text to validate on")
@@ -149,7 +156,7 @@ class Streamed:
                 yield document
 
     def _cut(self, documents: Iterator[Document]) -> Iterator[tuple[list[str], Cursor, bool]]:
-        """Blocks of text, each with where it ends and whether it is the last."""
+        """Cut documents into blocks, each with where it ends and whether it is the last."""
         texts: list[str] = []
         size, end = 0, TRAINING_START
         for text, end in documents:

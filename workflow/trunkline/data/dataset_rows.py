@@ -1,4 +1,8 @@
-"""The rows of a dataset that is read whole. Fetched ones wait in the store until tokenized."""
+"""The rows of a dataset that is read whole, for a fine-tune, GRPO or an evaluation.
+
+A compute node may have no network. So a job can first fetch the rows into the store, where they
+stay until they are prepared. If none were fetched, they are streamed from the dataset.
+"""
 
 import itertools
 import json
@@ -8,7 +12,7 @@ from typing import Any
 
 from trunkline.data.dataset import opened
 from trunkline.data.tokenizer import fetch_tokenizer
-from trunkline.spec.jobs import DataJob
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.recipes import HubSource, Rows
 from trunkline.store.entries import check_entry, new_entry
 from trunkline.store.store import Store
@@ -47,7 +51,7 @@ def _fetched(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def dataset_rows(job: DataJob, corpus: Rows) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row, with its place for a message."""
+    """Yield each row, fetched or else streamed, with its place for a message."""
     path = fetched_path(job)
     rows = _fetched(path) if path.is_dir() else _streamed(job, corpus)
     for number, row in enumerate(rows, 1):

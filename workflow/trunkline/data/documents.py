@@ -1,9 +1,16 @@
-"""Reading a corpus's files as documents."""
+"""Reading a corpus's files as documents, with errors that name the file and the line.
 
+A row of JSONL or parquet is one document, and a text file is cut into passages. The built-in
+corpora come from Python's standard library: its whole files, its functions or its docstrings.
+`check_unchanged` lets a job make sure that the files are still those that were planned.
+"""
+
+import ast
 import functools
 import gzip
 import io
 import json
+import math
 import re
 import tokenize
 import zlib
@@ -12,13 +19,50 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trunkline.base.errors import InputError
-from trunkline.base.extras import optional
+from trunkline.base.conditions import Condition
+from trunkline.base.errors import InputError, optional
+from trunkline.base.numerals import parse_number
 from trunkline.base.textfile import open_bytes, open_text
-from trunkline.data.python_text import code_documents, prose_documents
 from trunkline.spec.files import KnownFile, SourceFile
 from trunkline.spec.load import short_path
 from trunkline.store.entries import file_digest, stamp
+
+# The built-in corpora `python-code` and `python-prose`.
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+# Shorter pieces are mostly stock phrases, which recur all over the library.
+FEWEST_CHARACTERS = 80
+
+
+def _definitions(node: ast.AST) -> Iterator[ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef]:
+    """Yield a module's functions and classes, and the classes' methods."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (*FUNCTIONS, ast.ClassDef)):
+            yield child
+        if isinstance(child, ast.ClassDef):
+            yield from _definitions(child)
+
+
+def code_documents(source: str) -> Iterator[str]:
+    """Yield each function and method of some length, without its docstring and comments."""
+    for node in _definitions(ast.parse(source)):
+        if not isinstance(node, FUNCTIONS):
+            continue
+        if ast.get_docstring(node) is not None:
+            node.body = node.body[1:]
+        text = ast.unparse(node)
+        if len(text) >= FEWEST_CHARACTERS:
+            yield text
+
+
+def prose_documents(source: str) -> Iterator[str]:
+    """Yield each docstring of some length."""
+    module = ast.parse(source)
+    for node in (module, *_definitions(module)):
+        text = ast.get_docstring(node) or ""
+        if len(text) >= FEWEST_CHARACTERS:
+            yield text.encode(errors="replace").decode()
+
 
 # A text file is cut into passages, so that even a single book can be shuffled and split.
 PASSAGE_CHARACTERS = 8192
@@ -55,7 +99,7 @@ def _is_unicode(text: str) -> bool:
 
 
 def json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a JSONL file, with its place for a message."""
+    """Yield each object of a JSONL file, with its place for a message."""
     name = short_path(path)
     with _decoding(path), open_text(path) as file:
         for number, line in enumerate(file, 1):
@@ -75,7 +119,7 @@ def json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def json_list_or_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a JSONL file, or of a file that is one list, which is read whole."""
+    """Yield each object of a JSONL file, or of a file that is one list, which is read whole."""
     with _decoding(path), open_text(path) as file:
         start = file.read(4096)
         whole_list = start + file.read() if start.lstrip().startswith("[") else None
@@ -83,7 +127,7 @@ def json_list_or_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _listed_rows(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a JSON list, with the line on which it starts."""
+    """Yield each object of a JSON list, with the line on which it starts."""
     decoder = json.JSONDecoder(strict=False)
     try:
         rows = decoder.decode(text)
@@ -109,7 +153,7 @@ def missing_field(row: dict[str, Any], key: str, place: str) -> InputError:
 
 
 def text_of(row: dict[str, Any], key: str, place: str) -> str:
-    """A row's field, which must be text."""
+    """Get a row's field, and refuse it unless it is valid text of a usable length."""
     if key not in row:
         raise missing_field(row, key, place)
     text = row[key]
@@ -125,6 +169,48 @@ def text_of(row: dict[str, Any], key: str, place: str) -> str:
     if not _is_unicode(text):
         raise InputError(f'{place}: "{key}" holds half of a surrogate pair, which is no character')
     return text
+
+
+def _field(row: dict[str, Any], name: str, place: str) -> Any:
+    """Get a row's field. A name with dots reaches into fields that have fields."""
+    outer, dot, inner = name.partition(".")
+    if name in row:
+        return row[name]
+    if not (dot and isinstance(row.get(outer, ""), dict | None)):
+        raise missing_field(row, name, place)
+    return row[outer] and _field(row[outer], inner, f'{place}: "{outer}"')
+
+
+def meets(row: dict[str, Any], conditions: Sequence[Condition], place: str) -> bool:
+    """Say whether a row meets all conditions. A null is neither more nor less than any number."""
+    for condition in conditions:
+        value = _field(row, condition.name, place)
+        number = value if isinstance(value, int | float) else None
+        if isinstance(value, str) and condition.orders:
+            number = parse_number(value)
+            number = None if number is None or math.isnan(number) else number
+        if number is not None and condition.number is not None:
+            is_met = condition.test(number, condition.number)
+        elif isinstance(value, dict | list) or (condition.orders and value is not None):
+            shown = json.dumps(value, default=repr)[:40]
+            raise InputError(
+                f'{place}: "{condition.name}" is {shown}, which "{condition}" cannot test'
+            )
+        elif isinstance(value, bool | None):
+            is_met = not condition.orders and condition.test(
+                json.dumps(value), condition.wanted.lower()
+            )
+        else:
+            is_met = condition.test(str(value), condition.wanted)
+        if not is_met:
+            return False
+    return True
+
+
+def columns_of(fields: Sequence[str], columns: Sequence[str]) -> list[str]:
+    """List the columns that hold these fields."""
+    holding = (name.partition(".")[0] if name not in columns else name for name in fields if name)
+    return list(dict.fromkeys(holding))
 
 
 def python_source(path: Path) -> str:
@@ -144,16 +230,16 @@ def passages(path: Path) -> Iterator[str]:
             yield passage.strip("\n")
 
 
-def parquet_rows(path: Path, field: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row with its place for a message. With `field`, only that column is read."""
+def parquet_rows(path: Path, fields: Sequence[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each row with its place for a message. With `fields`, read only those columns."""
     name = short_path(path)
     arrow, parquet = (optional(module, "data", name) for module in ("pyarrow", "pyarrow.parquet"))
     try:
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             columns = file.schema_arrow.names
-            if field and field not in columns:
+            wanted = columns_of(fields, columns) or columns
+            for field in (field for field in wanted if field not in columns):
                 raise InputError(f'{name}: no column "{field}". It has: {", ".join(columns)}.')
-            wanted = [field] if field else columns
             batches = file.iter_batches(PARQUET_ROWS, columns=wanted, use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
@@ -162,13 +248,19 @@ def parquet_rows(path: Path, field: str | None = None) -> Iterator[tuple[str, di
         raise InputError(f"{name}: not a whole parquet file: {error}".splitlines()[0]) from None
 
 
-def documents(files: Sequence[SourceFile], text_field: str | None) -> Iterator[str]:
+def documents(
+    files: Sequence[SourceFile], text_field: str | None, where: Sequence[str] = ()
+) -> Iterator[str]:
+    conditions = list(map(Condition.of, where))
     for file in files:
         texts: Iterator[str]
         if file.format in ("jsonl", "parquet"):
-            lines = file.format == "jsonl"
-            rows = json_rows(file.path) if lines else parquet_rows(file.path, text_field)
-            texts = (text_of(row, text_field or "", place) for place, row in rows)
+            fields = [text_field or "", *(condition.name for condition in conditions)]
+            rows = (
+                json_rows(file.path) if file.format == "jsonl" else parquet_rows(file.path, fields)
+            )
+            kept = ((place, row) for place, row in rows if meets(row, conditions, place))
+            texts = (text_of(row, text_field or "", place) for place, row in kept)
         elif file.format == "python":
             texts = iter([python_source(file.path)])
         elif file.format == "python-code":

@@ -1,4 +1,9 @@
-"""The step that fetches from the Hub, so that no other one needs a network."""
+"""The step that fetches from the Hub, so that no other one needs a network.
+
+A tokenizer goes into the store, and a model's weights into the Hub client's cache. A user's code
+loads models by name, so `pinned_cache` gives it an offline cache in which each name leads to the
+pinned commit.
+"""
 
 import json
 from collections.abc import Sequence
@@ -9,7 +14,8 @@ from trunkline.base.progress import say
 from trunkline.data.tokenizer import fetch_tokenizer
 from trunkline.inputs.hub import hub_failure
 from trunkline.spec.combinations import model_sizes
-from trunkline.spec.jobs import BaseJob, FetchJob
+from trunkline.spec.data_jobs import FetchJob
+from trunkline.spec.jobs import Job
 from trunkline.spec.recipes import HubSource
 from trunkline.store.rates import save_rate
 from trunkline.store.store import Store
@@ -55,16 +61,22 @@ def fetch(job: FetchJob) -> None:
     save_rate(store, source.identity, model_sizes(config) | {"parameters": parameters})
 
 
-def fetch_models(job: BaseJob) -> None:
+def fetched_model(job: Job, source: HubSource) -> Path:
+    """Find the folder of a model that has been fetched for a job."""
+    fetching = FetchJob.of(job, source, weights=True)
+    return _download(fetching, COMMAND_FILES if fetching.whole else MODEL_FILES)
+
+
+def fetch_models(job: Job) -> None:
     for model in job.hub_models:
         fetch(FetchJob.of(job, model, weights=True))
 
 
 def pinned_cache(models: Sequence[HubSource], folder: Path) -> dict[str, str]:
-    """The variables under which a user's code finds these models by name, at their pinned commits.
+    """Make a Hub cache of these models at their pinned commits, and return its variables.
 
-    `folder` becomes a cache with links into the real one, in which `main` is the pinned commit.
-    It has the real one's datasets, and no other model.
+    `folder` gets links into the real cache, and its `main` is the pinned commit. It has the real
+    cache's datasets, and no other model.
     """
     if not models:
         return {}

@@ -1,4 +1,9 @@
-"""Mixing corpora, sample by sample. A user's trainer imports this too, so it needs only NumPy."""
+"""Mixing corpora, sample by sample, in a fixed pattern and with no random draws.
+
+Weights are whole numbers, so a mix repeats with a period of their sum. The sample at any position
+follows from that position alone, and a resumed run needs no reader's state. A user's trainer
+imports this too, so it needs only NumPy.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +14,7 @@ from trunkline.data.stream import Samples, Stream
 
 
 def turns(weights: Sequence[int]) -> NDArray[np.intp]:
-    """The corpus of each sample in one period of a mix, which then repeats.
+    """Choose the corpus of each sample in one period of a mix, which then repeats.
 
     Sample t goes to the corpus that is furthest behind its share of t, and a tie to the first.
     """
@@ -33,7 +38,7 @@ class Blend:
         self._places = [np.flatnonzero(self.turns == corpus) for corpus in range(len(weights))]
 
     def taken(self, samples: int) -> NDArray[np.int64]:
-        """How many of the first so many samples each corpus gave."""
+        """Count how many of the mix's first `samples` samples each corpus gives."""
         periods, rest = divmod(samples, len(self.turns))
         return periods * self.weights + [places.searchsorted(rest) for places in self._places]
 
@@ -56,7 +61,7 @@ class Mixed:
         self._lengths = [samples for samples, _ in stretches[:-1]] + [np.iinfo(np.int64).max]
 
     def _pieces(self, first: int, end: int) -> list[tuple[Blend, int, int]]:
-        """Each mix, with the first and the count of its own samples that lie in this range."""
+        """List each mix with the first and the count of its own samples in this range."""
         pieces, start = [], 0
         for blend, length in zip(self._blends, self._lengths, strict=True):
             low, high = max(first - start, 0), min(end - start, length)
@@ -65,12 +70,12 @@ class Mixed:
         return pieces
 
     def taken(self, position: int) -> list[int]:
-        """How many samples each corpus has given before this position."""
+        """Count the samples that each corpus has given before this position."""
         counts = [blend.taken(count) for blend, _, count in self._pieces(0, position)]
         return list(map(int, np.sum(counts, axis=0)))
 
     def take(self, position: int, rows: int) -> NDArray[np.int64]:
-        """[rows, context + 1]: the inputs, and one token more for the last target."""
+        """Read [rows, context + 1] tokens: the inputs, and one more for the last target."""
         if len(self.corpora) == 1:
             return self.corpora[0].take(position, rows)
         pieces = self._pieces(position, position + rows)
@@ -83,12 +88,12 @@ class Mixed:
 
 
 def in_proportion(streams: Sequence[Stream], weights: Sequence[int], most: int) -> Stream:
-    """The starts of these streams end to end, each as long as its share of at most `most` tokens.
+    """Join the starts of these streams in proportion to their weights, to about `most` tokens.
 
-    The whole is as long as the stream allows that is shortest for its weight.
+    The result is shorter if a stream cannot fill its share.
     """
     period = sum(weights)
     pairs = list(zip(streams, weights, strict=True))
     total = min(most, *(len(stream) * period // weight for stream, weight in pairs))
-    starts = (stream.start(-(-total * weight // period)) for stream, weight in pairs)
+    starts = (stream.between(0, -(-total * weight // period)) for stream, weight in pairs)
     return Stream([part for parts in starts for part in parts])

@@ -16,5 +16,5 @@ def permutation(count: int, *key: int) -> NDArray[np.intp]:
 
 
 def content_key(text: str) -> int:
-    """A document's hash. Sorting by it shuffles any first order alike, and puts copies together."""
+    """Hash a document. Sorting by this shuffles any order alike, and puts copies together."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])

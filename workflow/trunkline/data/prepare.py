@@ -1,4 +1,9 @@
-"""The job that turns a corpus into tokens in the store."""
+"""The job that turns a corpus into tokens in the store.
+
+`prepare` chooses by the kind of data. A sweep's text grows shard by shard (`shards.py`).
+Conversations, word problems and an evaluation's items each make a single shard. A user's token
+files are only checked, and stay where they lie.
+"""
 
 import shutil
 from pathlib import Path
@@ -12,8 +17,8 @@ from trunkline.data.problems import write_problems
 from trunkline.data.shards import Sharding, seal_shard
 from trunkline.data.stored_items import write_items
 from trunkline.data.stream import Stream, file_part
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.files import TokenFile
-from trunkline.spec.jobs import DataJob
 from trunkline.spec.load import short_path
 from trunkline.spec.recipes import Rows
 from trunkline.store.entries import (

@@ -1,4 +1,9 @@
-"""Word problems for GRPO: prompts as tokens, each with the answer that earns a reward."""
+"""Word problems for GRPO: prompts as tokens, each with the answer that earns a reward.
+
+`write_problems` renders each question as a chat prompt that asks for a boxed answer, and stores
+them all in one shard. `WordProblems` reads that shard, gives each step its prompts, and rewards the
+responses.
+"""
 
 import json
 from collections.abc import Sequence
@@ -7,12 +12,11 @@ from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.base.progress import say
-from trunkline.data.answers import is_right
 from trunkline.data.chat import prompt_renderer
 from trunkline.data.order import content_key, permutation
-from trunkline.data.problem_rows import problems_of
+from trunkline.data.problem_rows import is_right, problems_of
 from trunkline.data.tokenizer import Encoder, ensure_tokenizer
-from trunkline.spec.jobs import DataJob
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.recipes import READING, DataRecipe, Pretrained
 from trunkline.store.entries import read_json
 from trunkline.store.prepared import require_prepared, shard_path
@@ -61,7 +65,7 @@ class WordProblems:
         self.eos: int | None = self.encoder.eos
 
     def posed(self, count: int, seed: int, step: int) -> list[tuple[list[int], Any]]:
-        """A step's prompts, each with its answer. Each epoch has an order of its own."""
+        """Pick a step's prompts, each with its answer. Each epoch has an order of its own."""
         places = [divmod(at, len(self.problems)) for at in range(step * count, (step + 1) * count)]
         epochs = {epoch for epoch, _ in places}
         orders = {epoch: permutation(len(self.problems), seed, epoch) for epoch in epochs}

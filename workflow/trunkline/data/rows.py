@@ -1,4 +1,9 @@
-"""Prepared conversations as batches for fine-tuning: cut, shuffled, and padded or packed."""
+"""Prepared conversations as batches for fine-tuning: cut, shuffled, and padded or packed.
+
+`ChatRows` maps the tokens and masks that `chat.py` wrote, cuts them to `max_length`, and drops rows
+without targets. Each epoch has a seeded permutation, so a batch follows from its position.
+`FullRows` is the worst case for memory, and `first_rows` decodes rows for the user to inspect.
+"""
 
 import bisect
 import functools
@@ -16,11 +21,12 @@ from numpy.typing import NDArray
 
 from trunkline.data.order import permutation, random_bits
 from trunkline.data.stream import token_type
+from trunkline.data.tokenizer import Encoder
 from trunkline.store.entries import read_json
 
 # The target of a position that has no loss.
 IGNORED = -100
-# Before the names of the files of the rows that validate, and the file of the rows' places.
+# The prefix of the validation rows' files, and the file that says where each row came from.
 HELD_OUT, PLACES = "held-out-", "places.json"
 
 
@@ -41,6 +47,7 @@ class LongRow(TypedDict):
 
 
 def order_in_files(place: str) -> tuple[str, int]:
+    """Turn a row's place into a sort key: its file's name, and its line or row there."""
     name, line = re.findall(r"(.*?)(?:(?:line|row) (\d+)\D*)?$", place)[0]
     return name, int(line or 0)
 
@@ -98,8 +105,12 @@ class ChatRows:
         self.period = len(self.rows)
         self._epoch, self._order = -1, np.empty(0, np.intp)
 
+    @property
+    def is_only_text(self) -> bool:
+        return all(self.mask[first] for first, end in itertools.pairwise(self._ends) if first < end)
+
     def in_whole_steps(self, step_rows: int) -> None:
-        """Let each epoch end with a step, which may be short, so that no step reads of two."""
+        """Pad each epoch to whole steps, so that no step takes rows from two epochs."""
         self.period = math.ceil(len(self.rows) / step_rows) * step_rows
 
     def _row_at(self, position: int) -> list[slice]:
@@ -136,7 +147,7 @@ class ChatRows:
         return [sum(span.stop - span.start for span in row) for row in rows]
 
     def take(self, position: int, count: int, multiple: int = 1) -> Arrays:
-        """A batch of rows from this position on, padded to a multiple of `multiple`.
+        """Make a batch of rows from this position on, padded to a multiple of `multiple`.
 
         Padding is on the right, where a causal model never looks, and masked by position.
         """
@@ -172,3 +183,38 @@ class FullRows:
         drawn = random_bits(2 * count * self.length, position) % self.vocab_size
         inputs, targets = drawn.astype(np.int64).reshape(2, count, self.length)
         return Arrays(inputs, targets, np.tile(np.arange(self.length), (count, 1)))
+
+
+# Prepared rows as words again, with their targets marked.
+
+
+class Stretch(TypedDict):
+    text: str
+    target: bool
+
+
+class ShownRow(TypedDict):
+    """One conversation, as far as the model sees it."""
+
+    place: str
+    tokens: int
+    targets: int
+    stretches: list[Stretch]
+
+
+def _shown(rows: ChatRows, span: slice, encoder: Encoder) -> ShownRow:
+    # Nothing predicts a row's first token.
+    mask = [False, *rows.mask[span][1:].tolist()]
+    pairs = zip(rows.tokens[span].tolist(), mask, strict=True)
+    stretches = []
+    for is_target, stretch in itertools.groupby(pairs, lambda pair: pair[1]):
+        text = encoder.tokenizer.decode([token for token, _ in stretch], skip_special_tokens=False)
+        stretches.append(Stretch(text=text, target=is_target))
+    place = rows.place_of(span)
+    return ShownRow(place=place, tokens=len(mask), targets=sum(mask), stretches=stretches)
+
+
+def first_rows(rows: ChatRows, encoder: Encoder, count: int) -> list[ShownRow]:
+    """Decode the `count` rows that come first in their files, with their targets marked."""
+    spans = sorted((span for row in rows.rows for span in row), key=rows.order_in_files)
+    return [_shown(rows, span, encoder) for span in spans[:count]]

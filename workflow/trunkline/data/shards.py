@@ -20,10 +20,11 @@ from trunkline.base.errors import OutOfTimeError
 from trunkline.base.progress import Progress
 from trunkline.data.blocks import Block, Cursor, first_training_text
 from trunkline.data.dataset import Streamed
+from trunkline.data.plain_chat import opening
 from trunkline.data.shuffle import Shuffled
 from trunkline.data.stream import token_type
 from trunkline.data.tokenizer import Encoder, ensure_tokenizer
-from trunkline.spec.jobs import DataJob
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.recipes import Corpus, Dataset
 from trunkline.store.entries import (
     SCRATCH,
@@ -51,7 +52,7 @@ def seal_shard(job: DataJob, folder: Path, **meta: Any) -> None:
 
 
 def _encoded(texts: list[str], encoder: Encoder) -> Iterator[list[int]]:
-    """Each text's tokens. Texts go in bundles, which the tokenizer spreads over the cores."""
+    """Yield each text's tokens. Texts go in batches, which the tokenizer spreads over cores."""
     first = size = 0
     for end, text in enumerate(texts, 1):
         size += len(text)
@@ -61,7 +62,7 @@ def _encoded(texts: list[str], encoder: Encoder) -> Iterator[list[int]]:
 
 
 def text_source(job: DataJob, spill: Path) -> Shuffled | Streamed:
-    """The blocks of a job's corpus. Local files are sorted in the folder `spill`."""
+    """Open the source of a corpus's blocks. Local files are sorted in the folder `spill`."""
     corpus = job.recipe.corpus
     if isinstance(corpus, Dataset):
         return Streamed(job, corpus)
@@ -70,12 +71,15 @@ def text_source(job: DataJob, spill: Path) -> Shuffled | Streamed:
 
 
 def corpus_encoder(job: DataJob, source: Streamed | Shuffled) -> Encoder:
-    """The tokenizer of a sweep's corpus, which learns from its text if it has to be made."""
+    """Get the tokenizer of a sweep's corpus, and train it on that text if it is missing."""
     return ensure_tokenizer(job, lambda size: first_training_text(source.blocks(None), size))
 
 
 def _read_if_whole(entry: Path, name: str, whole: bool = True) -> Any:
-    """A file of an entry, or None. An entry that has to be `whole` is removed if it is damaged."""
+    """Read an entry's JSON file, or return None if it is missing or damaged.
+
+    With `whole`, all of the entry is checked, and a damaged one is removed.
+    """
     if not entry.is_dir():
         return None
     try:
@@ -97,7 +101,7 @@ class Sharding:
     def __init__(self, job: DataJob) -> None:
         assert job.demand
         self.job = job
-        self.wanted = job.demand.prepare
+        self.wanted = min(job.demand.prepare, (job.recipe.max_tokens or job.demand.prepare) + 1)
         self.store = Store(job.store)
         self.data = self.store.data_path(job.recipe.identity)
         self.spill = self.data / f"{SCRATCH}spill"
@@ -111,9 +115,9 @@ class Sharding:
         self._reading: Iterator[Block] | None = None
 
     def _encoder(self) -> Encoder:
-        teacher = self.job.teacher
-        source = text_source(teacher, self.spill) if teacher else self.source
-        encoder = corpus_encoder(teacher or self.job, source)
+        tokenizer_corpus = self.job.tokenizer_corpus
+        source = text_source(tokenizer_corpus, self.spill) if tokenizer_corpus else self.source
+        encoder = corpus_encoder(tokenizer_corpus or self.job, source)
         self.job.check({"vocab_size": encoder.vocab_size, "complete": False})
         return encoder
 
@@ -121,7 +125,7 @@ class Sharding:
         return self.data / f"{kind}-{number:06d}"
 
     def _next_block(self) -> Block:
-        """The next shard's text: as it was stored, or else from the source."""
+        """Read the next shard's text: as it was stored, or else from the source."""
         stored = _read_if_whole(self._path("text", self.number), BLOCK)
         if stored:
             self._reading = None
@@ -130,7 +134,7 @@ class Sharding:
         return next(self._reading)
 
     def _next_part(self) -> ShardMeta | None:
-        """The next shard's counts, if another job has tokenized it."""
+        """Read the next shard's counts, if another job has tokenized it."""
         meta: ShardMeta | None = _read_if_whole(self._path("part", self.number), "meta.json")
         if meta:
             self._reading = None
@@ -181,12 +185,14 @@ class Sharding:
     def _write(self, block: Block, encoder: Encoder, path: Path) -> int:
         """Store a block's tokens, with one EOS after each document, and count those that train."""
         dtype = token_type(encoder.vocab_size)
-        counts = {}
+        counts, first = {}, opening(encoder.tokenizer) if self.job.recipe.opens_documents else []
+        # Where the EOS of the last document is that token already, it stands once.
+        first = [token for token in first if token != encoder.eos]
         with new_entry(path) as folder:
             for name, texts in (("train", block.train), ("validation", block.validation)):
                 with (folder / f"{name}.bin").open("wb") as file:
                     for tokens in _encoded(texts, encoder):
-                        file.write(np.array([*tokens, encoder.eos], dtype).tobytes())
+                        file.write(np.array([*first, *tokens, encoder.eos], dtype).tobytes())
                     counts[f"{name}_tokens"] = file.tell() // dtype.itemsize
             ends = {"cursor": block.cursor, "last": block.last, "vocab_size": encoder.vocab_size}
             seal_shard(self.job, folder, **counts, **ends)
@@ -213,6 +219,8 @@ class Sharding:
                 raise OutOfTimeError(f"the job's time is nearly up: {done} shards done")
 
     def tokenize(self) -> None:
+        """Add shards in order until there are enough tokens, reusing any finished parts."""
+
         def step() -> tuple[Cursor, int, bool]:
             part, shard = self._next_part(), shard_path(self.data, self.number)
             if part and not shard.exists():

@@ -1,9 +1,9 @@
-"""Local documents in the order of their content keys, in constant memory.
+"""Shuffling local documents in constant memory, by sorting them on a hash of their text.
 
-A pass reads all files, and spills the documents of the keys that are wanted into buckets on disk,
-each small enough to sort. The order does not depend on the buckets, nor on how many passes there
-are. The first documents, up to a share of the bytes, validate. Copies of a document share a key, so
-they always fall on the same side.
+A pass reads all files, and spills the documents whose keys (hashes) are wanted into buckets on
+disk, each small enough to sort. The order does not depend on the buckets, nor on how many passes
+there are. The first documents, up to a share of the bytes, validate. Copies of a document share a
+key, so they always fall on the same side.
 
 Several readers run as `python -m trunkline.data.shuffle FOLDER NUMBER`.
 """
@@ -26,7 +26,8 @@ from trunkline.base.progress import Progress, say
 from trunkline.data.blocks import BLOCK_BYTES, Block, Cursor
 from trunkline.data.documents import check_unchanged, documents
 from trunkline.data.order import content_key
-from trunkline.spec.jobs import BYTES_PER_TOKEN, DataJob, read_job, write_job
+from trunkline.spec.data_jobs import BYTES_PER_TOKEN, DataJob
+from trunkline.spec.jobs import read_job, write_job
 from trunkline.spec.recipes import Corpus
 
 KEYS = 2**64
@@ -63,7 +64,7 @@ def _spill(job: DataJob, folder: Path, reader: int, order: Pass) -> None:
 
     progress = Progress("files", len(files))
     for done, source in enumerate(files):
-        for text in documents([source], corpus.text_field):
+        for text in documents([source], corpus.text_field, corpus.where):
             key, encoded = content_key(text), text.encode()
             total += len(encoded)
             bucket = (key - order.first) // order.width
@@ -80,7 +81,7 @@ def _spill(job: DataJob, folder: Path, reader: int, order: Pass) -> None:
 
 
 def _spilled_records(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each document of a bucket's file, after its key."""
+    """Yield the key and the text of each document in a bucket's file."""
     with path.open("rb") as file:
         while file.peek(1):
             key, size = RECORD.unpack(file.read(RECORD.size))
@@ -121,7 +122,8 @@ class Shuffled:
         check_unchanged(self.job.files)
         self.total = sum(int(path.read_text()) for path in self.folder.glob("total.*"))
         if not self.total:
-            raise InputError(f"{self.job.place}: the corpus is empty: its files hold no text")
+            cause = 'no row meets "where"' if self.corpus.where else "its files hold no text"
+            raise InputError(f"{self.job.place}: the corpus is empty: {cause}")
         self.spilled = range(first, first + buckets * self.width, self.width)
 
     def _bucket(self, first: int) -> list[tuple[int, bytes]]:
@@ -133,7 +135,7 @@ class Shuffled:
         return sorted(records)
 
     def _block(self, first: int, passed: int) -> Block:
-        """The block that starts at the key `first`, after `passed` bytes of text."""
+        """Make the block that starts at the key `first`, after `passed` bytes of text."""
         validation: list[str] = []
         train: list[str] = []
         for _, copies in itertools.groupby(self._bucket(first), key=lambda record: record[0]):

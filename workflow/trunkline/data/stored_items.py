@@ -12,7 +12,7 @@ from trunkline.base.errors import warn
 from trunkline.data.dataset_rows import dataset_rows
 from trunkline.data.items import Placed, checked_items, file_rows
 from trunkline.data.shards import text_source
-from trunkline.spec.jobs import DataJob
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.recipes import DataRecipe, Rows
 from trunkline.store.entries import SCRATCH, check_entry
 from trunkline.store.prepared import require_prepared, shard_path
@@ -22,7 +22,7 @@ FILE = "items.jsonl"
 
 
 def _held_out(job: DataJob, spill: Path) -> Iterator[Placed]:
-    """The documents that a sweep validates on, which come before all that it trains on."""
+    """Yield the documents that a sweep validates on, which precede its training text."""
     for block in text_source(job, spill).blocks(None):
         yield from ((job.place, {"text": text}) for text in block.validation)
         if block.train:
@@ -32,6 +32,10 @@ def _held_out(job: DataJob, spill: Path) -> Iterator[Placed]:
 def write_items(job: DataJob, folder: Path) -> dict[str, int]:
     """Fill a shard's folder, and return its counts."""
     recipe, spill = job.recipe, folder.with_name(f"{SCRATCH}spill")
+    if recipe.kind == "tasks":
+        from trunkline.data.harness_tasks import store_datasets
+
+        return {"rows": store_datasets(job, folder), "train_tokens": 0, "vocab_size": 0}
     if recipe.kind == "held_out":
         rows = _held_out(job, spill)
     elif isinstance(recipe.corpus, Rows):

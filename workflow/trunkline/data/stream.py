@@ -1,4 +1,9 @@
-"""Token streams for pretraining, and the order in which they are read."""
+"""Token streams for pretraining, and the order in which they are read.
+
+A `Stream` joins memory-mapped files end to end. `Samples` cuts it into windows of one context and
+shuffles them within fixed groups, so a longer run starts with the samples of a shorter one.
+`windows` reads a stream in order, for validation.
+"""
 
 import bisect
 import functools
@@ -57,7 +62,7 @@ class Stream:
 
     @classmethod
     def prepared(cls, data: Path, meta: "PreparedMeta", split: Split) -> "Stream":
-        """One split of the shards in the store."""
+        """Open one split of the shards in the store."""
         from trunkline.store.prepared import shard_path
 
         dtype = token_type(meta["vocab_size"])
@@ -65,13 +70,14 @@ class Stream:
         for number, shard in enumerate(meta["shards"]):
             tokens = shard["train_tokens"] if split == "train" else shard["validation_tokens"]
             parts.append(Part(shard_path(data, number) / f"{split}.bin", dtype, 0, tokens))
-        return cls(parts)
+        whole = cls(parts)
+        return cls(whole.between(0, meta["train_tokens"])) if split == "train" else whole
 
     def __len__(self) -> int:
         return self.starts[-1]
 
     def rows(self, starts: Sequence[int], length: int) -> NDArray[np.int64]:
-        """[starts, length]: the tokens from each start on, across the ends of files."""
+        """Read `length` tokens from each start, across the ends of files: [starts, length]."""
         found = np.empty((len(starts), length), np.int64)
         for row, start in zip(found, starts, strict=True):
             number, filled = bisect.bisect_right(self.starts, start) - 1, 0
@@ -82,10 +88,15 @@ class Stream:
                 number, filled = number + 1, filled + len(piece)
         return found
 
-    def start(self, tokens: int) -> list[Part]:
-        """The parts that hold the first so many tokens."""
-        starts = zip(self.parts, self.starts, strict=False)
-        return [p._replace(tokens=min(p.tokens, tokens - at)) for p, at in starts if at < tokens]
+    def between(self, start: int, end: int) -> list[Part]:
+        """List the parts that hold the tokens from `start` up to `end`."""
+        found = []
+        for part, at in zip(self.parts, self.starts, strict=False):
+            first, last = max(start - at, 0), min(end - at, part.tokens)
+            if first < last:
+                offset = part.offset + first * part.dtype.itemsize
+                found.append(part._replace(offset=offset, tokens=last - first))
+        return found
 
     def read(self, start: int, length: int) -> NDArray[np.int64]:
         return self.rows([start], length).reshape(length)
@@ -113,13 +124,13 @@ class Samples:
         return group * GROUP_SAMPLES + int(self._order[offset])
 
     def take(self, position: int, rows: int) -> NDArray[np.int64]:
-        """[rows, context + 1]: the inputs, and one token more for the last target."""
+        """Read [rows, context + 1] tokens: the inputs, and one more for the last target."""
         starts = [self._sample_at(position + row) * self.context for row in range(rows)]
         return self.tokens.rows(starts, self.context + 1)
 
 
 def windows(tokens: Stream, context: int, rows: int, targets: int) -> Iterator[NDArray[np.int64]]:
-    """The start of a stream in order. Each of so many tokens after the first is a target once."""
+    """Batch the start of a stream in order, so that `targets` tokens are each a target once."""
     whole, rest = divmod(targets, context)
     for first in range(0, whole, rows):
         starts = range(first * context, min(first + rows, whole) * context, context)

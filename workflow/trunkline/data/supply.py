@@ -9,12 +9,11 @@ import gzip
 from collections.abc import Sequence
 from contextlib import suppress
 
-from trunkline.base.errors import InputError
-from trunkline.base.extras import optional
-from trunkline.base.textfile import COMPRESSED, ZSTD
+from trunkline.base.errors import InputError, optional
+from trunkline.base.textfile import ZSTD
 from trunkline.data.documents import parquet_rows
+from trunkline.spec.data_jobs import BYTES_PER_TOKEN, DataJob
 from trunkline.spec.files import SourceFile
-from trunkline.spec.jobs import BYTES_PER_TOKEN, DataJob
 from trunkline.spec.parts import BYTE_VOCABULARY
 
 SAMPLED_FILES, SAMPLE_BYTES = 4, 2**24
@@ -26,15 +25,11 @@ def _is_parquet(file: SourceFile) -> bool:
     return file.path.suffix.lower() == ".parquet"
 
 
-def _is_packed(file: SourceFile) -> bool:
-    return _is_parquet(file) or file.path.suffix.lower() in COMPRESSED
-
-
 def _unpacked_bytes(file: SourceFile, field: str | None) -> float:
-    """The size of a packed file's text, from its start."""
+    """Estimate the size of a compressed or parquet file's text, from a sample at its start."""
     if _is_parquet(file):
         size = rows = 0
-        for rows, (_, row) in enumerate(parquet_rows(file.path, field), 1):  # noqa: B007
+        for rows, (_, row) in enumerate(parquet_rows(file.path, [field or ""]), 1):  # noqa: B007
             size += sum(len(str(value).encode(errors="replace")) for value in row.values())
             if size > SAMPLE_BYTES:
                 break
@@ -46,9 +41,9 @@ def _unpacked_bytes(file: SourceFile, field: str | None) -> float:
 
 
 def text_bytes(files: Sequence[SourceFile], field: str | None) -> float | None:
-    """About how many bytes of text these files hold, or None if one cannot be read."""
-    packed = sorted(filter(_is_packed, files), key=lambda file: -file.size)
-    plain = sum(file.size for file in files if not _is_packed(file))
+    """Estimate the bytes of text in these files, or return None if one cannot be read."""
+    packed = sorted((file for file in files if file.packed), key=lambda file: -file.size)
+    plain = sum(file.size for file in files if not file.packed)
     sample = packed[:SAMPLED_FILES]
     # Whatever is wrong with a file, the job that tokenizes names its place.
     with suppress(Exception):
@@ -69,7 +64,7 @@ def check_supply(job: DataJob) -> str | None:
     size = text_bytes(job.files, getattr(job.recipe.corpus, "text_field", None))
     if size is None:
         return None
-    about = "about " if any(map(_is_packed, job.files)) else ""
+    about = "about " if any(file.packed for file in job.files) else ""
     shortage: InputError = demand.shortage(job.place, f"the files hold {about}{size:,.0f} bytes")
     if demand.tokens > MARGIN * size:
         raise shortage

@@ -14,9 +14,9 @@ from trunkline.base.progress import say
 from trunkline.data.documents import check_unchanged
 from trunkline.inputs.hub import hub_failure
 from trunkline.inputs.models import refuse_adapter
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.files import Folder
-from trunkline.spec.jobs import DataJob
-from trunkline.spec.recipes import HubSource, Pretrained, Recipe, TrainedTokenizer
+from trunkline.spec.recipes import FolderSource, HubSource, Pretrained, Recipe, TrainedTokenizer
 from trunkline.store.entries import check_entry, new_entry, read_json, write_json
 from trunkline.store.store import Store
 
@@ -43,7 +43,7 @@ class Encoder:
 
 
 def _stored(store: Store, spec: Recipe, make: Callable[[Path], int]) -> Encoder:
-    """A stored tokenizer, which is made first if it is missing.
+    """Open a stored tokenizer, and make it first if it is missing.
 
     `make` fills a folder, and returns the id of the end-of-text token.
     """
@@ -61,8 +61,18 @@ def fetch_tokenizer(
     return _stored(store, spec, lambda folder: _fetch(spec, local, folder, place))
 
 
+def saved_encoder(model: Path, entry: Path, place: str) -> Encoder:
+    """Make an entry outside the store of the tokenizer that lies beside a model."""
+    if not any(model.glob("tokenizer*")):
+        raise InputError(f"{place}: the run that it starts from has saved no tokenizer")
+    with new_entry(entry) as folder:
+        eos = _fetch(FolderSource(sha256=""), Folder(path=model, files=[]), folder, place)
+        write_json(folder / "meta.json", {"eos": eos})
+    return Encoder(entry)
+
+
 def ensure_tokenizer(job: DataJob, sample: Callable[[int], Iterable[str]]) -> Encoder:
-    """The job's tokenizer. If it must be trained, `sample` gives about so many bytes of text."""
+    """Get the job's tokenizer. To train one, `sample` gives about so many bytes of text."""
     store, spec = Store(job.store), job.recipe.tokenizer
     assert spec
     if isinstance(spec, Pretrained):
@@ -99,7 +109,7 @@ def _train(spec: TrainedTokenizer, texts: Iterable[str], folder: Path, place: st
 
 
 def located(spec: Pretrained, local: Folder | None) -> tuple[str, dict[str, Any]]:
-    """The name and the options for Transformers' `from_pretrained`."""
+    """Return the name and the options to give to Transformers' `from_pretrained`."""
     if isinstance(spec, HubSource):
         return spec.hub, {"revision": spec.revision, "trust_remote_code": False}
     assert local

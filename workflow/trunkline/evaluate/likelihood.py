@@ -1,4 +1,8 @@
-"""Log-likelihoods from a torch model: windows in batches by length, and logits only for targets."""
+"""Log-likelihoods from a torch model, which all the built-in metrics are computed from.
+
+Windows are sorted by length and batched, so that there is little padding. Where the model's head
+can be applied apart from its body, logits are made only for the targets, a chunk at a time.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +18,7 @@ from trunkline.base.progress import Progress
 from trunkline.evaluate.scores import Coding, Values, Window
 from trunkline.spec.base import Precision
 from trunkline.train.device import autocast, to_device
-from trunkline.train.softmax import cross_entropy_
+from trunkline.train.objectives.softmax import cross_entropy_
 
 # By the type of device: the tokens in a batch, and the logits that are held at once.
 BATCH_TOKENS = {"cpu": 2048, "cuda": 32_768}
@@ -24,7 +28,7 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 
 
 def _batches(windows: Sequence[Window], most_tokens: int) -> Iterator[list[int]]:
-    """The windows' numbers in groups of like length. The longest come first, to fail early."""
+    """Group the windows' indexes by length. The longest come first, to fail early."""
     order = sorted(range(len(windows)), key=lambda number: -len(windows[number].tokens))
     first = 0
     while first < len(order):
@@ -54,7 +58,7 @@ class TorchModel:
         return self.tokenizer
 
     def _losses(self, windows: Sequence[Window]) -> Iterator[Tensor]:
-        """The loss of each target of one batch, in order and in pieces."""
+        """Yield the loss of each target of one batch, in order and in chunks."""
         length = len(windows[0].tokens) - 1
         # Padding is on the right, where a causal model never looks.
         tokens = np.zeros((len(windows), length + 1), np.int64)

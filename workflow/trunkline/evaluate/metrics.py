@@ -6,8 +6,8 @@ from typing import Any
 from trunkline.data.stored_items import read_items
 from trunkline.evaluate import multiple_choice, text, tokens
 from trunkline.evaluate.scores import LanguageModel, Scores
-from trunkline.spec.jobs import Scored
 from trunkline.spec.recipes import DataRecipe
+from trunkline.spec.scoring_jobs import Scored
 from trunkline.store.store import Store
 
 # Each takes a model, the items, and how a message names the evaluation.

@@ -1,4 +1,9 @@
-"""Questions with choices, scored as lm-evaluation-harness scores them."""
+"""Questions with choices, scored as lm-evaluation-harness scores them.
+
+The model's answer is the choice with the highest log-likelihood after the context. `acc_norm` first
+divides that by the choice's length in characters, and `bits_per_byte` is the loss of the right
+choice. A context that is too long loses its start.
+"""
 
 import statistics
 from collections.abc import Sequence
@@ -11,13 +16,13 @@ from trunkline.evaluate.scores import Coding, LanguageModel, Ratio, Scores, Wind
 
 
 def _continuation(question: Question, choice: str) -> str:
-    """A space and the choice, after any white space that ends the context."""
+    """Join any white space that ends the context, a space, and the choice."""
     context = question["context"]
     return f"{context[len(context.rstrip()) :]} {choice}"
 
 
 def choice_windows(question: Question, coding: Coding) -> list[Window]:
-    """A whole window for each choice. Its targets are the tokens past the context's own."""
+    """Make an uncut window for each choice, whose targets are the tokens past the context."""
     context = question["context"].rstrip()
     texts = (context + _continuation(question, choice) for choice in question["choices"])
     alone, *whole = coding.encode([context, *texts])
@@ -41,6 +46,7 @@ def check_fit(windows: Sequence[Window], context: int | None, place: str) -> Non
 
 
 def score(model: LanguageModel, questions: Sequence[Question], place: str) -> Scores:
+    """Score every choice of every item, and return the accuracies and the bits per byte."""
     windows: list[Window] = []
     most, cut = model.context + 1, 0
     for number, question in enumerate(questions, 1):

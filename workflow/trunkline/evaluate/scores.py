@@ -1,4 +1,8 @@
-"""What every metric asks of a model, and what it gives back. None of this needs torch."""
+"""What every metric asks of a model, and what it gives back. None of this needs torch.
+
+A metric cuts its items into `Window`s, and asks a `LanguageModel` for their log-likelihoods. It
+returns `Scores`, in which each value is a `Ratio` that keeps every item's own amount and weight.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trunkline.data.turns import Conversation
 from trunkline.store.evaluations import LARGEST_METRIC
 
 Tokens = NDArray[np.int64]
@@ -22,6 +27,8 @@ class Coding:
     decode: Callable[[Sequence[int]], str]
     # What stands before a document, or in place of an empty context.
     start: int
+    # Gives a conversation the tokens and the targets that a fine-tune would.
+    render: Callable[[Conversation], tuple[list[int], list[bool]]]
     # Whether the model expects that token before any context, as Llama's own tokenizer does.
     always_starts: bool = False
 
@@ -42,7 +49,7 @@ class LanguageModel(Protocol):
     def coding(self) -> Coding: ...
 
     def log_likelihoods(self, windows: Sequence[Window]) -> Values:
-        """For each window, the sum of its targets' log-probabilities."""
+        """Sum the log-probabilities of each window's targets."""
 
 
 class Ratio(NamedTuple):
@@ -61,9 +68,20 @@ class Ratio(NamedTuple):
 
     @property
     def value(self) -> float | None:
-        """None where it is not finite, since JSON has no NaN, or only stands for infinity."""
+        """The metric, or None if it is not finite (JSON has no NaN) or stands for infinity."""
         value = float(self.amounts.sum() / self.weights.sum())
         return value if abs(value) < LARGEST_METRIC else None
+
+
+class Sample(NamedTuple):
+    """One answer of a model."""
+
+    prompt: str
+    generated: str
+    # What was found in it, the right answer, and whether they match if that is what is asked.
+    extracted: str | None
+    answer: str
+    correct: bool | None
 
 
 @dataclass(frozen=True)
@@ -73,9 +91,10 @@ class Scores:
     facts: dict[str, float] = field(default_factory=dict)
     # For each item, the log-likelihood of the document or those of the choices.
     log_likelihoods: list[Any] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
 
     def result(self) -> dict[str, Any]:
-        """As a record holds them."""
+        """Summarize the scores for a record: each metric's value and items, and the facts."""
         return {
             "metrics": {name: ratio.value for name, ratio in self.metrics.items()},
             "items": {name: len(ratio.weights) for name, ratio in self.metrics.items()},

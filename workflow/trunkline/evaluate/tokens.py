@@ -9,15 +9,15 @@ from trunkline.data.documents import check_unchanged
 from trunkline.data.stream import Stream, file_part, windows
 from trunkline.evaluate.scores import LanguageModel, Ratio, Scores, Tokens
 from trunkline.evaluate.text import rolling_nats
-from trunkline.spec.jobs import Scored
 from trunkline.spec.recipes import TokenFiles
+from trunkline.spec.scoring_jobs import Scored
 
 # No documents can be seen in tokens, so an item is a piece with this many targets.
 PIECE_TARGETS = 4096
 
 
 def pieces(scored: Scored) -> list[Tokens]:
-    """An evaluation's tokens in pieces, each of which starts with the last one's end."""
+    """Cut an evaluation's tokens into pieces that overlap by one token."""
     assert isinstance(scored.recipe.data, TokenFiles)
     stream = Stream([file_part(file) for file in scored.token_files])
     targets = min(len(stream) - 1, scored.recipe.most_tokens or len(stream))

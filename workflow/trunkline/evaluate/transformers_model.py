@@ -1,4 +1,9 @@
-"""Any causal language model that Transformers loads, ready to be scored."""
+"""Any causal language model that Transformers loads, ready to be scored.
+
+No code from a model's repository is run, and weights come only from safetensors. `as_scorable`
+tries the model on a few tokens, to check that it is causal and to see whether its head can be
+applied apart from its body, which saves memory.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -44,6 +49,9 @@ def load_tokenizer(name: str | Path, place: str) -> Any:
 
 def _on(device: torch.device, model: Any) -> Any:
     grouped_keys.wrap_attention()
+    if getattr(model.config, "output_router_logits", False):
+        # Only training needs them.
+        model.config.output_router_logits = False
     return model.to(device).eval()
 
 
@@ -59,17 +67,21 @@ def load_model(name: str | Path, device: torch.device, precision: Precision, pla
 
 
 def placed(model: Any, device: torch.device, precision: Precision) -> Any:
-    """A model from the host as `load_model` would give it. Its buffers keep their own types."""
+    """Cast a model's weights and move it to the device. Its buffers keep their own types."""
     for weight in model.parameters():
         weight.data = weight.data.to(TYPES[precision])
     return _on(device, model)
+
+
+def context_of(model: Any) -> int:
+    return model_sizes(model.config.get_text_config().to_dict()).get("positions") or USUAL_CONTEXT
 
 
 @torch.no_grad()
 def as_scorable(
     model: Any, coding: Coding | None, context: int | None, precision: Precision, place: str
 ) -> TorchModel:
-    """The model with its head apart from its body, unless it does more to its logits than that."""
+    """Wrap a model for scoring, with its head apart if the logits are just the head's output."""
 
     def logits(tokens: Tensor) -> Tensor:
         return model(input_ids=tokens, use_cache=False).logits
@@ -87,12 +99,11 @@ def as_scorable(
     states = body(probe)
     is_plain = getattr(head, "in_features", None) == states.shape[-1]
     is_plain = is_plain and torch.equal(head(states.to(whole.dtype)), whole)
-    positions = model_sizes(model.config.get_text_config().to_dict()).get("positions")
     return TorchModel(
         body=body if is_plain else logits,
         head=head if is_plain else None,
         vocab_size=whole.shape[-1],
-        context=context or positions or USUAL_CONTEXT,
+        context=context or context_of(model),
         tokenizer=coding,
         device=model.device,
         precision=precision,

@@ -1,6 +1,9 @@
 """A user's source files: found through their imports, known by their code, and never run here.
 
-Reading code cannot find all that it will load. The job's watch refuses whatever is missed here.
+`Code` follows a file's imports through its syntax tree, and collects the modules that are not
+installed libraries. Their digest ignores comments and layout, so such edits train nothing again.
+`write_snapshot` copies the files for jobs to run. Reading code cannot find all that it will load,
+so the job's file watcher (`watch/`) refuses whatever is missed here.
 """
 
 import ast
@@ -12,7 +15,7 @@ import site
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata, util
@@ -20,11 +23,13 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
+from trunkline.base.folders import WORK
 from trunkline.inputs.files import Digests, is_withheld
 from trunkline.inputs.known import Known
 from trunkline.spec.base import ALIASES, digest
+from trunkline.spec.files import PlannedFile
 from trunkline.spec.load import short_path
-from trunkline.store.entries import stamp
+from trunkline.store.entries import DamagedEntryError, check_entry, new_entry, remove_entry, stamp
 from trunkline.store.installed import UNCOUNTED
 from trunkline.store.provenance import versions
 from trunkline.watch.places import PACKAGES
@@ -39,7 +44,7 @@ READS_DOCSTRINGS = {"__doc__", "getdoc", "getsource", "get_json_schema", "docopt
 
 
 def _canonical(node: Any) -> Any:
-    """A syntax tree as JSON, without docstrings or the empty fields that a newer Python adds."""
+    """Turn a syntax tree into JSON, without docstrings or a newer Python's empty fields."""
     if isinstance(node, list):
         return list(map(_canonical, node))
     if not isinstance(node, ast.AST):
@@ -91,7 +96,7 @@ class CodeFile:
 
     @functools.cached_property
     def reads_docstrings(self) -> bool:
-        """Whether it does for more than a command's help, as in `description=__doc__`."""
+        """Whether the code reads docstrings, other than for help as in `description=__doc__`."""
         keywords = (node for node in self._nodes if isinstance(node, ast.keyword))
         helps = (node for node in keywords if node.arg in ("description", "epilog", "help"))
         shown = {inner for node in helps for inner in ast.walk(node)}
@@ -132,7 +137,7 @@ def _installed(path: Path) -> bool:
 
 
 def _module_files(root: Path, parts: list[str]) -> list[Path] | None:
-    """The files that importing a module runs, with its packages' `__init__.py`, if it is there."""
+    """List the files that importing a module from `root` runs, or None if it is not there."""
     found = []
     for depth in range(1, len(parts) + 1):
         stem = root.joinpath(*parts[:depth])
@@ -147,7 +152,7 @@ def _module_files(root: Path, parts: list[str]) -> list[Path] | None:
 
 
 def _elsewhere(top: str) -> list[Path]:
-    """The roots of a user's package that is on our own path, as after `pip install -e`."""
+    """Find the roots of a user's package that is on our path, as after `pip install -e`."""
     try:
         spec = util.find_spec(top)
     except (ImportError, ValueError):
@@ -164,7 +169,7 @@ def _elsewhere(top: str) -> list[Path]:
 
 
 def _imports(tree: ast.Module, package: list[str]) -> Iterator[list[str]]:
-    """The parts of each dotted name that a file in this package may import."""
+    """Yield the parts of each dotted name that a file in this package may import."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
@@ -186,7 +191,11 @@ class Code:
     def __init__(
         self, reader: CodeFiles, path: Sequence[Path] = (), editable: Sequence[Path] = ()
     ) -> None:
-        """For a command: `path` is its interpreter's, and `editable` its libraries' folders."""
+        """Start with no files.
+
+        For a command, `path` is its interpreter's module path, and `editable` has the folders of
+        its editable libraries.
+        """
         self._reader, self._editable = reader, editable
         self.path = list(path)
         self.files: dict[str, CodeFile] = {}
@@ -220,7 +229,7 @@ class Code:
             self.add_module(parts, script)
 
     def _places_to_look(self, top: str, script: Path | None) -> Iterator[tuple[Path, Path]]:
-        """Each folder that could hold a user's module, with the root of its files in a snapshot."""
+        """Yield each folder that could hold a user's module, with its root in a snapshot."""
         here = Path.cwd()
         if script:
             yield script, here
@@ -248,7 +257,7 @@ class Code:
 
     @property
     def laid_out(self) -> dict[str, CodeFile]:
-        """The files, with each also beside the modules that lie beside it under another root."""
+        """The files by name, each also under its name from any other root that holds it."""
         files = dict(self.files)
         for root, file in itertools.product(self.roots[1:], self.files.values()):
             if file.path.is_relative_to(root):
@@ -263,7 +272,10 @@ class Code:
         return versions(sorted({name for module in modules for name in known.get(module, ())}))
 
     def meanings(self, our_python: bool = True) -> dict[str, str]:
-        """Code for another Python may have syntax that ours lacks, and then counts by its bytes."""
+        """Compute each file's digest, with its docstrings only if some file reads docstrings.
+
+        Code for another Python may have syntax that ours lacks, and then counts by its bytes.
+        """
         meanings = {}
         with_docstrings = any(file.reads_docstrings for file in self.files.values())
         for name, file in self.files.items():
@@ -279,3 +291,34 @@ class Code:
 
     def identity(self, libraries: Iterable[tuple[str, str]] = (), our_python: bool = True) -> str:
         return digest([self.meanings(our_python), dict(libraries)])
+
+
+# Snapshots: the copies of users' files that jobs run.
+
+
+def write_snapshot(files: Mapping[str, CodeFile]) -> Path:
+    """Keep these files in a folder that is named for their content, and return it."""
+    path = WORK.absolute() / "code" / digest({name: file.sha256 for name, file in files.items()})
+    try:
+        check_entry(path)
+    except DamagedEntryError:
+        remove_entry(path)
+        with new_entry(path) as folder:
+            for name, file in files.items():
+                if file.content is not None:
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).write_bytes(file.content)
+    return path
+
+
+def planned_files(files: Mapping[str, CodeFile]) -> list[PlannedFile]:
+    return [
+        PlannedFile(
+            path=file.path.resolve(),
+            sha256=file.sha256,
+            stamp=file.stamp,
+            name=name,
+            copied=file.content is not None,
+        )
+        for name, file in files.items()
+    ]

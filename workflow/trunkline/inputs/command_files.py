@@ -1,4 +1,9 @@
-"""The user's files that a command names: its scripts, its modules and its config files."""
+"""The user's files that a command names: its scripts, its modules and its config files.
+
+They belong in the command's identity. A word counts if it names a file of the user's, a model's
+folder or a module after `-m`, unless it looks like an output. The shell scripts that are found are
+searched in the same way.
+"""
 
 import itertools
 import os
@@ -26,7 +31,7 @@ COMPUTED_FOLDER = re.compile(r".*[$)][^/]*/")
 
 
 def is_program(word: str) -> bool:
-    """Whether a word is an interpreter or a compiled tool, named by its whole path."""
+    """Say whether a word is an interpreter or a compiled tool, named by its whole path."""
     can_run = os.path.isfile(word) and os.access(word, os.X_OK)  # noqa: PTH113
     return can_run and Path(word).is_absolute() and not word.endswith((*SCRIPTS, *CONFIGS))
 
@@ -44,7 +49,7 @@ def _shell_words(text: str) -> list[str]:
 
 
 def _with_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each word with the one before it. `--flag=value` counts as two words too."""
+    """Pair each word with the one before it. `--flag=value` counts as two words too."""
     for before, word in itertools.pairwise(["", *words]):
         yield before, word
         flag, equals, value = word.partition("=")
@@ -72,7 +77,7 @@ def add_named_files(code: Code, words: Sequence[str], places: Places) -> None:
 
 
 def _could_be_code(word: str) -> bool:
-    """Whether a word of a script is code, a config, or the name of no file."""
+    """Say whether a word of a script is code, a config, or the name of no file."""
     names = (word, word.partition("=")[2])
     return word.endswith((*SCRIPTS, *CONFIGS)) or not any(map(os.path.isfile, names))
 
@@ -92,7 +97,10 @@ def _add_words(code: Code, words: Sequence[str], places: Places, beside: Path) -
 
 
 def _files_at(path: Path, is_first: bool) -> list[Path]:
-    """The file at a path, or the files of a model there. A bare first word is found on PATH."""
+    """List the file at a path, or the files of a model there.
+
+    A bare first word gives none, since the shell looks for it on PATH.
+    """
     if os.path.isfile(path):  # noqa: PTH113
         return [] if is_first else [path]
     if path != Path.cwd() and os.path.isfile(path / "config.json"):  # noqa: PTH113

@@ -1,4 +1,9 @@
-"""Finding a corpus's files, and knowing them by content."""
+"""Finding a corpus's files, and knowing them by content.
+
+A study's names and glob patterns are expanded to readable files, each with its format and its
+SHA-256. Hashing a large corpus is slow, so `Digests` caches the digests of large files on disk, and
+hashes a file again only when its size, times or inode have changed.
+"""
 
 import contextlib
 import glob
@@ -49,6 +54,7 @@ class Digests:
             self.known = {}
 
     def of(self, path: Path) -> str:
+        """Return a file's SHA-256, from the cache if the file has not changed."""
         status, now = path.stat(), stamp(path)
         entry = self.known.get(str(path))
         if entry and entry["stamp"] == now:
@@ -70,14 +76,14 @@ class Digests:
                 write_json(self.path, self.known, indent=None)
 
     def of_those_there(self, names: Iterable[str]) -> Iterator[str]:
-        """The digests of the files that these names and patterns find, where some may find none."""
+        """Yield the digests of the files that these names find, and skip absent ones."""
         for name in names:
             with contextlib.suppress(AbsentError):
                 yield from map(self.of, expand([name], ""))
 
 
 def is_withheld(path: Path) -> bool:
-    """Whether a file is a bundle's stand-in for one that it leaves out."""
+    """Say whether a file is a bundle's stand-in for one that it leaves out."""
     return path.stat().st_size < STAND_IN_BYTES and path.read_bytes().startswith(WITHHELD.encode())
 
 
@@ -95,7 +101,7 @@ def stdlib_files() -> list[Path]:
 
 
 def _matches(name: str, place: str) -> list[Path]:
-    """The file of that name, or else the sorted matches of that pattern."""
+    """Find the file of that name, or else the sorted matches of that pattern."""
     path = typed_path(name)
     if path.is_dir():
         raise InputError(f'{place}: "{name}" is a folder. Name its files, as in "{path}/*".')
@@ -109,7 +115,10 @@ def _matches(name: str, place: str) -> list[Path]:
 
 
 def expand(names: list[str], place: str, empty: bool = False) -> list[Path]:
-    """The readable files that these names and patterns give, in order, each once."""
+    """Expand names and patterns to readable files, in order, each once.
+
+    Empty files and a bundle's stand-ins are refused, unless `empty` is set.
+    """
     found: dict[Path, None] = {}
     for name in names:
         for path in _matches(name, place):
@@ -160,6 +169,6 @@ def source_files(source: DataSource, place: str, digests: Digests) -> list[Sourc
 
 
 def folder_files(folder: Path, digests: Digests) -> list[SourceFile]:
-    """Every file under a folder that is not hidden."""
+    """Describe every file under a folder that is not hidden."""
     names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
     return [described(folder / n, "text", digests) for n in names if (folder / n).is_file()]

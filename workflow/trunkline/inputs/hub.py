@@ -1,4 +1,9 @@
-"""Pinning Hub names to commits, once, in a lock file."""
+"""Pinning Hub names to commits, once, in a lock file.
+
+A branch on the Hub can move, so an identity holds the commit. `Pins` looks each name up the first
+time and reads the lock file from then on. If the Hub cannot be reached, planning goes on with
+`UNPINNED`, and the runs that need the name count as not cached.
+"""
 
 import json
 import re
@@ -25,7 +30,7 @@ def _refused(action: str, place: str) -> InputError:
 
 
 def hub_failure(error: BaseException, action: str, place: str) -> TrunklineError:
-    """Our error for one of the Hub client's, which may lie under another library's."""
+    """Turn an error of the Hub client's into ours, even if another library has wrapped it."""
     cause: BaseException | None = error
     while cause:
         if getattr(getattr(cause, "response", None), "status_code", 0) in (401, 403):
@@ -35,7 +40,7 @@ def hub_failure(error: BaseException, action: str, place: str) -> TrunklineError
 
 
 def _look_up(name: str, revision: str, place: str, dataset: bool, probe: str) -> str | None:
-    """The commit that a revision stands for, or None if the Hub cannot be reached."""
+    """Ask the Hub for a revision's commit. Return None if the Hub cannot be reached."""
     from huggingface_hub import dataset_info, errors, get_hf_file_metadata, hf_hub_url
 
     try:
@@ -64,7 +69,7 @@ def _look_up(name: str, revision: str, place: str, dataset: bool, probe: str) ->
 
 
 def hub_file(source: HubSource, file: str) -> Path | None:
-    """A small file of a model's, in the client's cache. None if one try does not get it."""
+    """Get a model's small file into the Hub client's cache, or None if one try fails."""
     from huggingface_hub import (
         errors,
         get_hf_file_metadata,
@@ -115,7 +120,7 @@ class Pins:
         dataset: bool = False,
         probe: str = TOKENIZER_CONFIG,
     ) -> HubSource:
-        """The commit of a name. For a model, `probe` is a file that it must have."""
+        """Resolve a name to its commit. For a model, `probe` is a file that it must have."""
         revision = revision or "main"
         if COMMIT.fullmatch(revision):
             return HubSource(hub=name, revision=revision)

@@ -1,4 +1,9 @@
-"""An arm's own interpreter and variables, and the versions of the libraries that they give it."""
+"""An arm's or a command's own interpreter, and the versions of the libraries that it has.
+
+Those versions are part of an identity. They are found by running `store/installed.py` in that
+interpreter, under the study's environment variables. The job asks again, and refuses to run if the
+answer has changed since planning.
+"""
 
 import functools
 import hashlib
@@ -53,7 +58,7 @@ class CommandEnvironment(NamedTuple):
 
 
 def find_python(name: str, place: str) -> Path:
-    """An interpreter's path. A link is not followed, since its place names its environment."""
+    """Find an interpreter. A link is not followed, since its place names its environment."""
     found = shutil.which(typed_path(name) if name.startswith("~") else name)
     if not found:
         raise AbsentError(f'{place}: python "{name}" is no program (looked from {Path.cwd()})')
@@ -63,7 +68,7 @@ def find_python(name: str, place: str) -> Path:
 def _ask(
     python: str, variables: tuple[tuple[str, str], ...], names: tuple[str, ...], folder: Path
 ) -> str:
-    """The last line that an interpreter prints for `store.installed`, or why it did not run."""
+    """Run `store.installed` in an interpreter, and return its last line or why it failed."""
     command = [python, "-c", Path(installed.__file__).read_text(encoding="utf-8"), *names]
     try:
         done = subprocess.run(
@@ -85,7 +90,7 @@ _ask_once = functools.cache(_ask)
 
 
 def _files_on_path(entry: Path) -> Iterator[Path]:
-    """All files of a folder on PYTHONPATH, or only the code if it holds the project."""
+    """Yield all files of a folder on PYTHONPATH, or only the code if it holds the project."""
     holds_the_project = Path.cwd().is_relative_to(entry)
     for folder, inner, names in os.walk(entry, followlinks=not holds_the_project):
         is_results = OWN in inner or "store.json" in names or "pyvenv.cfg" in names
@@ -98,7 +103,10 @@ def _files_on_path(entry: Path) -> Iterator[Path]:
 
 
 def _version_of_path(value: str) -> str:
-    """An arm is not watched, which would change its speed. So all that it can import counts."""
+    """Hash all that an arm can import from its PYTHONPATH, in the form of a version.
+
+    All of it counts because the files that an arm opens are not watched, which would slow it.
+    """
     found = hashlib.sha256()
     for name in filter(None, value.split(os.pathsep)):
         entry = Path(name).resolve()
@@ -138,6 +146,7 @@ def check_environment(planned: Environment, python: Path | None, place: str) -> 
 
 
 def require(found: Mapping[str, str], python: Path | None, place: str) -> None:
+    """Refuse an interpreter that lacks any of these libraries, and say how to install them."""
     missing = [name for name, version in found.items() if version == NOT_INSTALLED]
     if missing:
         program = python or sys.executable
@@ -159,9 +168,9 @@ def _known_libraries(
 
 
 def command_environment(known: Known, process: Interpreter, place: str) -> CommandEnvironment:
-    """An outside command's environment and interpreter.
+    """Find an outside command's interpreter and the versions of its libraries.
 
-    The libraries that it names count, and those of the usual ones that it has.
+    The libraries that the study names count, and any of `TRAINING_LIBRARIES` that are installed.
     """
     named = set(process.libraries or ())
     counted = {*TRAINING_LIBRARIES, *named}
@@ -180,7 +189,7 @@ def command_environment(known: Known, process: Interpreter, place: str) -> Comma
 def arm_environment(
     known: Known, process: Process, libraries: list[str], place: str
 ) -> tuple[Environment | None, Path | None]:
-    """An arm's environment and interpreter, if it names either or any libraries."""
+    """Find an arm's environment and interpreter, or None for both if it sets nothing."""
     if not (process.python or process.variables or process.libraries):
         return None, None
     counted = {"python", *libraries, *(process.libraries or ())}

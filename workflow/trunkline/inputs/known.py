@@ -30,7 +30,10 @@ def key_of(*parts: object) -> str:
 
 
 class Known:
-    """Every method takes a fact as plain JSON, under a key that says which input it is of."""
+    """The facts that identify a study's inputs, with the store's notes to fall back on.
+
+    Every method takes a fact as plain JSON, under a key that says which input it describes.
+    """
 
     def __init__(self, store: Store, study: str) -> None:
         """`study` is the name of the study's root."""
@@ -46,7 +49,10 @@ class Known:
         self.listings: dict[str, dict[str, str]] = {}
 
     def _noted(self, key: str) -> Any:
-        """The study's own note. Others count only in a project that has brought its store along."""
+        """Find the stored note for a key: the study's own, its project's or the bundle's.
+
+        Other notes count only in a project that has brought its store along, and if they agree.
+        """
         for owner in (*self._owners, BUNDLE):
             if key in self._notes.get(owner, ()):
                 return self._notes[owner][key]
@@ -61,7 +67,7 @@ class Known:
         return digest(str(self._store.root.resolve()))[:16]
 
     def was_a_folder(self, key: str) -> bool:
-        """Whether a name that could also be one on the Hub stood for a folder in the bundle."""
+        """Say whether a name that could be one on the Hub stood for a folder in the bundle."""
         return key in self._notes.get(BUNDLE, ())
 
     def of_files(
@@ -70,9 +76,10 @@ class Known:
         find: Callable[[], tuple[T, Location]],
         present: Callable[[], Iterable[str]] = list,
     ) -> tuple[T, Location | None]:
-        """What identifies some files, and where they lie. A note counts only if they are absent.
+        """Identify some files with `find`, or by the stored note if they are absent.
 
-        `present` gives the digests of any that are there all the same, which the note must be of.
+        Returns the fact and where the files lie, which is None for a note. `present` gives the
+        digests of any files that are there all the same, and the note must cover those.
         """
         location: Location | None = None
         try:
@@ -92,7 +99,10 @@ class Known:
     def of_machine(
         self, key: str, find: Callable[[], tuple[T, Location]], what: str
     ) -> tuple[T, Location | None]:
-        """As `of_files`, for what every machine has its own of. In a bundle, the note counts."""
+        """Identify something that differs between machines, such as libraries' versions.
+
+        This works as `of_files` does, except that a bundle's note overrides what is found here.
+        """
         fact, location = self.of_files(key, find)
         carried = self._notes.get(BUNDLE, {}).get(key, fact)
         if carried == fact:
@@ -102,11 +112,15 @@ class Known:
         return carried, None
 
     def value(self, key: str, value: T, what: str) -> T:
-        """As `of_machine`, for a fact that is always there."""
+        """Note a fact about this machine, and return it, or the bundle's if that differs."""
         return self.of_machine(key, lambda: (value, None), what)[0]
 
     def lasting(self, key: str, find: Callable[[], T]) -> T:
-        """A fact whose key names its input by content. An empty one may only be out of reach."""
+        """Recall a fact that cannot change, since its key names its input by content.
+
+        `find` is called if no note has it. An empty answer is not noted, since the input may only
+        be out of reach.
+        """
         anyones = (notes[key] for notes in self._notes.values() if key in notes)
         fact = self.used.get(key) or self._noted(key) or next(anyones, None) or find()
         if fact:
@@ -118,7 +132,7 @@ class Known:
         self.listings[sha256] = {short_path(file.path): file.sha256 for file in files}
 
     def unlike_the_bundles(self) -> list[str]:
-        """The names of the inputs that are here with another content than the bundle notes."""
+        """List the inputs that have another content here than the bundle notes."""
         carried = self._notes.get(BUNDLE, {})
         keys = (key for key, fact in self.used.items() if carried.get(key, fact) != fact)
         return [json.dumps(json.loads(key)[1], ensure_ascii=False).strip("[]") for key in keys]

@@ -15,7 +15,7 @@ MOST_FILES = 100_000
 
 
 def log_files(folder: Path) -> list[Path]:
-    """The files under a folder that could be logs, in order, without hidden ones."""
+    """List the files under a folder that could be logs, in order, without hidden ones."""
     found: list[Path] = []
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))

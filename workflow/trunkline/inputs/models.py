@@ -1,4 +1,9 @@
-"""A study's pretrained models: what identifies them, and what their configs say."""
+"""A study's pretrained models: what identifies them, and what their configs say.
+
+A model on the Hub is known by its pinned commit. One in a folder is known by two digests, of its
+weights and of its tokenizer. Planning reads sizes, stop tokens and chat templates straight from a
+model's small files, without Transformers.
+"""
 
 import json
 from collections.abc import Iterable
@@ -29,7 +34,7 @@ class Models:
         self.folders: dict[str, Folder] = {}
 
     def resolve(self, name: HubName | FolderName, place: str) -> tuple[Pretrained, Pretrained]:
-        """The model and its tokenizer."""
+        """Identify the model and the tokenizer that a study's name stands for."""
         if name not in self._found:
             self._found[name] = self._resolve(name, place)
         return self._found[name]
@@ -49,7 +54,7 @@ class Models:
         return FolderSource(sha256=sums[0]), FolderSource(sha256=sums[1])
 
     def _sums(self, folder: Path, text: str, place: str) -> list[str]:
-        """The digests of a folder's model and of its tokenizer."""
+        """Check a model's folder, and compute the digests of its weights and its tokenizer."""
         if not folder.is_dir():
             raise AbsentError(f'{place}: "{text}" is no folder (looked for {folder})')
         for pattern, what in (
@@ -73,7 +78,7 @@ class Models:
         self._configs[run] = config
 
     def config(self, model: object) -> dict[str, Any]:
-        """A model's config, which is empty for random weights and if the Hub cannot be reached."""
+        """Read a model's config. It is empty for random weights, or with no Hub in reach."""
         if isinstance(model, Pretrained) and model not in self._configs:
             key = key_of("config", model.identity)
             self._configs[model] = self._known.lasting(key, lambda: self._json(model, CONFIG))
@@ -90,7 +95,7 @@ class Models:
         return _read_config(path) if path else {}
 
     def stop_tokens(self, model: object) -> list[int]:
-        """The ids that end a turn in a model's generation config, if it has more than its EOS."""
+        """List the ids that end a turn in a model's generation config, unless only EOS does."""
         if not isinstance(model, Pretrained):
             return []
         key = key_of("generation", model.identity)
@@ -109,7 +114,7 @@ class Models:
         return self._json(model, GENERATION_CONFIG), None
 
     def template(self, tokenizer: Pretrained, stored: Path) -> str:
-        """The files that may hold a chat template, as text. `stored` is the tokenizer's entry."""
+        """Read the files that may hold a chat template. `stored` is the tokenizer's entry."""
         if tokenizer not in self._templates:
             paths: Iterable[Path | None] = (stored / name for name in TEMPLATES)
             if not stored.is_dir():
@@ -124,7 +129,7 @@ class Models:
 def folder_source(
     folder: Path, patterns: tuple[str, ...], digests: Digests
 ) -> tuple[FolderSource, Folder]:
-    """What identifies those of a folder's files that match, and where they lie."""
+    """Identify a folder's matching files by one digest, and say where they lie."""
     paths = sorted({path for name in patterns for path in folder.glob(name) if path.is_file()})
     files = [described(path, "text", digests) for path in paths]
     source = FolderSource(sha256=digest([[file.path.name, file.sha256] for file in files]))
@@ -132,7 +137,7 @@ def folder_source(
 
 
 def refuse_adapter(folder: Path, place: str) -> None:
-    """Transformers would load an adapter that lies beside a model, and no identity holds it."""
+    """Refuse an adapter beside a model: Transformers would load it, and no identity has it."""
     if (folder / "adapter_config.json").exists():
         raise InputError(
             f'{place}: "{short_path(folder)}" holds an adapter (adapter_config.json) beside its '

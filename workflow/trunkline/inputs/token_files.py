@@ -1,4 +1,8 @@
-"""Tokens that are already on disk: where they lie in each file, read from its header alone."""
+"""Corpora and evaluations that are already tokenized: `.npy`, llm.c's format, or raw integers.
+
+A file's header and size give the type, offset and number of its tokens. The files are never copied:
+a split is a list of ranges in them, which jobs read in place.
+"""
 
 import ast
 import math
@@ -35,7 +39,7 @@ def _npy(start: bytes) -> tuple[str, int, int]:
 
 
 def _layout(path: Path, raw_type: str, place: str) -> tuple[str, int, int]:
-    """The type of the tokens, the byte at which they start, and their number."""
+    """Read the type of a file's tokens, the byte at which they start, and their number."""
     with path.open("rb") as file:
         start = file.read(4096)
     size = path.stat().st_size
@@ -72,7 +76,7 @@ def _content(files: list[TokenFile]) -> str:
 
 
 def _cut(files: list[TokenFile], first: int, end: int) -> list[TokenFile]:
-    """The parts of these files that hold the tokens from `first` to `end`."""
+    """Select the parts of these files that hold the tokens from `first` to `end`."""
     parts, at = [], 0
     for file in files:
         low, high = max(first - at, 0), min(end - at, file.count)
@@ -90,7 +94,7 @@ def _raw_type(dtype: str | None, vocab_size: int) -> str:
 def evaluation_tokens(
     source: Evaluation, place: str, digests: Digests
 ) -> tuple[TokenFiles, list[TokenFile]]:
-    """The token files of an evaluation, all of which are scored."""
+    """Identify and locate an evaluation's token files, which are not split."""
     assert source.tokens and source.vocab_size
     raw_type = _raw_type(source.dtype, source.vocab_size)
     files = _files(source.tokens, raw_type, f"{place}.tokens", digests)
@@ -105,7 +109,7 @@ def evaluation_tokens(
 def token_corpus(
     source: TextSource, vocab_size: int, place: str, digests: Digests
 ) -> tuple[TokenFiles, dict[str, list[TokenFile]]]:
-    """The corpus that some token files make, and the parts of them in each split.
+    """Identify a corpus of token files, and find the parts of them in each split.
 
     Without files of their own, the validation tokens are the end of the stream.
     """

@@ -1,7 +1,8 @@
-"""The shell's variables that a user's code names, which are part of its identity by their digests.
+"""The environment variables that a user's code names, whose digests are part of its identity.
 
-Those that describe the machine, steer a logger or hold a secret are not, so that a new shell or
-another node trains nothing again.
+Names are found by searching the code's strings and the command's words. Variables that describe the
+machine, configure a logger or hold a secret are left out, so that a new shell or another node
+trains nothing again.
 """
 
 import ast
@@ -53,7 +54,7 @@ def _names_in(file: CodeFile) -> Iterator[str]:
 
 
 def _value(text: str, code: Code) -> str | None:
-    """What counts of a value. A path counts by which of the code's files it chooses."""
+    """Hash a variable's value. A path counts only by which of the code's files it selects."""
     if not text.startswith("/"):
         return digest(text)
     place = Path(os.path.realpath(text))
@@ -65,7 +66,10 @@ def _value(text: str, code: Code) -> str | None:
 def shell_variables(
     known: Known, code: Code, words: Sequence[str], settled: Collection[str]
 ) -> dict[str, str]:
-    """A digest under `$NAME` for each that is set, but for those that the study sets or ignores."""
+    """Map `$NAME` to a digest of its value, for each set variable that the code names.
+
+    `settled` has the names that the study sets or ignores, which are left out.
+    """
     names = {name for file in code.files.values() for name in _names_in(file)}
     names.update(name for word in words for name in AFTER_A_SIGN.findall(word))
     starts = tuple(name for name in names if name.endswith("_") and name.strip("_"))

@@ -1,5 +1,8 @@
 """What the cluster rules ask of a plan.
 
+`ClusterLaunch` is the head's side: it groups jobs into tasks, works out their resources, and writes
+a file for each task. `JobSide` answers the same rules inside a Slurm job, from that file alone.
+
 Snakemake retries every failure alike. So a job whose failure no retry can mend ends well and writes
 the cause into its receipt, and a step on the login node, which has no retries, then fails for it.
 """
@@ -66,7 +69,7 @@ class ClusterLaunch(HeadLaunch):
         super().__init__(plan)
         self.site, self.tasks = site, Tasks(plan, site)
         self._take_jobs()
-        # A later stage's job that cannot fit the nodes is refused now, before anything trains.
+        # A later round's job that cannot fit the nodes is refused now, before anything trains.
         for section in plan.sections.values():
             for run, _ in section.pending:
                 resources.layout(Task("train", [run.job]), site)
@@ -79,8 +82,8 @@ class ClusterLaunch(HeadLaunch):
             self.jobs |= {job.identity: job for job in task.jobs}
             self._sections |= {job.identity: task.section or "" for job in task.jobs}
 
-    def _take_stage(self, section: str) -> None:
-        super()._take_stage(section)
+    def _take_round(self, section: str) -> None:
+        super()._take_round(section)
         self.tasks.add_training(section, self.plan.parts[section])
         self._take_jobs()
 
@@ -95,7 +98,7 @@ class ClusterLaunch(HeadLaunch):
         """Refuse a site that Slurm would, before anything is fetched or prepared."""
         if not self.asked - ALONE:
             return
-        tasks = (task for task in self.tasks.by_identity.values() if task.stage != "fetch")
+        tasks = (task for task in self.tasks.by_identity.values() if task.purpose != "fetch")
         places = (resources.task_placement(task, self.plan, self.site) for task in tasks)
         for place in {str(place): place for place in places}.values():
             try_placement(place, self.site)
@@ -126,7 +129,7 @@ class ClusterLaunch(HeadLaunch):
             time.sleep(1)
 
     def _receipt(self, task: Task) -> Path:
-        end = "fetched" if task.stage == "fetch" else f"{task.stage}.confirmed"
+        end = "fetched" if task.purpose == "fetch" else f"{task.purpose}.confirmed"
         return self.folder / f"{task.identity}.{end}"
 
     def _own_receipts(self, part: str) -> list[Path]:
@@ -142,7 +145,7 @@ class ClusterLaunch(HeadLaunch):
         return resources.threads(self.tasks.by_identity[identity], self.site)
 
     def resource(self, name: str, launch: str, identity: str, attempt: int) -> Any:
-        """One of a task's resources.
+        """Give one of a task's resources.
 
         Snakemake asks again once a job's inputs are there. By then a pilot has measured its speed,
         so that answer is the one that is kept and written to the task's file.

@@ -1,4 +1,8 @@
-"""The environment in which jobs run under `--sdm conda`."""
+"""The environment in which jobs run under `--sdm conda`.
+
+Its file is `envs/jobs.yaml` with the versions that the head has. Trunkline is not installed in it:
+jobs import the head's own copy, through a folder that links to it.
+"""
 
 import re
 import sys
@@ -34,7 +38,7 @@ def job_environment() -> Path:
 
 
 def lent_package() -> Path:
-    """A folder that holds Trunkline and none of the libraries that lie beside it."""
+    """Make a folder that holds Trunkline and none of the libraries that lie beside it."""
     folder = (WORK / "lent").absolute()
     folder.mkdir(parents=True, exist_ok=True)
     link = folder / "trunkline"

@@ -1,4 +1,9 @@
-"""Checking a site with one short job. `worker.probe` is what that job does."""
+"""Checking a site with one short job. `worker.probe` is what that job does.
+
+The job goes through Snakemake with the site's profile, as a study's jobs do, and is as wide as the
+widest of those. Meanwhile the login node holds a lock for the job to see, and afterwards it reads
+an entry that the job wrote.
+"""
 
 import json
 import os
@@ -22,7 +27,7 @@ from trunkline.launch.site import Site, load_site
 from trunkline.launch.submission import ask_slurm, try_placement
 from trunkline.launch.tasks import Task
 from trunkline.spec.base import Device
-from trunkline.spec.jobs import PretrainJob, TrainingJob
+from trunkline.spec.training_jobs import TrainingJob
 from trunkline.store.entries import DamagedEntryError, check_entry, remove_entry, write_json
 from trunkline.store.store import Store
 from trunkline.store.waits import Reason
@@ -65,7 +70,7 @@ class Visit:
         say(cause)
 
     def stopping(self, slurm_jobs: Collection[str]) -> None:
-        """Its job has nothing to save."""
+        """Do nothing, since the probe's job has nothing to save."""
 
 
 def _job_age() -> Iterator[Finding]:
@@ -94,7 +99,7 @@ def _submit(visit: Visit, profile: Path) -> str | None:
 
 
 def _seen_here(finding: Finding, request: Request) -> Finding:
-    """The job's finding on renames, once this machine has tried to read what it wrote."""
+    """Confirm the job's finding on renames, by reading on this machine what the job wrote."""
     give_up = time.monotonic() + LATENCY_SECONDS
     while finding.check == "renames" and finding.verdict == "ok":
         try:
@@ -137,7 +142,7 @@ def examine(
     warned_soon = site.model_copy(update={"warning_seconds": probe.WARNING_SECONDS})
     widest = max(jobs, key=lambda job: job.ranks, default=None)
     nodes, ranks = layout(Task("train", [widest]), site) if widest else (1, 1)
-    compiles = any(isinstance(job, PretrainJob) and job.may_compile for job in jobs)
+    compiles = any(job.may_compile for job in jobs)
     asked = placement(warned_soon, device == "cuda", nodes, ranks)
     try:
         for place in (placement(site, on_gpu=False), asked):

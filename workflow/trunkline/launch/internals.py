@@ -19,17 +19,17 @@ from trunkline.spec.load import parse_overrides
 
 
 def is_head(workflow: Any) -> bool:
-    """Whether this is the process that the user started, and not one inside a cluster job."""
+    """Say whether this is the process that the user started, and not one in a cluster job."""
     return bool(workflow.is_main_process)
 
 
 def uses_conda(workflow: Any) -> bool:
-    """Whether jobs run under `--sdm conda`."""
+    """Say whether jobs run under `--sdm conda`."""
     return "conda" in {str(method) for method in workflow.deployment_settings.deployment_method}
 
 
 def submits_jobs(workflow: Any) -> bool:
-    """Whether jobs are really about to go to an executor other than this machine."""
+    """Say whether jobs are really about to go to an executor other than this machine."""
     return bool(workflow.non_local_exec and not workflow.dryrun)
 
 
@@ -50,7 +50,7 @@ def take_config(workflow: Any) -> tuple[list[Path], dict[str, Any]]:
 
 
 def profile_folders() -> Iterator[Path]:
-    """The folders of the profiles in use, the last named first. Snakemake does not tell them."""
+    """Find the folders of the profiles in use, the last named first. Snakemake does not tell."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--profile", action="append")
     names = parser.parse_known_args()[0].profile or [os.environ.get("SNAKEMAKE_PROFILE")]
@@ -92,6 +92,6 @@ def quote_for_the_shell() -> None:
 
 
 def files_to_write(workflow: Any) -> list[Path]:
-    """The outputs and logs of the jobs that are to run."""
+    """List the outputs and logs of the jobs that are to run."""
     jobs = workflow.dag.needrun_jobs()
     return [Path(file) for job in jobs for file in (*job.output, *job.log)]

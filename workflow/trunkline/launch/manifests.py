@@ -18,7 +18,7 @@ from trunkline.plan.section import Section
 from trunkline.spec.base import digest
 from trunkline.store.entries import file_digest
 from trunkline.store.store import Header, Named, Store
-from trunkline.studies.kinds import KINDS
+from trunkline.studies.kinds import kind_of
 from trunkline.studies.planner import Plan
 
 
@@ -35,6 +35,7 @@ class KindManifest(TypedDict):
     # Each row's identity, with the study's names for it.
     runs: list[dict[str, Any]]
     decisions: list[dict[str, Any]]
+    predictions: dict[str, list[Any]]
     inputs: dict[str, list[Any]]
     # The `runs` of the sections that it follows.
     followed: dict[str, list[dict[str, Any]]]
@@ -42,6 +43,7 @@ class KindManifest(TypedDict):
 
 class SummaryManifest(TypedDict):
     code: str
+    name: str
     # The digest of each section's manifest.
     sections: dict[str, str]
     store: str
@@ -59,7 +61,7 @@ Manifests = dict[str, KindManifest | SummaryManifest | LookManifest]
 
 @functools.cache
 def _code() -> str:
-    """The digest of the whole package, since a list of the files that count would go stale."""
+    """Digest the whole package, since a list of the files that count would go stale."""
     return digest(sorted(map(file_digest, assets.PACKAGE.rglob("*.py"))))
 
 
@@ -69,23 +71,32 @@ def _rows(section: Section) -> list[dict[str, Any]]:
 
 def _kind_manifest(plan: Plan, kind: Kind, store: StoreStamp) -> KindManifest:
     section = plan.parts[kind.name]
-    read = (kind.name, *kind.also_reads, *kind.follows)
+    followed = plan.followed_by(kind.name)
+    read = (kind.name, *kind.also_reads, *followed)
     return KindManifest(
         code=_code(),
         store=store if kind.reads_runs else None,
         runs=_rows(section),
         decisions=section.decisions,
+        predictions=section.predictions,
         inputs={name: plan.parts[name].inputs if name in plan.parts else [] for name in read},
-        followed={name: _rows(plan.parts[name]) for name in kind.follows if name in plan.parts},
+        followed={name: _rows(plan.parts[name]) for name in followed},
     )
 
 
+def _name(plan: Plan) -> str:
+    """Name a study after its last file, or after its project if the file has the usual name."""
+    stem = Path(plan.context.study_file.rpartition(", ")[2]).stem
+    return Path.cwd().name if stem in ("config", "study") else stem
+
+
 def manifests(plan: Plan) -> Manifests:
-    """The manifest that each part of a plan's results should have."""
+    """Make the manifest that each part of a plan's results should have."""
     store = StoreStamp(path=str(plan.store.root), header=plan.store.header())
-    parts: Manifests = {name: _kind_manifest(plan, KINDS[name], store) for name in plan.parts}
+    parts: Manifests = {name: _kind_manifest(plan, kind_of(name), store) for name in plan.parts}
     parts[SUMMARY] = SummaryManifest(
         code=_code(),
+        name=_name(plan),
         sections={kind.name: digest(parts[kind.name]) for kind in plan.summarized},
         store=store["path"],
         identities={
@@ -110,7 +121,9 @@ def read_stored(path: Path) -> Stored:
 
     followed = {name: named(rows) for name, rows in manifest["followed"].items()}
     runs = named(manifest["runs"])
-    return Stored(store, runs, manifest["decisions"], manifest["inputs"], followed)
+    return Stored(
+        store, runs, manifest["decisions"], manifest["inputs"], followed, manifest["predictions"]
+    )
 
 
 def read_summary(path: Path) -> SummaryManifest:
@@ -118,13 +131,13 @@ def read_summary(path: Path) -> SummaryManifest:
 
 
 def outdated_parts(plan: Plan, parts: Manifests) -> set[str]:
-    """The parts whose files have to be made again."""
-    outputs = Outputs(plan.study.results_path)
+    """Find the parts whose files have to be made again."""
+    outputs = Outputs.of(plan.study.results_path, plan.parts)
     busy = {name for name, part in plan.parts.items() if not part.is_finished or plan.checks(name)}
     outdated = {name for name in plan.parts if busy.intersection(plan.read_by(name))}
     outdated |= {part for part in parts if _read(outputs.manifest(part)) != parts[part]}
     outdated |= {part for part in parts if part != LOOK and edited_files(outputs, part)}
-    if any(part in KINDS and not KINDS[part].stands_alone for part in outdated):
+    if any(part in plan.parts and not kind_of(part).stands_alone for part in outdated):
         outdated.add(SUMMARY)
     return outdated
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from trunkline.base.errors import InputError
 from trunkline.base.folders import OWN, RESULTS
-from trunkline.plan.kind import Figure, Kind, TableRule
-from trunkline.studies.kinds import KINDS
+from trunkline.plan.kind import STAGES, Figure, Kind, TableRule
+from trunkline.studies.kinds import KINDS, kind_of
 
 SUMMARY, LOOK = "summary", "figures"
 SUMMARY_PAGE = "summary.html"
@@ -25,16 +25,27 @@ class Outputs:
     """The files under one study's folder of results."""
 
     root: Path = RESULTS
+    # The parts of the stages that the study has, or had when it last ran.
+    of_stages: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, root: Path, parts: Iterable[str]) -> "Outputs":
+        earlier = (path.stem for path in (root / OWN / "current").glob(f"{STAGES}.*.*.json"))
+        return cls(root, tuple(dict.fromkeys([*(p for p in parts if p not in KINDS), *earlier])))
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        return KINDS | {part: kind_of(part) for part in self.of_stages}
 
     @property
     def provenance(self) -> Path:
         return self.root / "tables" / "provenance.csv"
 
     def folder(self, kind: Kind) -> Path:
-        return self.root / kind.folder.relative_to(RESULTS)
+        return self.root / kind.subfolder
 
     def manifest(self, part: str) -> Path:
-        """Where the manifest lies that a part's present files were made from."""
+        """Give the path of the manifest that a part's present files were made from."""
         return self.root / OWN / "current" / f"{part}.json"
 
     def tables(self, kind: Kind, names: Iterable[str]) -> list[Path]:
@@ -47,8 +58,8 @@ class Outputs:
         return self.tables(kind, step.tables) + [self.folder(kind) / text for text in step.texts]
 
     def figure_inputs(self, folder: Path, name: str) -> list[Path]:
-        """The tables that the figure of this name in this folder is drawn from."""
-        for kind in KINDS.values():
+        """List the tables that the figure of this name in this folder is drawn from."""
+        for kind in self.kinds.values():
             for figure in kind.figures:
                 if (self.folder(kind), figure.name) == (folder, name):
                     optional = [t for t in figure.optional_tables if t in kind.table_names]
@@ -60,7 +71,7 @@ class Outputs:
         return [folder / f"{f.name}.{suffix}" for f in figures for suffix in ("pdf", "png")]
 
     def of_kind(self, kind: Kind, figures: Iterable[Figure]) -> list[Path]:
-        """All of a kind's files, with these of its figures."""
+        """List all of a kind's files, with these of its figures."""
         files = [path for step in kind.steps for path in self.of_step(kind, step)]
         files += self._figures(kind, figures)
         if kind.stands_alone:
@@ -68,11 +79,12 @@ class Outputs:
         return files
 
     def of_part(self, part: str) -> list[Path]:
-        """All the files that a part can have, whatever the study."""
+        """List all the files that a part can have, whatever the study."""
         if part == SUMMARY:
             return [*_summary_files(self.root), self.root / SUMMARY_PAGE, self.provenance]
         if part == LOOK:
-            kinds = (kind for kind in KINDS.values() if not kind.stands_alone)
+            kinds = [kind for kind in self.kinds.values() if not kind.stands_alone]
             figures = [path for kind in kinds for path in self._figures(kind, kind.figures)]
-            return [*figures, self.root / SUMMARY_PAGE]
-        return self.of_kind(KINDS[part], KINDS[part].figures)
+            latex = [path for k in kinds if k.latex for path in self.of_step(k, k.latex)]
+            return [*figures, *latex, self.root / SUMMARY_PAGE]
+        return self.of_kind(kind_of(part), kind_of(part).figures)

@@ -1,5 +1,8 @@
 """All that the rules change in Snakemake's Slurm plugins, for the clusters that people have.
 
+The patches keep the variables that name the cluster, submit again after a passing refusal or a
+preemption, notice jobs that Slurm has forgotten, and let runs save before they are cancelled.
+
 As with `internals`, none of this is a public interface, the plugins' versions are pinned, and only
 the rules import it. The tests on a real Slurm fail if a plugin changes under it.
 """
@@ -60,6 +63,7 @@ def adapt_job() -> None:
 
 
 def adapt_head(site: Site, observer: Observer) -> None:
+    """Check the site's flags, and patch the plugin in the process that submits the jobs."""
     submission.check_flags(site, get_forbidden_slurm_options())
     if site.cluster:
         # The plugin names the cluster to sbatch, and not to squeue.
@@ -84,7 +88,7 @@ def _save_before_cancelling(observer: Observer) -> None:
 
 
 def _keep_the_cluster() -> None:
-    """For a head that runs in a job itself."""
+    """Keep the variables that name the cluster, for a head that itself runs in a Slurm job."""
     usual = slurm.delete_slurm_environment
 
     def delete() -> None:
@@ -110,6 +114,7 @@ def _submit_again(executor: Any, job: Any, seconds: float) -> None:
 
 
 def _wait_out_refusals(site: Site, observer: Observer) -> None:
+    """Submit a job again after a growing pause, unless sbatch has refused it for good."""
     report_error = slurm.Executor._report_job_error_threadsafe
     report_submission = slurm.Executor._report_job_submission_threadsafe
     refusals: Counter[str] = Counter()
@@ -143,9 +148,10 @@ def _wait_out_refusals(site: Site, observer: Observer) -> None:
 
 
 def _follow_ended_jobs(observer: Observer) -> None:
-    """The plugin takes a job for running that was preempted for good, or that Slurm has forgotten.
+    """Resubmit a job that was preempted for good, and fail one that Slurm has forgotten.
 
-    A job that preemption requeues or suspends stays in the queue, and never shows as PREEMPTED.
+    The plugin takes both for running. A job that preemption requeues or suspends stays in the
+    queue, and never shows as PREEMPTED.
     """
     query, check = slurm.query_job_status, slurm.Executor.check_active_jobs
     latest = SimpleNamespace(states=None, is_complete=False)

@@ -1,4 +1,9 @@
-"""What each cluster job asks of Slurm, in the names that Snakemake's plugin knows."""
+"""What each cluster job asks of Slurm, in the names that Snakemake's plugin knows.
+
+A job's time and memory are the plan's estimates with a margin, and both grow with each retry, up to
+the site's limits. Where the site sets no time limit, those of the partition and the QOS count. A
+job's placement (account, partition, nodes and GPUs) comes from `site.yaml` and its ranks.
+"""
 
 import functools
 import math
@@ -12,7 +17,8 @@ from trunkline.launch.site import Site
 from trunkline.launch.submission import ask_slurm
 from trunkline.launch.tasks import Task, preparing_jobs
 from trunkline.plan.cost import MB, estimate, preparing_cpu_seconds, scoring_estimate
-from trunkline.spec.jobs import CheckJob, DataJob, PretrainJob, ScoringJob, TrainingJob
+from trunkline.spec.data_jobs import DataJob
+from trunkline.spec.scoring_jobs import CheckJob
 from trunkline.studies.planner import Plan
 
 NAMES = (
@@ -39,14 +45,14 @@ LIMIT_IF_UNKNOWN = 24 * 60
 
 
 def parse_minutes(text: str) -> int | None:
-    """The minutes in Slurm's [days-][hours:]minutes:seconds, or None for "infinite"."""
+    """Read Slurm's [days-][hours:]minutes:seconds as minutes, or None for "infinite"."""
     seconds = parse_seconds(text)
     return None if seconds is None else seconds // 60
 
 
 @functools.cache
 def partition_limit(partition: str | None) -> int:
-    """The shortest time limit, in minutes, of these partitions or else of the default one."""
+    """Find the shortest time limit, in minutes, of these partitions or of the default one."""
     lines = ask_slurm("sinfo", "--noheader", "--format", "%P %l")
     limits = [
         parse_minutes(limit) or LIMIT_IF_UNKNOWN
@@ -58,7 +64,7 @@ def partition_limit(partition: str | None) -> int:
 
 @functools.cache
 def qos_limit(qos: str | None) -> int:
-    """The longest job, in minutes, that a QOS allows."""
+    """Find the longest job, in minutes, that a QOS allows."""
     query = (
         "sacctmgr",
         "--noheader",
@@ -73,7 +79,7 @@ def qos_limit(qos: str | None) -> int:
 
 
 def layout(task: Task, site: Site) -> tuple[int, int]:
-    """The number of nodes, and of ranks on each."""
+    """Count a task's nodes and the ranks on each, and refuse ranks that the nodes cannot take."""
     job = task.jobs[0]
     ranks = job.ranks
     nodes = math.ceil(ranks / site.gpus_per_node)
@@ -90,15 +96,13 @@ def layout(task: Task, site: Site) -> tuple[int, int]:
 
 
 def threads(task: Task, site: Site) -> int:
-    """The CPUs that a task needs on each node."""
+    """Count the CPUs that a task needs on each node."""
     job = task.jobs[0]
-    if isinstance(job, TrainingJob | ScoringJob):
-        return job.threads * layout(task, site)[1]
-    return site.prepare_cpus
+    return job.threads * layout(task, site)[1] if task.runs else site.prepare_cpus
 
 
 def _preparing_seconds(job: DataJob, site: Site) -> float:
-    """The time of a job that prepares data, or of one of the steps into which that is divided."""
+    """Estimate the time of a job that prepares data, or of one step of a divided one."""
     cpus, parts = site.prepare_cpus * PREPARE_EFFICIENCY, preparing_jobs(job, site)
     if parts == 1:
         return preparing_cpu_seconds(job) / (cpus if job.is_sharded else PREPARE_EFFICIENCY)
@@ -109,7 +113,7 @@ def _preparing_seconds(job: DataJob, site: Site) -> float:
 
 
 def _seconds_and_memory(task: Task, plan: Plan, site: Site) -> tuple[float, float]:
-    """A task's time in seconds and its memory on each node in MB, without margins."""
+    """Estimate a task's seconds and its memory on each node in MB, without margins."""
     job = task.jobs[0]
     if isinstance(job, DataJob):
         # Chat rows are held whole, and a stream goes by.
@@ -121,14 +125,16 @@ def _seconds_and_memory(task: Task, plan: Plan, site: Site) -> tuple[float, floa
         return seconds, 1500 + 16 * items / MB
     section, ranks = plan.sections[task.section or ""], layout(task, site)[1]
     training = [estimate(plan.store, run, section) for run in task.runs if not run.cached]
-    scoring = [scoring_estimate(plan.store, j) for j in task.jobs if isinstance(j, ScoringJob)]
+    scored = [j for run in task.runs for j in run.scoring.jobs if task.purpose != "pilot"]
+    scoring = [scoring_estimate(plan.store, j) for j in scored]
     seconds = sum(e.seconds for e in training + scoring)
     # Scoring is one process, which starts when the ranks have ended.
     memory = max([ranks * e.memory_mb for e in training] + [e.memory_mb for e in scoring])
-    if isinstance(job, PretrainJob) and job.may_compile and job.device == "cuda":
+    if job.may_compile and job.device == "cuda":
         memory += ranks * COMPILE_MB
-    if task.stage == "pilot" and isinstance(job, PretrainJob):
-        steps = max(1, task.runs[0].tokens_to_train / job.recipe.batch_tokens)
+    if task.purpose == "pilot":
+        (run,) = task.runs
+        steps = max(1, run.tokens_to_train / run.job.step_tokens)
         # A pilot also reads all of the data, and holds a second state to compare.
         reading = sum(data.bytes for data in section.data.values()) / (100 * MB)
         if job.may_compile:
@@ -138,7 +144,7 @@ def _seconds_and_memory(task: Task, plan: Plan, site: Site) -> tuple[float, floa
 
 
 def placement(site: Site, on_gpu: bool, nodes: int = 1, ranks: int = 1) -> dict[str, Any]:
-    """Where a job is to run, with this many ranks on each node: all but its time and memory."""
+    """Make a job's request without its time and memory, for `ranks` on each node."""
 
     def chosen(key: str) -> str | None:
         return (getattr(site, f"gpu_{key}") if on_gpu else None) or getattr(site, key)
@@ -163,12 +169,12 @@ def placement(site: Site, on_gpu: bool, nodes: int = 1, ranks: int = 1) -> dict[
 
 
 def task_placement(task: Task, plan: Plan, site: Site) -> dict[str, Any]:
-    on_gpu = task.stage != "prepare" and plan.study.device == "cuda"
+    on_gpu = task.purpose != "prepare" and plan.study.device == "cuda"
     return placement(site, on_gpu, *layout(task, site))
 
 
 def resources(task: Task, plan: Plan, site: Site, attempt: int, submits: bool) -> dict[str, Any]:
-    """All that a task asks of Slurm. If it `submits`, its time is cut to the site's limits."""
+    """Make a task's whole request. If it `submits`, Slurm is asked for the time limit."""
     asked = task_placement(task, plan, site)
     seconds, memory = _seconds_and_memory(task, plan, site)
     seconds = TIME_MARGIN * seconds + START_SECONDS + site.warning_seconds

@@ -1,4 +1,8 @@
-"""What a cluster offers and prefers: `site.yaml`, beside a Snakemake profile."""
+"""What a cluster offers and prefers: `site.yaml`, beside a Snakemake profile.
+
+It names the account, the partitions and the GPUs, limits a job's time and memory, and says how work
+is divided into jobs. A profile counts as a cluster's if it has this file.
+"""
 
 import re
 from collections.abc import Iterable
@@ -70,7 +74,7 @@ def load_site(path: Path) -> Site:
 
 
 def first_site(profiles: Iterable[Path]) -> Site | None:
-    """The site of the first of these profiles that is a cluster's: one with a site.yaml."""
+    """Load the site of the first of these profiles that is a cluster's: one with a site.yaml."""
     for folder in profiles:
         if (folder / "site.yaml").exists():
             return load_site(folder / "site.yaml")

@@ -1,4 +1,9 @@
-"""What Slurm says to a submission, and whether waiting can change that."""
+"""What Slurm says to a submission, and whether waiting can change that.
+
+A refusal from sbatch is final if it matches a known mistake, such as an invalid account, and its
+message then names the key of `site.yaml` to check. Any other is taken to be temporary.
+`try_placement` finds final refusals before anything starts, with a job that does nothing.
+"""
 
 import re
 import shlex
@@ -12,7 +17,7 @@ from trunkline.launch.site import Site
 TIMEOUT_SECONDS = 30
 NO_SUCH_COMMAND = 127
 # Refusals that no waiting mends, with the keys of site.yaml to look at. Sites word their own
-# limits as they like, so any other refusal is taken to pass.
+# limits as they like, so any other refusal is taken to be temporary.
 FINAL = {
     r"invalid account": "account",
     r"invalid partition|no partition specified|not permitted to use": "partition or gpu_partition",
@@ -50,7 +55,7 @@ FLAGS = {
 
 
 def ask_slurm(*command: str) -> str:
-    """What one of Slurm's clients prints, or nothing if it does not answer."""
+    """Run one of Slurm's clients and return its output, or "" if it does not answer."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
@@ -59,13 +64,13 @@ def ask_slurm(*command: str) -> str:
 
 
 def cause_in(errors: str) -> str:
-    """sbatch's errors on one line."""
+    """Join sbatch's errors into one line."""
     lines = (re.sub(r"^(sbatch: |error: )+", "", line).strip() for line in errors.splitlines())
     return "; ".join(dict.fromkeys(filter(None, lines)))
 
 
 def final_refusal(cause: str, site: Site) -> str | None:
-    """What to tell the user, if Slurm would refuse the job again however long it waited."""
+    """Word the message for a refusal that no waiting can change, or return None."""
     for pattern, keys in FINAL.items():
         if re.search(pattern, cause, re.IGNORECASE):
             return f"{site.origin}: Slurm refuses the job: {cause}. Check {keys}."
@@ -83,7 +88,7 @@ def check_flags(site: Site, forbidden: Mapping[str, str]) -> None:
 
 
 def gpu_flag(asked: Mapping[str, Any]) -> str:
-    """The flag for a job's GPUs, if it has any, quoted for a shell."""
+    """Write the flag for a job's GPUs, if it has any, quoted for a shell."""
     if asked.get("gres"):
         return shlex.quote(f"--gres={asked['gres']}")
     if asked.get("gpu"):

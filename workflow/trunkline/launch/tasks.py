@@ -1,4 +1,10 @@
-"""A plan as cluster jobs. A task is what one does: prepare, pilot, train or score some runs."""
+"""A plan as tasks, each of which is one job of the cluster rules.
+
+A task fetches from the Hub, prepares data, times a pilot, or trains or scores some runs, and lists
+the tasks that must succeed before it. Fetching is a task of its own because compute nodes often
+have no network. A large corpus is tokenized by several tasks, and up to `runs_per_job` runs share
+one.
+"""
 
 import itertools
 import math
@@ -10,8 +16,10 @@ from trunkline.data import blocks
 from trunkline.launch.site import Site
 from trunkline.plan.section import Run, Section, chains, scoring_bundles
 from trunkline.spec.base import digest
-from trunkline.spec.jobs import CheckJob, DataJob, FetchJob, Job, PretrainJob, ScoringJob
-from trunkline.spec.recipes import Dataset, HubSource, Rows
+from trunkline.spec.data_jobs import DataJob, FetchJob
+from trunkline.spec.jobs import Job
+from trunkline.spec.recipes import Dataset, HarnessTasks, HubSource, Rows
+from trunkline.spec.scoring_jobs import CheckJob
 from trunkline.studies.planner import Plan
 
 # Four CPUs tokenize this much in about five minutes.
@@ -20,7 +28,7 @@ BYTES_FOR_A_JOB, MOST_PREPARING_JOBS = 2 * 10**9, 32
 
 @dataclass(frozen=True)
 class Task:
-    stage: Literal["fetch", "prepare", "pilot", "train", "score"]
+    purpose: Literal["fetch", "prepare", "pilot", "train", "score"]
     jobs: list[Job]
     # The tasks that must have succeeded first.
     after: list["Task"] = field(default_factory=list, repr=False)
@@ -36,7 +44,7 @@ class Task:
     @property
     def label(self) -> str:
         more = f" and {len(self.runs) - 1} more" if len(self.runs) > 1 else ""
-        verb = "train " if self.stage == "train" else ""
+        verb = "train " if self.purpose == "train" else ""
         return f"{verb}{self.jobs[0].label}{more}"
 
 
@@ -59,11 +67,14 @@ def bundles(runs: list[Run], size: int) -> Iterator[list[Run]]:
 
 
 def _is_on_the_hub(job: DataJob) -> bool:
-    return isinstance(job.recipe.corpus, Dataset | Rows) and not job.folder
+    corpus = job.recipe.corpus
+    if isinstance(corpus, HarnessTasks):
+        return bool(corpus.datasets)
+    return isinstance(corpus, Dataset | Rows) and not job.folder
 
 
 def preparing_jobs(job: DataJob, site: Site) -> int:
-    """Among how many jobs the tokenizing of a corpus is divided."""
+    """Count the jobs among which the tokenizing of a corpus is divided."""
     if not job.is_sharded:
         return 1
     count = site.prepare_jobs or min(MOST_PREPARING_JOBS, math.ceil(job.bytes / BYTES_FOR_A_JOB))
@@ -80,7 +91,7 @@ class Tasks:
         self._makes: dict[str, Task] = {}
         for identity, job in plan.to_prepare.items():
             self._makes[identity] = self._add(self._preparation(job))
-        # The latest stage of each section.
+        # The latest round of each section.
         self.training: dict[str, list[Task]] = {}
         for name, section in plan.sections.items():
             self.add_training(name, section)
@@ -101,9 +112,12 @@ class Tasks:
         return Task("prepare", [job], before)
 
     def _data_fetches(self, job: DataJob) -> list[Task]:
-        """Those for a corpus and its tokenizer. Fetching a dataset's text makes its tokenizer."""
-        remote = [data for data in (job, job.teacher) if data and _is_on_the_hub(data)]
-        # Fetching a stream makes its teacher's tokenizer too, and fetching rows does not.
+        """Add the tasks that fetch a corpus and its tokenizer.
+
+        Fetching a dataset's text also makes its tokenizer.
+        """
+        remote = [data for data in (job, job.tokenizer_corpus) if data and _is_on_the_hub(data)]
+        # Fetching a stream makes the tokenizer that it borrows too, and fetching rows does not.
         remote = remote[:1] if job.recipe.kind == "stream" else remote
         tasks = [self._add(Task("fetch", [data.as_fetch()])) for data in remote]
         return tasks or self._hub_fetches(job, [job.recipe.tokenizer], weights=False)
@@ -113,24 +127,23 @@ class Tasks:
         return [self._add(Task("fetch", [FetchJob.of(job, s, weights)])) for s in from_the_hub]
 
     def _fetches(self, job: Job) -> list[Task]:
-        """The tasks that fetch what a job reads. Compute nodes often have no network."""
+        """Add the tasks that fetch what a job reads. Compute nodes often have no network."""
         if isinstance(job, DataJob):
             return self._data_fetches(job)
-        tokenizers = job.tokenizers if isinstance(job, CheckJob | ScoringJob) else []
-        tasks = self._hub_fetches(job, tokenizers, weights=False)
+        tasks = self._hub_fetches(job, job.tokenizers, weights=False)
         return tasks + self._hub_fetches(job, job.hub_models, weights=True)
 
     def _made_first(self, identities: Iterable[str | None]) -> list[Task]:
         return [self._makes[key] for key in identities if key in self._makes]
 
     def _pilots(self, name: str, run: Run) -> list[Task]:
-        if not (self.site.pilot and isinstance(run.job, PretrainJob)) or run.job.recipe.trainer:
+        pilot = run.job.as_pilot() if self.site.pilot else None
+        if pilot is None:
             return []
-        pilot = Task("pilot", [run.job.as_pilot()], self._made_first(run.data), [run], name)
-        return [self._add(pilot)]
+        return [self._add(Task("pilot", [pilot], self._made_first(run.data), [run], name))]
 
     def _add_bundle(self, name: str, runs: list[Run], checks: list[Task]) -> Task:
-        """The task that trains and scores these runs, or only scores them if they are stored."""
+        """Add the task that trains and scores these runs, or only scores them if stored."""
         jobs = [job for run in runs for job in run.jobs]
         before = list(checks)
         for run in runs:
@@ -144,8 +157,8 @@ class Tasks:
         return task
 
     def add_training(self, name: str, section: Section) -> None:
-        """Make the tasks for what a section's runs lack, in place of those of its last stage."""
-        checks = self._made_first(job.identity for job in section.checks)
+        """Make the tasks for what a section's runs lack, in place of those of its last round."""
+        checks = self._made_first(section.first_jobs)
         tasks = [self._add_bundle(name, runs, []) for runs in scoring_bundles(section.to_score)]
         # A job has one set of resources, so only runs with equal ranks can share one.
         for _, alike in itertools.groupby(section.missing, lambda run: run.job.ranks):

@@ -1,6 +1,7 @@
-"""Having a run's points forwarded while it trains.
+"""Forwarding a run's logged values to its dashboards while it trains.
 
-A process of its own does that. So no dashboard can slow a run, add to its memory or end it, and an
+The run appends them to a file (`points.py`), and `following` starts a separate process
+(`forward.py`) that reads it. So no dashboard can slow a run, add to its memory or end it, and an
 arm's interpreter need not have either library.
 """
 
@@ -13,7 +14,7 @@ from typing import Any
 from trunkline.base.errors import warn
 from trunkline.base.processes import module_command
 from trunkline.spec.base import Spec
-from trunkline.spec.jobs import BaseJob
+from trunkline.spec.jobs import Job
 
 # How long a finished run waits for its last points to be forwarded.
 CLOSING_SECONDS = 120
@@ -32,7 +33,7 @@ class Followed(Spec):
 
 
 def _name(label: str, identity: str) -> str:
-    """A name that tells a run by its settings, and can be that of a folder."""
+    """Name a run by its label and the start of its identity, in a form fit for a folder."""
     plain = "".join(letter if letter.isprintable() and letter != "/" else "_" for letter in label)
     short = plain.encode()[:LONGEST_LABEL_BYTES].decode(errors="ignore")
     return f"{short} {identity[:8]}"
@@ -58,7 +59,7 @@ def _finish(process: "subprocess.Popen[bytes]") -> None:
 
 @contextmanager
 def following(
-    job: BaseJob, label: str, identity: str, config: dict[str, Any], source: Path
+    job: Job, label: str, identity: str, config: dict[str, Any], source: Path
 ) -> Iterator[None]:
     """Forward the points of `source`, if the study asks for that."""
     process = None

@@ -1,6 +1,7 @@
-"""The process that forwards one run's points.
+"""The process that forwards one run's logged values to TensorBoard and Trackio.
 
-The first line of its input says which run. It ends when the job closes that input, or dies.
+The first line of its input says which run. It polls that run's file, and drops a dashboard that
+fails. It ends when the job closes that input, or dies.
 """
 
 import pkgutil

@@ -21,7 +21,7 @@ def append(folder: Path, rows: Iterable[Mapping[str, float]]) -> None:
 
 
 def parse(line: str) -> Point | None:
-    """A line's step and numbers. A user's trainer can write anything, and that is passed over."""
+    """Parse a line's step and numbers. Anything else that a user's trainer writes is None."""
     try:
         row = dict(json.loads(line))
         step = int(row.pop("step"))

@@ -1,4 +1,4 @@
-"""A run in a Trackio project. Importing Trackio fixes its folder, so that waits for a run."""
+"""A run in a Trackio project. Trackio is imported late, since its import fixes its folder."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,7 +8,10 @@ from trunkline.live.points import Point
 
 
 def _waiting_steps(run: Followed) -> Iterator[int]:
-    """On a network's file system, points wait in Trackio's inbox until a dashboard takes them."""
+    """Yield the steps of a run that are still in Trackio's inbox.
+
+    On a network file system, points wait there until a dashboard takes them.
+    """
     from trackio import fragments
 
     for path in fragments.local_inbox_dir().rglob("*.jsonl"):

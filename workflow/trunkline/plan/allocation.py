@@ -1,4 +1,10 @@
-"""A section's cost as an allocation is requested: by line, in all, and whether it fits the card."""
+"""What `trunkline plan` reports of a section: its cost, and whether its runs fit the card.
+
+The estimates of `cost.py` are summed by line and in all, in the terms in which compute time is
+requested. While pruning is undecided the sums are upper bounds, and an expected cost is added,
+which is the mean over simulated endings of the search. A run that surely exceeds the card's memory
+is told apart from one that only may.
+"""
 
 import statistics
 from collections import defaultdict
@@ -8,32 +14,18 @@ from typing import Any, NamedTuple
 from trunkline.base.cards import CARDS, GIB
 from trunkline.plan import cost
 from trunkline.plan.cost import Priced
-from trunkline.plan.memory import WIDTHS
 from trunkline.plan.section import Run, Section
-from trunkline.spec.jobs import FinetuneJob, PretrainJob, TrainingJob
-from trunkline.spec.recipes import CommandRecipe
+from trunkline.spec.training_jobs import TrainingJob
 from trunkline.store.prepared import prepared_meta
 from trunkline.store.store import Store
 
 # The count of a run's memory can be this far above the truth.
 MEMORY_ERROR = 1.25
 LARGEST_CARD = max(CARDS, key=lambda card: card.gib)
-ADVICE = {
-    "pretrain": "Use a larger card, or a smaller model, context or micro_batch.",
-    "finetune": 'Use a larger card, "lora" with "precision: bf16", or ranks of "parallel: fsdp2".',
-}
-
-
-def _parameters(store: Store, job: TrainingJob) -> int | None:
-    if isinstance(job, PretrainJob):
-        return job.recipe.parameters
-    arms = (arm for arm in job.arms.values() if not isinstance(arm, CommandRecipe))
-    sizes = (cost.sizes_of(store, job.sizes, arm) for arm in arms)
-    return max((each["parameters"] for each in sizes if each != cost.UNKNOWN_MODEL), default=None)
 
 
 def _unlike(runs: list[Run]) -> list[TrainingJob]:
-    """A job for each speed and size among these runs."""
+    """Pick one job for each distinct speed and size among these runs."""
     return list({run.job.rate_key: run.job for run in runs}.values())
 
 
@@ -56,7 +48,9 @@ def _line_cost(
     pending = sum(times for run, times in section.pending if run.line == name)
     return {
         "name": name,
-        "params": max(filter(None, (_parameters(store, job) for job in jobs)), default=None),
+        "params": max(
+            filter(None, (cost.costs_of(store, job).parameters() for job in jobs)), default=None
+        ),
         "runs": sum(run.line == name for run in section.runs) + pending,
         "tokens": sum(each.times * each.run.tokens_to_train for each in due),
         **cost.by_device(due),
@@ -67,10 +61,10 @@ def _line_cost(
 
 
 def _expected(store: Store, section: Section) -> dict[str, Any]:
-    """The mean cost of the ways in which an undecided section is played out, in all and by line."""
-    assert section.play_out
+    """Average the cost over the simulated endings of an undecided section, in all and by line."""
+    assert section.possible_ends
     played, by_line = [], defaultdict[str, dict[str, float]](lambda: defaultdict(float))
-    for ended in section.play_out():
+    for ended in section.possible_ends():
         due = list(cost.priced(store, ended))
         figures = {
             **ended.cost(),
@@ -100,14 +94,14 @@ def _validating(due: list[Priced]) -> dict[str, float]:
 
 
 def _preparing_hours(store: Store, section: Section) -> float:
-    wanted = {key for run, _ in section.to_pay for key in run.needs}
+    wanted = {key for run, _ in section.to_come for key in run.needs}
     jobs = (job for key, job in section.data.items() if key in wanted)
     left = (job for job in jobs if not job.satisfied_by(prepared_meta(store, job.identity)))
     return sum(map(cost.preparing_cpu_seconds, left)) / 3600
 
 
 def section_cost(store: Store, section: Section) -> dict[str, Any]:
-    """All that `trunkline plan` says of a section. `docs/results.md` explains the keys."""
+    """Gather all that `trunkline plan` says of a section. `docs/results.md` explains the keys."""
     due = list(cost.priced(store, section))
     found: dict[str, Any] = {**section.cost(), **cost.by_device(due), **_validating(due)}
     found["disk_bytes"] = cost.disk_bytes(store, section)
@@ -122,7 +116,7 @@ def section_cost(store: Store, section: Section) -> dict[str, Any]:
         _line_cost(store, section, runs, [each for each in due if each.run.line == name])
         for name, runs in _lines(section).items()
     ]
-    if not section.decided and section.play_out:
+    if not section.decided and section.possible_ends:
         found["expected"] = _expected(store, section)
         by_line = found["expected"].pop("lines")
         for line in found["lines"]:
@@ -138,26 +132,22 @@ class Misfit(NamedTuple):
     is_certain: bool
 
 
-def _misfit(
-    store: Store, name: str, job: PretrainJob | FinetuneJob, is_scored: bool
-) -> Misfit | None:
-    need = cost.card_need(store, job)
+def _misfit(store: Store, name: str, job: TrainingJob, is_scored: bool) -> Misfit | None:
+    costs, need = cost.costs_of(store, job), cost.card_need(store, job)
     card, is_named, _ = cost.planned_card(store, job)
-    if need is None:
+    if need is None or not costs.ADVICE:
         return None
     has = f"the {card.name} that is assumed has {card.gib}"
     has = f'"{job.hardware}" has {card.gib}' if is_named else f'{has}. Name yours under "hardware"'
-    # Nothing is known of a user's model but its size, and of their optimizer not even that.
-    is_ours = not getattr(job.recipe, "functions", None)
     largest = card if is_named else LARGEST_CARD
     if need.least_bytes > card.usable_bytes:
         words = f"needs at least {need.least_bytes / GIB:,.0f} GiB on each card, and {has}"
-        is_certain = is_ours and need.least_bytes > MEMORY_ERROR * largest.usable_bytes
-        return Misfit(f'{job.place}: "{name}" {words}. {ADVICE[job.kind]}', is_certain)
+        is_certain = need.is_counted and need.least_bytes > MEMORY_ERROR * largest.usable_bytes
+        return Misfit(f'{job.place}: "{name}" {words}. {costs.ADVICE}', is_certain)
     if need.bytes > card.usable_bytes:
         words = f"needs {need.bytes / GIB:,.0f} GiB on each card for rows of full length, and {has}"
-        return Misfit(f'{job.place}: "{name}" {words}. {ADVICE[job.kind]}', False)
-    weights = (_parameters(store, job) or 0) * WIDTHS[job.recipe.precision]
+        return Misfit(f'{job.place}: "{name}" {words}. {costs.ADVICE}', False)
+    weights = costs.weights_bytes()
     if is_scored and weights > card.usable_bytes:
         words = f"is scored on one card, where its weights take {weights / GIB:,.0f} GiB, and {has}"
         return Misfit(f'{job.place}: "{name}" {words}.', False)
@@ -165,12 +155,12 @@ def _misfit(
 
 
 def misfits(store: Store, section: Section) -> Iterator[Misfit]:
-    """The worst way, if any, in which each line's missing runs do not fit the card."""
+    """Find the worst way, if any, in which each line's missing runs do not fit the card."""
     runs = defaultdict(list)
-    for run, _ in section.to_pay:
+    for run, _ in section.to_come:
         if run.job.device == "cuda":
             runs[run.line].append(run)
     for name, of_line in runs.items():
-        jobs = (job for job in _unlike(of_line) if isinstance(job, PretrainJob | FinetuneJob))
+        jobs = _unlike(of_line)
         found = (_misfit(store, name, job, bool(of_line[0].scoring.jobs)) for job in jobs)
         yield from sorted(filter(None, found), key=lambda misfit: misfit.is_certain)[-1:]

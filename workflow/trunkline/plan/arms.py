@@ -1,4 +1,9 @@
-"""An arm as it is planned: one recipe that trains in processes of its own."""
+"""An arm as it is planned: one recipe that trains in processes of its own.
+
+An arm is a fine-tune, a GRPO trial or an outside command. `PlannedArm` holds its recipe with its
+data and its interpreter. The functions here bound the tokens that it trains on, and fill in the
+fields that all jobs with arms share.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,8 +13,8 @@ from typing import Any
 from trunkline.base.errors import InputError
 from trunkline.plan.context import Context
 from trunkline.spec.combinations import model_sizes
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.files import Outside
-from trunkline.spec.jobs import DataJob
 from trunkline.spec.recipes import (
     ArmRecipe,
     FinetuneRecipe,
@@ -47,25 +52,26 @@ class PlannedArm:
 
 
 def oom_tokens(recipe: OomRecipe) -> int:
-    """The most tokens that a trial trains on, or zero for an outside command."""
+    """Bound the tokens that a trial trains on. An outside command counts as zero."""
     if isinstance(recipe, GrpoRecipe):
         return recipe.steps * recipe.prompts * recipe.samples * recipe.response_length
     return 0
 
 
 def last_to_set(layers: Mapping[str, Any], key: str) -> str:
-    """The keys of the last layer that sets `key`, which is where a message should point."""
+    """Name the last layer that sets `key`, which is where a message should point."""
     return [name for name, layer in layers.items() if key in layer][-1]
 
 
 def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -> dict[str, Any]:
-    """The fields that every job with arms has beside its recipe."""
+    """Collect the fields that every job with arms has beside its recipe."""
     named = (getattr(arm.recipe, "model", None) for arm in arms.values())
     models = [model for model in named if isinstance(model, Pretrained | RunSource)]
     folders = context.models.folders
     return {
         "store": context.store.root,
         "threads": threads,
+        "hardware": context.study.hardware_label,
         "mfu": context.study.mfu,
         "tensorboard": context.study.tensorboard_path,
         "trackio": context.study.trackio,
@@ -76,8 +82,8 @@ def job_fields(context: Context, arms: Mapping[str, PlannedArm], threads: int) -
 
 
 def most_tokens(recipe: FinetuneRecipe, steps: int) -> int:
-    """The most tokens that so many steps of a fine-tune train on. Rows can be shorter."""
-    return steps * recipe.step_rows * recipe.max_length
+    """Bound the tokens that so many steps of a fine-tune train on. Rows can be shorter."""
+    return steps * recipe.step_tokens
 
 
 def refuse_first(conflicts: Iterator[str], place: str) -> None:

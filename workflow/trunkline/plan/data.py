@@ -1,9 +1,15 @@
-"""From a study's sources of data to their recipes, and to the jobs that prepare them."""
+"""From a study's sources of data to their recipes, and to the jobs that prepare them.
+
+A source is local files, token files or a dataset. Its recipe knows it by a digest of its content or
+by a pinned Hub commit, and only the job knows where it lies. `stream_job` plans a stream of tokens
+for pretraining, and `rows_job` the rows for fine-tuning. Files are looked at through
+`context.known`, so that a study can still be planned where they are absent.
+"""
 
 import functools
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from trunkline.base.errors import AbsentError, InputError
 from trunkline.base.folders import typed_path
@@ -12,8 +18,9 @@ from trunkline.inputs.known import key_of
 from trunkline.inputs.token_files import token_corpus
 from trunkline.plan.context import Context
 from trunkline.spec.base import digest
+from trunkline.spec.data_jobs import DataJob, Demand
 from trunkline.spec.files import SourceFile, TokenFile
-from trunkline.spec.jobs import DataJob, Demand
+from trunkline.spec.parts import BYTE_VOCABULARY
 from trunkline.spec.recipes import (
     TEMPLATE_DATE,
     Corpus,
@@ -22,6 +29,7 @@ from trunkline.spec.recipes import (
     Pretrained,
     RowChoice,
     Rows,
+    RowsKind,
     TokenFiles,
     TrainedTokenizer,
 )
@@ -30,8 +38,9 @@ from trunkline.spec.sources import DataSource, RowSource, TextSource, Tokenizer,
 VALIDATION_DOCUMENTS = 10_000
 # As fine-tuning data these would pass for plain text, and teach the model their commas.
 TABLES = (".csv", ".tsv", ".xlsx")
-# A job stands for the tokenizer of the sweep's corpus that it prepares.
-RowsTokenizer = Tokenizer | Pretrained | DataJob
+# A job stands for the tokenizer of the earlier stage's data that it prepares, and None for one that
+# such a stage has yet to save.
+RowsTokenizer = Tokenizer | Pretrained | DataJob | None
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,7 @@ class StreamKeys(NamedTuple):
 def _rows_corpus(
     context: Context, source: RowSource, place: str
 ) -> tuple[Corpus | Rows, dict[str, Any]]:
-    """A corpus of rows, with the fields that tell a job where it lies."""
+    """Identify a corpus of rows, and return it with the fields that tell a job where it lies."""
     if source.hub:
         origin = dataset_origin(context, source.hub, source.revision, place)
         rows = Rows(
@@ -85,7 +94,7 @@ def _validation_source(source: RowSource) -> RowSource | None:
 
 
 def _prints_the_date(context: Context, tokenizer: Pretrained) -> bool:
-    """Whether a tokenizer's chat template does."""
+    """Say whether a tokenizer's chat template prints the current date."""
     stored = context.store.tokenizer_path(tokenizer.identity)
     key = key_of("dated", tokenizer.identity)
     template = context.models.template
@@ -97,26 +106,27 @@ def rows_job(
     keys: str,
     source: RowSource,
     tokenizer: RowsTokenizer,
-    kind: Literal["chat", "problems"] = "chat",
+    kind: RowsKind = "chat",
     reading: int = 1,
 ) -> DataJob:
-    """The job that prepares the conversations or problems of the set-up at `keys`."""
+    """Plan the job that prepares the conversations or problems of the set-up at `keys`."""
     place = context.place(f"{keys}.{'task' if kind == 'problems' else 'data'}")
     corpus, fields = _rows_corpus(context, source, place)
     choice = RowChoice(**source.values(RowChoice), reading=reading)
+    of_all = choice.model_copy(update={"training_rows": None})
+    chosen = None
     if isinstance(tokenizer, DataJob):
         chosen = tokenizer.recipe.tokenizer
         if isinstance(chosen, TrainedTokenizer):
-            fields["teacher"] = tokenizer.teacher or tokenizer
-    else:
-        chosen = _tokenizer_recipe(context, f"{keys}.tokenizer", tokenizer, corpus, choice)
-    assert chosen
+            fields["tokenizer_corpus"] = tokenizer.tokenizer_corpus or tokenizer
+    elif tokenizer:
+        chosen = _tokenizer_recipe(context, f"{keys}.tokenizer", tokenizer, corpus, of_all)
     recipe = DataRecipe(kind=kind, corpus=corpus, tokenizer=chosen, choice=choice)
     if isinstance(chosen, Pretrained) and _prints_the_date(context, chosen):
         recipe = recipe.model_copy(update={"template_date": TEMPLATE_DATE.isoformat()})
     shared = {
         "vocab_size": tokenizer.vocab_size if isinstance(tokenizer, Tokenizer) else None,
-        "tokenizer_folder": context.models.folders.get(chosen.identity),
+        "tokenizer_folder": context.models.folders.get(chosen.identity) if chosen else None,
     }
     held_out = _validation_source(source)
     if held_out:
@@ -133,17 +143,28 @@ def rows_job(
 def text_corpus(
     context: Context, source: TextSource, place: str
 ) -> tuple[Corpus | Dataset, dict[str, Any]]:
-    """A corpus of text, with the fields that tell a job where it lies."""
+    """Identify a corpus of text, and return it with the fields that tell a job where it lies."""
     if source.hub:
         origin = dataset_origin(context, source.hub, source.revision, place)
         return _streamed_dataset(source, origin), {"files": origin.files, "folder": origin.folder}
     files, sha256, has_rows = local_files(context, source, place)
+    for file in files if source.where else ():
+        if file.format not in ("jsonl", "parquet"):
+            raise InputError(f'{place}.where: "{file.path.name}" is plain text, and has no fields')
     corpus = Corpus(
+        where=source.where or [],
         sha256=sha256,
         text_field=source.text_field if has_rows else None,
         validation_fraction=source.validation_fraction,
     )
     return corpus, {"files": files}
+
+
+def _stream(source: TextSource, demand: Demand, place: str, **fields: Any) -> DataRecipe:
+    """Make a stream's recipe, unless its `max_tokens` are too few for the runs that read it."""
+    if source.max_tokens and demand.tokens > source.max_tokens and not demand.repeats:
+        raise demand.shortage(place, f'"max_tokens" is {source.max_tokens:,}')
+    return DataRecipe(kind="stream", max_tokens=source.max_tokens, **fields)
 
 
 def stream_job(
@@ -152,28 +173,55 @@ def stream_job(
     source: TextSource,
     tokenizer: Tokenizer,
     demand: Demand,
-    teacher: DataJob | None = None,
+    tokenizer_corpus: DataJob | None = None,
 ) -> DataJob:
-    """The job that prepares a stream of tokens for pretraining, long enough for `demand`.
+    """Plan the job that prepares a stream of tokens for pretraining, long enough for `demand`.
 
-    With a `teacher`, the tokenizer is the one that learns from that job's corpus.
+    With a `tokenizer_corpus`, the tokenizer is the one that learns from that job's corpus.
     """
     place = context.place(keys.source)
     vocab_size = source.vocab_size or tokenizer.vocab_size
-    fields = {"vocab_size": vocab_size, "demand": demand, "teacher": teacher}
+    fields = {"vocab_size": vocab_size, "demand": demand, "tokenizer_corpus": tokenizer_corpus}
     if source.tokens:
         tokens, splits = _token_corpus(context, source, vocab_size, place)
         if splits["train"]:
             demand.check(place, sum(file.count for file in splits["train"]))
-        recipe = DataRecipe(kind="stream", corpus=tokens, tokenizer=None)
+        recipe = _stream(source, demand, place, corpus=tokens, tokenizer=None)
         return _job(context, keys.label, place, recipe, token_files=splits, **fields)
     corpus, location = text_corpus(context, source, place)
-    if teacher:
-        chosen = teacher.recipe.tokenizer
+    if tokenizer_corpus:
+        chosen = tokenizer_corpus.recipe.tokenizer
     else:
         chosen = _tokenizer_recipe(context, keys.tokenizer, tokenizer, corpus, RowChoice())
-    recipe = DataRecipe(kind="stream", corpus=corpus, tokenizer=chosen)
+    recipe = _stream(source, demand, place, corpus=corpus, tokenizer=chosen)
     return _job(context, keys.label, place, recipe, **location, **fields)
+
+
+def continued_stream_job(
+    context: Context, keys: StreamKeys, source: TextSource, of: DataJob | Pretrained, demand: Demand
+) -> DataJob:
+    """Plan a stream of text for a model that has a tokenizer: its own, or that of its last data."""
+    place, earlier = context.place(keys.source), of if isinstance(of, DataJob) else None
+    tokenizer = of.recipe.tokenizer if isinstance(of, DataJob) else of
+    corpus, fields = text_corpus(context, source, place)
+    opens, size = isinstance(tokenizer, Pretrained), None
+    if earlier and earlier.recipe.kind == "stream":
+        opens = earlier.recipe.opens_documents
+    if earlier and isinstance(tokenizer, TrainedTokenizer):
+        learnt_from, size = earlier.tokenizer_corpus or earlier, tokenizer.vocab_size
+        if learnt_from.recipe.kind == "stream":
+            fields["tokenizer_corpus"] = learnt_from
+        elif size > BYTE_VOCABULARY:
+            raise InputError(
+                f"{place}: the model's tokenizer was learnt from a fine-tune's rows, so "
+                'pretraining cannot follow it as a "stage". Export it, and name its "folder".'
+            )
+    assert tokenizer
+    recipe = _stream(
+        source, demand, place, corpus=corpus, tokenizer=tokenizer, opens_documents=opens
+    )
+    fields["tokenizer_folder"] = context.models.folders.get(tokenizer.identity)
+    return _job(context, keys.label, place, recipe, **fields, vocab_size=size, demand=demand)
 
 
 def _job(context: Context, name: str, place: str, recipe: DataRecipe, **fields: Any) -> DataJob:
@@ -200,6 +248,8 @@ def _token_corpus(
 
 
 def local_files(context: Context, source: DataSource, place: str) -> LocalFiles:
+    """List a source's files and digest their content, once for all rounds."""
+
     def find() -> tuple[list[Any], list[SourceFile]]:
         files = source_files(source, place, context.digests)
         has_rows = any(file.format in ("jsonl", "parquet") for file in files)
@@ -221,17 +271,18 @@ def local_files(context: Context, source: DataSource, place: str) -> LocalFiles:
     return context.once(key, known)
 
 
-def refuse_tables(files: list[SourceFile], place: str) -> None:
+def refuse_tables(files: list[SourceFile], place: str, other_way: str = "") -> None:
     for file in files:
         suffix = file.path.suffix.lower()
         if suffix in TABLES:
             raise InputError(
                 f'{place}.files: "{file.path.name}": {suffix} files are not read. '
-                "Use JSONL, JSON, parquet or plain text."
+                f"Use JSONL, JSON, parquet or plain text.{other_way}"
             )
 
 
 def dataset_origin(context: Context, name: str, revision: str | None, place: str) -> DatasetOrigin:
+    """Resolve a dataset's name to a local folder, or else to a pinned commit on the Hub."""
     folder = typed_path(name).absolute()
     # `datasets` itself takes a folder of that name in preference to the Hub.
     key = key_of("dataset", name)
@@ -260,6 +311,7 @@ def _streamed_dataset(source: TextSource, origin: DatasetOrigin) -> Dataset:
         revision=origin.revision,
         subset=source.subset,
         split=source.split,
+        where=source.where or [],
         text_field=source.text_field,
         validation_split=source.validation_split or source.split,
         validation_documents=source.validation_documents or usual_documents,
@@ -286,5 +338,5 @@ def _tokenizer_recipe(
 
 
 def content_of(files: list[SourceFile]) -> str:
-    """The digest of some files, whatever their names and order."""
+    """Digest the content of some files, whatever their names and order."""
     return digest(sorted([file.format, file.sha256] for file in files))

@@ -1,4 +1,10 @@
-"""Reading a user's function without running it, and the snapshot from which a job imports it."""
+"""Planning with a user's function: its identity, its arguments and its snapshot.
+
+The function's source is parsed, and not imported. Its identity covers its code, the files that it
+imports and the versions of its libraries, and its signature decides which settings it is given.
+Jobs import it from a snapshot, which is a copy of those files. The code runs only to count a
+model, in `counts.py`.
+"""
 
 import ast
 import copy
@@ -8,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.code import Code, CodeFile
+from trunkline.inputs.code import Code, CodeFile, planned_files, write_snapshot
 from trunkline.inputs.known import key_of
-from trunkline.inputs.snapshots import planned_files, write_snapshot
 from trunkline.inputs.variables import shell_variables
 from trunkline.plan.context import Context
 from trunkline.spec.files import Snapshot
@@ -29,12 +34,12 @@ class UserFunction:
 class ModelCode:
     """The code of a user's model, with the files that the study lets it read beside that."""
 
-    code: Code
+    codes: list[Code]
     ignored: list[str]
 
 
 def _signature(source: CodeFile, name: str, place: str) -> ast.arguments:
-    """The arguments of a function in a file, or for a class those of its `__init__`."""
+    """Find the arguments of a function in a file, or for a class those of its `__init__`."""
     kinds = (ast.FunctionDef, ast.ClassDef)
     defined = {node.name: node for node in source.tree.body if isinstance(node, kinds)}
     node = defined.get(name)
@@ -46,6 +51,13 @@ def _signature(source: CodeFile, name: str, place: str) -> ast.arguments:
                 without_self = copy.copy(item.args)
                 without_self.args = without_self.args[1:]
                 return without_self
+        parent = ast.unparse(node.bases[0]) if node.bases else None
+        if parent in defined and parent != name:
+            return _signature(source, parent, place)
+        raise InputError(
+            f'{place}: {short_path(source.path)}: the class "{name}" needs an __init__ of its own, '
+            "whose arguments say what it asks for."
+        )
     raise InputError(
         f'{place}: {short_path(source.path)} defines no function "{name}". '
         f"It has: {', '.join(defined) or 'none'}."
@@ -53,7 +65,7 @@ def _signature(source: CodeFile, name: str, place: str) -> ast.arguments:
 
 
 def _module_name(source: CodeFile) -> str:
-    """The last part of the name by which a file is imported."""
+    """Give the last part of the name by which a file is imported."""
     is_package = source.path.stem == "__init__"
     return source.path.parent.stem if is_package else source.path.stem
 
@@ -61,7 +73,7 @@ def _module_name(source: CodeFile) -> str:
 def read_function(
     context: Context, name: str, sources: Iterable[Path], ignored: Sequence[str] | None, place: str
 ) -> UserFunction:
-    """The function `module:function`, with all that it imports and the files of `sources`."""
+    """Read the function `module:function`, with all that it imports and the files of `sources`."""
     module, _, function = name.partition(":")
     parts = module.split(".")
     code = Code(context.code_files)
@@ -85,7 +97,7 @@ def read_function(
 def taken_arguments(
     signature: ast.arguments, first: Sequence[str], offered: Mapping[str, Any], place: str
 ) -> dict[str, Any]:
-    """Those of the offered values that a function takes. It gets `first` by position."""
+    """Select the offered values that a function takes by name. It gets `first` by position."""
     count = len(first)
     positional = [argument.arg for argument in (*signature.posonlyargs, *signature.args)]
     if len(positional) < count and not signature.vararg:

@@ -7,9 +7,9 @@ saves fewer activations, and the allocator's cache and the driver take some more
 
 from collections.abc import Mapping
 
+from trunkline.plan.architecture import architecture_of
 from trunkline.spec.methods import Method
 from trunkline.spec.optimizers import OPTIMIZERS
-from trunkline.spec.parts import PretrainModel
 from trunkline.spec.recipes import FinetuneRecipe, PretrainRecipe
 
 Sizes = Mapping[str, int]
@@ -23,17 +23,8 @@ PLAIN_LOSS_BYTES = 12
 SCORE_BYTES = {"fp32": 4, "bf16": 6}
 
 
-def shape_of(recipe: PretrainRecipe) -> PretrainModel:
-    """The model's shape. For a user's model, that of a usual decoder with as many parameters."""
-    if isinstance(recipe.model, PretrainModel):
-        return recipe.model
-    width = round((recipe.parameters * 8) ** (1 / 3))
-    sizes = {"layers": max(1, width // 96), "width": width, "heads": 1, "ffn_width": 3 * width}
-    return PretrainModel.model_construct(None, context=recipe.model.context, **sizes)
-
-
 def state_bytes(recipe: PretrainRecipe) -> int:
-    """The weights of all of a run's workers, with their optimizer's moments."""
+    """Count the bytes of the weights of all of a run's workers, with their optimizer's moments."""
     copies = recipe.parameters * Method.named(recipe.method).workers
     return 4 * (1 + OPTIMIZERS[recipe.optimizer.name].moments) * copies
 
@@ -44,7 +35,7 @@ def _layer_bytes(precision: str, width: int, ffn_width: int) -> int:
 
 
 def _loss_bytes(recipe: PretrainRecipe | FinetuneRecipe, tokens: int, chunk: int) -> int:
-    """What the loss holds for each token of the vocabulary."""
+    """Count the bytes that the loss holds for each token of the vocabulary."""
     if recipe.loss != "chunked_nll":
         return PLAIN_LOSS_BYTES * tokens
     # Without the Triton kernel, a chunk in bf16 gets a copy in fp32.
@@ -52,23 +43,31 @@ def _loss_bytes(recipe: PretrainRecipe | FinetuneRecipe, tokens: int, chunk: int
 
 
 def pretraining_bytes(recipe: PretrainRecipe, rows: int, chunk: int) -> int:
-    """The peak of one rank, with so many rows in a pass and so many tokens in the loss's chunk."""
-    shape, workers = shape_of(recipe), Method.named(recipe.method).workers
-    gradients, tokens = 4 * recipe.parameters * workers, rows * shape.context
-    held = state_bytes(recipe) + (4 * recipe.parameters if workers > 1 else 0)
+    """Count one rank's peak bytes, with `rows` in a pass and `chunk` tokens in the loss's chunk."""
+    shape, workers = architecture_of(recipe).shape, Method.named(recipe.method).workers
+    shards = recipe.world_size if recipe.parallel == "fsdp2" else 1
+    gradients, tokens = 4 * recipe.parameters * workers // shards, rows * shape.context
+    held = state_bytes(recipe) // shards + (4 * recipe.parameters if workers > 1 else 0)
     head = 4 * recipe.vocab_size * shape.width * workers
     layer = _layer_bytes(recipe.precision, shape.width, shape.ffn_width)
-    passing = tokens * (shape.layers * layer + 16 * shape.width)
+    saved = shape.layers * layer
+    if recipe.gradient_checkpointing:
+        saved = shape.layers * 4 * shape.width + layer
+    passing = tokens * (saved + 16 * shape.width)
+    if shards > 1:
+        # Two layers and the embeddings are gathered at a time.
+        passing += 2 * WIDTHS[recipe.precision] * recipe.parameters // shape.layers + head
     passing += recipe.vocab_size * _loss_bytes(recipe, tokens, chunk) + head
     if recipe.precision == "bf16":
         passing += gradients // 2
-    # Those of the passes before, or DDP's buckets.
+    # The gradients accumulated in earlier passes, or DDP's buckets.
     if rows < recipe.batch_size:
         passing += gradients
     return held + max(passing, gradients + head)
 
 
 def trained_parameters(recipe: FinetuneRecipe, sizes: Sizes) -> int:
+    """Count the weights that a fine-tune updates: all of them, or those of its LoRA adapters."""
     if not recipe.lora:
         return sizes["parameters"]
     ffn_width = sizes.get("ffn_width", 3 * sizes["width"])
@@ -82,13 +81,14 @@ def trained_parameters(recipe: FinetuneRecipe, sizes: Sizes) -> int:
 def finetuning_bytes(
     recipe: FinetuneRecipe, sizes: Sizes, rows: int, chunk: int, in_a_pair: bool = False
 ) -> int:
-    """The peak of one rank, if each of its rows has the full length."""
+    """Count one rank's peak bytes in a fine-tune, if each of its rows has the full length."""
     width, layers, vocab_size = sizes["width"], sizes["layers"], sizes["vocab_size"]
     trained, computed = trained_parameters(recipe, sizes), WIDTHS[recipe.precision]
     is_narrow = recipe.freezes_in_bf16 and not in_a_pair
     frozen = sizes["parameters"] * (2 if is_narrow else 4) if recipe.lora else 0
     shards = recipe.world_size if recipe.parallel == "fsdp2" else 1
-    held, gradients = (frozen + 12 * trained) // shards, 4 * trained // shards
+    moments = OPTIMIZERS[recipe.optimizer.name].moments
+    held, gradients = (frozen + 4 * (1 + moments) * trained) // shards, 4 * trained // shards
     head = 0 if recipe.lora else 4 * vocab_size * width
     # Copies of weights in the type that is computed in: FSDP2's of two layers and the embeddings.
     copies = (

@@ -1,4 +1,10 @@
-"""What the variants and oom sections share: set-ups in layers, and a pair for each seed."""
+"""What the variants and oom sections share: set-ups in layers, and a pair for each seed.
+
+A set-up is a base with changes laid over it, and gives the two arms that are compared. Both arms
+with one seed make a pair, which is one job and one entry in the store. A pair measures time and
+memory, so its recipe also holds the hardware, the threads, the libraries' versions and the shell's
+variables that steer kernels and allocators.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -11,7 +17,6 @@ from trunkline.plan.arms import PlannedArm, job_fields
 from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Section
 from trunkline.spec.base import unknown_key
-from trunkline.spec.jobs import PairJob
 from trunkline.spec.load import SpecT, overlay, validate
 from trunkline.spec.recipes import (
     Boundary,
@@ -19,6 +24,7 @@ from trunkline.spec.recipes import (
     Pair,
     Settings,
 )
+from trunkline.spec.training_jobs import PairJob
 from trunkline.store.provenance import versions
 
 MOST_PAIRS = 20_000
@@ -45,7 +51,7 @@ class PairedStudy(Protocol):
 
 
 def chosen(context: Context, keys: str, names: list[str] | None, known: list[str]) -> list[str]:
-    """The set-ups that a search names, or else the first."""
+    """Check and return the names of the set-ups to search. The default is the first set-up."""
     for name in names or ():
         if name not in known:
             raise InputError(f"{context.place(keys)}: {unknown_key(name, known)}")
@@ -62,6 +68,7 @@ def layered(context: Context, model: type[SpecT], layers: Mapping[str, Any]) -> 
 
 
 def conditions_of(context: Context, study: PairedStudy, arms: Arms) -> Conditions:
+    """Collect what a pair's memory and time depend on beside its arms."""
     installed = versions(sorted({name for arm in arms.values() for name in arm.libraries}))
     libraries = {
         name: context.known.value(key_of("version", name), version, f"the version of {name}")
@@ -75,7 +82,7 @@ def conditions_of(context: Context, study: PairedStudy, arms: Arms) -> Condition
 
 
 def _inherited_variables(context: Context, arms: Arms) -> dict[str, str]:
-    """The shell's steering variables that reach an arm, since it does not set them itself."""
+    """Find the shell's steering variables that reach an arm, since it does not set them itself."""
     device = context.study.device
     environments = (arm.recipe.environment for arm in arms.values())
     replaced = set.intersection(*(set(e.variables if e else ()) for e in environments))
@@ -102,7 +109,7 @@ def arms_run(
     keys: str,
     tokens: int,
 ) -> Run:
-    """The run of a pair or of a search."""
+    """Plan the run of a pair, or of a search over its arms."""
     fields = job_fields(context, arms, recipe.threads)
     fields["commands"] = {name: arm.outside for name, arm in arms.items() if arm.outside}
     job = PairJob(**fields, label=label, place=context.place(keys), recipe=recipe)
@@ -118,7 +125,7 @@ def seed_pairs(
     arms: Arms,
     names: dict[str, Any],
 ) -> Iterator[NamedRun]:
-    """A set-up's pair for each seed. Odd seeds run arm b first."""
+    """Plan a set-up's pair for each seed. Odd seeds run arm b first."""
     conditions = conditions_of(context, study, arms)
     for seed in sorted(study.seeds):
         a, b = (arm.recipe.model_copy(update={"seed": seed}) for arm in arms.values())
@@ -128,7 +135,7 @@ def seed_pairs(
 
 
 def section_of(runs: list[NamedRun], arms: list[PlannedArm], name_column: str) -> Section:
-    """The section of these pairs and searches, whose set-ups are named under `name_column`."""
+    """Make the section of these pairs and searches. `name_column` names their set-ups."""
     rows: dict[str, dict[str, Any]] = {}
     for run, names in runs:
         if run.identity in rows:

@@ -1,8 +1,13 @@
-"""The jobs that score a section's runs, and those that check its evaluations before it trains."""
+"""The jobs that score a section's runs, and those that check its evaluations before it trains.
 
-from collections.abc import Hashable, Iterator, Mapping
+A `Scorer` gives each planned run one job for all the evaluations that the store lacks. Scoring
+reads stored weights, so a run that has lost them goes without the score unless it is trained again.
+A check looks for an evaluation's items in a training corpus, and an overlap becomes a warning.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from trunkline.base.errors import InputError
 from trunkline.plan.context import Context
@@ -10,9 +15,10 @@ from trunkline.plan.evaluations import PlannedEvaluation, planned_evaluations
 from trunkline.plan.functions import ModelCode, snapshot_of
 from trunkline.plan.section import Run, Scoring, Section
 from trunkline.spec.base import digest
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.files import Snapshot
-from trunkline.spec.jobs import CheckJob, DataJob, FinetuneJob, PretrainJob, Scored, ScoringJob
-from trunkline.spec.recipes import HubSource, TrainedTokenizer
+from trunkline.spec.recipes import HubSource, Recipe, TrainedTokenizer
+from trunkline.spec.scoring_jobs import CheckJob, Scored, ScoringJob
 from trunkline.store.evaluations import (
     has_evaluation,
     known_overlap,
@@ -42,7 +48,7 @@ class PlannedCheck(TypedDict):
 
 
 def overlap_warnings(store: Store, checks: list[PlannedCheck]) -> dict[tuple[str, str], str]:
-    """Words for each evaluation and corpus that are known to overlap, whatever the tokenizer."""
+    """Describe each known overlap of an evaluation with a corpus, once for all tokenizers."""
     found = {}
     for check in checks:
         overlap = known_overlap(store, check["identity"])
@@ -52,7 +58,7 @@ def overlap_warnings(store: Store, checks: list[PlannedCheck]) -> dict[tuple[str
 
 
 def overlap_advice(store: Store, section: Section) -> Iterator[str]:
-    """The overlaps again when a section is finished, since a cluster's jobs only log them."""
+    """Repeat the overlaps when a section is finished, since a cluster's jobs only log them."""
     for (evaluation, _), words in overlap_warnings(store, section.inputs).items():
         yield f"warning: evaluations.{evaluation}: {words}"
 
@@ -60,18 +66,18 @@ def overlap_advice(store: Store, section: Section) -> Iterator[str]:
 class Scorer:
     """Plans the evaluations of one section.
 
-    `tokenizer` is the study's for runs on token files, and `chosen` names the evaluation and the
-    metric that pick the winners.
+    `tokenizer` is the study's for runs on token files, and `chosen` has each evaluation and
+    metric that picks the winners.
     """
 
     def __init__(
         self,
         context: Context,
         tokenizer: HubSource | None = None,
-        chosen: tuple[str, str] | None = None,
+        chosen: Iterable[Sequence[str]] = (),
     ) -> None:
         self.context, self.store, self.tokenizer = context, context.store, tokenizer
-        self._chosen_metrics = dict([chosen] if chosen else [])
+        self._chosen = list(chosen)
         self.evaluations = planned_evaluations(context)
         self._snapshots: dict[Hashable, Snapshot] = {}
 
@@ -81,18 +87,21 @@ class Scorer:
         jobs = (evaluation.items for evaluation in self.evaluations.values())
         return {job.identity: job for job in jobs if job}
 
-    def scored(self, name: str, run: str, has_tokenizer: bool) -> Scored:
-        """An evaluation of one run."""
+    def scored(self, name: str, run: str, of: Recipe) -> Scored:
+        """Plan an evaluation of one run. `of` is its recipe, or that of its data."""
         scored = self.evaluations[name].scored
-        needs_ours = not has_tokenizer and scored.recipe.metric != "tokens"
-        changes = {"run": run, "tokenizer": self.tokenizer if needs_ours else None}
-        recipe, chosen = scored.recipe.model_copy(update=changes), self._chosen_metrics.get(name)
-        return scored.model_copy(update={"recipe": recipe, "chosen_metric": chosen})
+        needs_ours = not of.has_a_tokenizer and scored.recipe.metric != "tokens"
+        changes: dict[str, Any] = {"run": run, "tokenizer": self.tokenizer if needs_ours else None}
+        if getattr(of, "trainer", None) and scored.recipe.metric != "tokens":
+            changes["reads_its_saved_tokenizer"] = True
+        recipe = scored.recipe.model_copy(update=changes)
+        chosen = [metric for evaluation, metric in self._chosen if evaluation == name]
+        return scored.model_copy(update={"recipe": recipe, "chosen_metrics": chosen})
 
     def _snapshot(self, name: str | None, model: ModelCode | None) -> Snapshot | None:
-        """The code of a user's model, with that of this evaluation if it is a function."""
-        function = self.evaluations[name].function if name else None
-        codes = [part.code for part in (model, function) if part]
+        """Snapshot the code of a user's model, with that of this evaluation if it is a function."""
+        own = self.evaluations[name].code if name else None
+        codes = [code for code in (*(model.codes if model else ()), own) if code]
         if not codes:
             return None
         key = tuple(map(id, codes))
@@ -105,55 +114,56 @@ class Scorer:
             self._snapshots[key] = snapshot_of(codes, self.context.place(keys), sources, ignored)
         return self._snapshots[key]
 
-    def _jobs(
-        self, run: Run, wanted: list[Scored], model: ModelCode | None
-    ) -> Iterator[ScoringJob]:
-        """A job for all built-in metrics, and one for each function, which sees only its files."""
-        job = run.job
-        assert isinstance(job, PretrainJob | FinetuneJob)
-        groups: dict[str | None, list[Scored]] = {}
+    def _job(self, run: Run, wanted: list[Scored], model: ModelCode | None) -> ScoringJob:
+        job, evaluations = run.job, []
         for scored in wanted:
-            groups.setdefault(scored.name if scored.recipe.function else None, []).append(scored)
+            if model and (scored.recipe.generating or scored.recipe.prompting):
+                raise InputError(
+                    f"{scored.place}: it needs a Transformers model, and some runs train a model "
+                    'of your own. Score those with a "function".'
+                )
+            # Each function has a snapshot of its own, so that it sees only its own files.
+            own = self._snapshot(scored.name, model) if self.evaluations[scored.name].code else None
+            evaluations.append(scored.model_copy(update={"snapshot": own}) if own else scored)
         is_temporary = not run.cached and job.keep.weights == "none"
-        folders = job.folders.values() if isinstance(job, FinetuneJob) else ()
-        for function, group in groups.items():
-            yield ScoringJob(
-                store=job.store,
-                label=f"score {', '.join(scored.name for scored in group)} on {job.label}",
-                place=job.place,
-                run=run.identity,
-                recipe=job.recipe,
-                evaluations=group,
-                threads=job.threads,
-                hardware=job.hardware,
-                mfu=job.mfu,
-                sizes=job.sizes if isinstance(job, FinetuneJob) else {},
-                base_folder=next((folder.path for folder in folders), None),
-                snapshot=self._snapshot(function, model),
-                allowance=job.allowance if isinstance(job, PretrainJob) else None,
-                drops_weights_after=[s.recipe.identity for s in wanted] if is_temporary else [],
-            )
+        return ScoringJob(
+            store=job.store,
+            label=f"score {', '.join(scored.name for scored in wanted)} on {job.label}",
+            place=job.place,
+            run=run.identity,
+            evaluations=evaluations,
+            threads=job.threads,
+            hardware=job.hardware,
+            mfu=job.mfu,
+            snapshot=self._snapshot(None, model),
+            allowance=job.allowance,
+            drops_weights_after=[s.recipe.identity for s in wanted] if is_temporary else [],
+            **job.for_scoring,
+        )
 
     def with_trials(self, run: Run, model: ModelCode | None = None) -> Run:
-        """A run that tries the study's functions before it trains."""
+        """Make a run try the study's evaluation functions on an untrained model first."""
         specs = {name: evaluation.spec for name, evaluation in self.evaluations.items()}
         names = {name for name, spec in specs.items() if spec.function and spec.try_first}
-        if run.cached or not names:
+        # An earlier stage has called them on the model that this one starts from.
+        if run.cached or not names or run.job.recipe.made_from:
             return run
-        trials = []
-        for job in self._jobs(run, [s for s in self._all_scored(run) if s.name in names], model):
+        trials, tried = [], [scored for scored in self._all_scored(run) if scored.name in names]
+        for job in self._job(run, tried, model).parts:
             label = f"try {job.evaluations[0].name} on an untrained model"
-            trials.append(job.model_copy(update={"is_a_trial": True, "label": label}))
+            trials.append(job.model_copy(update={"is_a_first_try": True, "label": label}))
         return replace(run, job=run.job.model_copy(update={"trials": trials}))
 
     def _all_scored(self, run: Run) -> list[Scored]:
-        assert isinstance(run.job, PretrainJob | FinetuneJob)
-        has_tokenizer = run.job.recipe.data.tokenizer is not None
-        return [self.scored(name, run.identity, has_tokenizer) for name in self.evaluations]
+        return [self.scored(name, run.identity, run.job.recipe) for name in self.evaluations]
+
+    def _is_scored(self, run: Run) -> bool:
+        """Say whether a run gets scores. One that pruning stops needs them only to be ranked."""
+        return bool(self.evaluations) and (bool(self._chosen) or not run.job.is_stopped)
 
     def if_retrained(self, run: Run) -> Run:
-        """A stored run as one to train again, if it lacks both an evaluation and its weights."""
-        if not (run.cached and self.evaluations):
+        """Mark a stored run for training again, if it lacks both an evaluation and its weights."""
+        if not (run.cached and self._is_scored(run)):
             return run
         identities = [scored.recipe.identity for scored in self._all_scored(run)]
         if not lacks_weights_for(self.store, run.identity, identities):
@@ -161,11 +171,10 @@ class Scorer:
         return replace(run, cached=False, job=run.job.model_copy(update={"again_for": identities}))
 
     def with_scoring(self, run: Run, model: ModelCode | None = None) -> Run:
-        """A run with the jobs for the evaluations that it lacks. None of those trains anything."""
-        if not self.evaluations:
-            return run
+        """Add to a run the jobs for the evaluations that it lacks. None of those trains."""
+        if not self._is_scored(run):
+            return self.with_trials(run, model)
         job, store = run.job, self.store
-        assert isinstance(job, PretrainJob | FinetuneJob)
         wanted = self._all_scored(run)
         identities: dict[str, str | None] = {each.name: each.recipe.identity for each in wanted}
         if run.cached:
@@ -177,21 +186,25 @@ class Scorer:
             if wanted and not store.weights_path(run.identity).is_dir():
                 identities |= dict.fromkeys(scored.name for scored in wanted)
                 wanted = []
-        scoring = Scoring(identities, list(self._jobs(run, wanted, model)))
+        scoring = Scoring(identities, [self._job(run, wanted, model)] if wanted else [])
         if not run.cached and job.keep.weights == "none":
             job = job.model_copy(update={"keep": job.keep.model_copy(update={"weights": "all"})})
         return self.with_trials(replace(run, job=job, scoring=scoring), model)
 
-    def of_the_base(self, run: Run) -> tuple[str, dict[str, str], list[ScoringJob]]:
-        """Of the model that a fine-tune starts from: an identity, its evaluations, their jobs."""
-        assert isinstance(run.job, FinetuneJob)
-        base = run.job.recipe.base_identity
-        scored = [self.scored(name, base, has_tokenizer=True) for name in self.evaluations]
+    def with_base(self, run: Run, base: str, name: str) -> Run:
+        """Add the evaluations of the model that a run starts from, to show what it forgot.
+
+        That model is scored under the identity `base`, and the study calls it `name`.
+        """
+        scored = [self.scored(each, base, run.job.recipe) for each in self.evaluations]
         wanted = [s for s in scored if not has_evaluation(self.store, base, s.recipe.identity)]
-        named = run.job.model_copy(update={"label": f"{run.job.base}, before any training"})
-        jobs = self._jobs(replace(run, identity=base, job=named, cached=True), wanted, None)
+        named = run.job.model_copy(update={"label": f"{name}, before any training"})
+        before = replace(run, identity=base, job=named, cached=True)
+        jobs = [self._job(before, wanted, None)] if wanted else []
         marked = [job.model_copy(update={"scores_the_base": True}) for job in jobs]
-        return base, {each.name: each.recipe.identity for each in scored}, marked
+        identities = {base: {each.name: each.recipe.identity for each in scored}}
+        scoring = replace(run.scoring, jobs=run.scoring.jobs + marked, base_scores=identities)
+        return replace(run, scoring=scoring)
 
     def _refuse_misfit(self, evaluation: PlannedEvaluation, data: DataJob) -> None:
         """Refuse an evaluation that a run on this data could not read."""
@@ -215,7 +228,7 @@ class Scorer:
     def checks(
         self, corpora: Mapping[str, tuple[str, DataJob]], context: int | None
     ) -> tuple[list[PlannedCheck], list[CheckJob]]:
-        """Every check of an evaluation against a corpus, and the jobs for those yet to be made.
+        """List each check of an evaluation against a corpus, and plan jobs for the missing ones.
 
         `corpora` has the name and the job of each, and `context` is the shortest of any model.
         """
@@ -224,9 +237,9 @@ class Scorer:
             unknown = {}
             for name, evaluation in self.evaluations.items():
                 self._refuse_misfit(evaluation, data)
-                if evaluation.function:
+                if evaluation.spec.function or evaluation.spec.harness:
                     continue
-                scored = self.scored(name, "", data.recipe.tokenizer is not None)
+                scored = self.scored(name, "", data.recipe)
                 extent = data.demand.prepare if data.demand else None
                 identity = digest([scored.recipe.identity, data.identity, extent, context])
                 planned.append(PlannedCheck(evaluation=name, corpus=corpus, identity=identity))
@@ -249,7 +262,7 @@ class Scorer:
     def warnings(
         self, corpora: Mapping[str, tuple[str, DataJob]], checks: list[PlannedCheck]
     ) -> list[str]:
-        """What is known of overlaps: from earlier checks, or else from files that both name."""
+        """Warn of overlaps that earlier checks have found, or else of files that both name."""
         found = overlap_warnings(self.store, checks)
         for name, evaluation in self.evaluations.items():
             items = evaluation.items

@@ -1,21 +1,21 @@
-"""The plan of one section of a study."""
+"""The plan of one section of a study.
+
+Every kind's planner returns a `Section`: the runs that it asks for, the data that they read, and
+the rows of its table. Each `Run` says whether the store has it, and which jobs are left to do.
+While pruning is undecided, the section has the runs asked for so far and a bound on the rest.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from trunkline.spec.files import Snapshot
-from trunkline.spec.jobs import (
-    CheckJob,
-    DataJob,
-    FinetuneJob,
-    Job,
-    PairJob,
-    PretrainJob,
-    ScoringJob,
-    TrainingJob,
-)
+from trunkline.spec.data_jobs import DataJob
+from trunkline.spec.jobs import Job
+from trunkline.spec.recipes import Pretrained, Recipe
+from trunkline.spec.scoring_jobs import CheckJob, ScoringJob
+from trunkline.spec.sources import WinnerName
+from trunkline.spec.training_jobs import TrainingJob
 
 RUNS_SCORED_TOGETHER = 16
 
@@ -24,12 +24,12 @@ RUNS_SCORED_TOGETHER = 16
 class Scoring:
     """How one run gets the study's evaluations."""
 
-    # The identity of each by its name, or None where the run's weights are gone and it lacks one.
+    # Each evaluation's identity, by name. It is None if that is not stored and cannot be made.
     identities: dict[str, str | None] = field(default_factory=dict)
     # The jobs for those that the store lacks.
     jobs: list[ScoringJob] = field(default_factory=list)
-    # For the first run of a fine-tune's base model: the identities of that model's evaluations.
-    of_the_base: dict[str, str] = field(default_factory=dict)
+    # Only the first fine-tune of each base model has this: {base's identity: {name: identity}}.
+    base_scores: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
     def lacking(self) -> list[str]:
@@ -44,7 +44,7 @@ class Run:
     identity: str
     job: TrainingJob
     cached: bool
-    # The data that it reads, and the shorter run that should lay its trunk first.
+    # The data that it reads, and the shorter run whose saved state it continues.
     data: tuple[str, ...] = ()
     parent: str | None = None
     tokens_from_scratch: int = 0
@@ -61,18 +61,8 @@ class Run:
     @property
     def scores(self) -> dict[str, dict[str, str]]:
         """The identities of the evaluations that it shows, by whose they are and by their names."""
-        found = {self.identity: {name: key for name, key in self.scoring.identities.items() if key}}
-        if isinstance(self.job, FinetuneJob) and self.scoring.of_the_base:
-            found[self.job.recipe.base_identity] = self.scoring.of_the_base
-        return found
-
-    @property
-    def snapshots(self) -> list[Snapshot]:
-        """The user's code that trains it."""
-        job = self.job
-        if isinstance(job, PairJob):
-            return [command.snapshot for command in job.commands.values()]
-        return [job.snapshot] if isinstance(job, PretrainJob) and job.snapshot else []
+        own = {name: key for name, key in self.scoring.identities.items() if key}
+        return {self.identity: own} | self.scoring.base_scores
 
     @property
     def needs(self) -> list[str]:
@@ -82,7 +72,7 @@ class Run:
 
 
 def chains(runs: Iterable[Run]) -> list[list[Run]]:
-    """Missing runs, in a section's order, cut into lists in which each continues the one before."""
+    """Cut missing runs, in a section's order, into lists in which each continues the one before."""
     found: list[list[Run]] = []
     for run in runs:
         if run.parent is None:
@@ -92,12 +82,12 @@ def chains(runs: Iterable[Run]) -> list[list[Run]]:
 
 
 def scoring_bundles(runs: Sequence[Run]) -> list[list[Run]]:
-    """Stored runs in groups that one job scores, since its start can take longer than a run."""
+    """Group stored runs for scoring, since starting a job can take longer than scoring a run."""
     firsts = range(0, len(runs), RUNS_SCORED_TOGETHER)
     return [list(runs[first : first + RUNS_SCORED_TOGETHER]) for first in firsts]
 
 
-class Unpaid(NamedTuple):
+class RunsToCome(NamedTuple):
     """A run that has yet to be trained, or one that stands in for `times` that may be."""
 
     run: Run
@@ -111,6 +101,34 @@ class Stale(NamedTuple):
     words: str
 
 
+class Handover(NamedTuple):
+    """What a later stage has to know of a run's model, which is the same for each of its seeds."""
+
+    # The job of some data that has its tokenizer, or that tokenizer. None if the run saves one.
+    tokenizer: DataJob | Pretrained | None
+    # Its config, as Transformers has it, as far as that is known.
+    config: dict[str, Any]
+    # The model under its adapter, if it stores only that.
+    base: Pretrained | None = None
+    # What a later stage should be told of it.
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class WinningLine:
+    """A line's winner, as a later stage that starts from it sees it."""
+
+    # What tells it from the other lines that go on. It is empty if there are none.
+    name: str
+    is_baseline: bool
+    # Its run with each seed. Until the winner is known, those of another configuration stand in.
+    runs: dict[int, Recipe]
+    is_known: bool
+    # Those of these seeds that had no say in who won.
+    fresh_seeds: list[int]
+    handover: Handover
+
+
 class SectionBudget(Protocol):
     """What the workflow and `trunkline plan` ask of a section's budget."""
 
@@ -121,10 +139,10 @@ class SectionBudget(Protocol):
         """Raise if more than the budget has been spent."""
 
     def report(self, section: "Section") -> Mapping[str, Any]:
-        """What is spent, planned and left out."""
+        """Report what is spent, planned and left out."""
 
     def sentences(self, report: Any) -> Iterator[str]:
-        """What `report` returned, in words."""
+        """Put what `report` returned into words."""
 
 
 @dataclass(frozen=True)
@@ -135,27 +153,39 @@ class Section:
     rows: list[tuple[str, dict[str, Any]]]
     # The rows of its table of decisions.
     decisions: list[dict[str, Any]] = field(default_factory=list)
+    # What it has forecast, and the trials of its searches for a mix, as JSON by their kind.
+    predictions: dict[str, list[Any]] = field(default_factory=dict)
     # A bound on what its search can still ask for.
-    pending: list[Unpaid] = field(default_factory=list)
+    pending: list[RunsToCome] = field(default_factory=list)
     # What its budget sets aside for that, which is enough unless runs diverge.
-    reserved: list[Unpaid] = field(default_factory=list)
+    reserved: list[RunsToCome] = field(default_factory=list)
     # While it is undecided, this gives sections that it might end as.
-    play_out: Callable[[], Iterable["Section"]] | None = None
+    possible_ends: Callable[[], Iterable["Section"]] | None = None
     # Whether `runs` is all that it will ever ask for.
     decided: bool = True
-    # Another section whose runs have to be in before it can ask for any.
-    waits_for: str | None = None
+    # The sections whose winners its runs start from, and whether it still has to wait for those.
+    starts_from: tuple[str, ...] = ()
+    waits: bool = False
     budget: SectionBudget | None = None
+    # Finds the winners that a study names. The second argument is that key's place, for errors.
+    winners: Callable[[WinnerName, str], list[WinningLine]] | None = None
     # What its tables read from outside the store, as JSON that holds the files' digests.
     inputs: list[Any] = field(default_factory=list)
     # The checks of its evaluations that the store lacks. Training waits for them.
     checks: list[CheckJob] = field(default_factory=list)
+    # The data that has to be prepared before it can choose its runs, by identity.
+    awaited_data: Sequence[str] = ()
     # The runs that lack an evaluation and their weights, as they would be trained again.
     retraining: list[Run] = field(default_factory=list)
     # What the user should hear before it starts, and why it cannot start at all.
     warnings: list[str] = field(default_factory=list)
     refusal: str | None = None
     stale: list[Stale] = field(default_factory=list)
+
+    @property
+    def first_jobs(self) -> list[str]:
+        """The identities of the checks and the data that come before any of its training."""
+        return [*(job.identity for job in self.checks), *self.awaited_data]
 
     @property
     def to_score(self) -> list[Run]:
@@ -171,16 +201,16 @@ class Section:
         return [run for run in self.runs if not run.cached]
 
     @property
-    def to_pay(self) -> list[Unpaid]:
-        return [Unpaid(run, 1) for run in self.missing] + self.pending
+    def to_come(self) -> list[RunsToCome]:
+        return [RunsToCome(run, 1) for run in self.missing] + self.pending
 
     def cost(self) -> dict[str, int]:
-        """Its counts of runs and tokens. Until it is decided they are upper bounds."""
+        """Count the section's runs and tokens. Until it is decided, these are upper bounds."""
         planned = sum(run.tokens_from_scratch for run in self.runs)
         pending = sum(run.tokens_from_scratch * times for run, times in self.pending)
         return {
             "runs": len(self.runs) + sum(times for _, times in self.pending),
             "cached": len(self.runs) - len(self.missing),
-            "tokens_to_train": sum(run.tokens_to_train * times for run, times in self.to_pay),
+            "tokens_to_train": sum(run.tokens_to_train * times for run, times in self.to_come),
             "tokens_from_scratch": planned + pending,
         }

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from trunkline.plan.context import Context
 from trunkline.plan.section import Run, Section, Stale
-from trunkline.spec.jobs import FinetuneJob, PretrainJob
 from trunkline.store.entries import DamagedEntryError
 from trunkline.store.evaluations import evaluation_path, has_evaluation, read_evaluation
 from trunkline.store.provenance import Provenance, all_observed, first_finished
@@ -45,17 +44,14 @@ class Checker:
         return Observer(Places(Path.cwd(), ignored), self.store)
 
     def _training(self, run: Run, place: str, ignored: tuple[str, ...]) -> Iterator[Used]:
+        """List what a run's training rests on: its stored result, or the states it could resume."""
         store, job = self.store, run.job
         if run.cached:
             made = store.read(run.identity).provenance
             yield Used(store.run_path(run.identity), made, place, ignored)
             return
-        owner = job.recipe.whole.identity if isinstance(job, FinetuneJob) else run.identity
-        states = saved_states(store, owner)
-        if isinstance(job, PretrainJob):
-            states += [
-                s for s in self._trunks.states(job.recipe) if s.step <= job.recipe.rates.fork
-            ]
+        shared = (s for s in self._trunks.states(job.recipe) if s.step <= job.fork_step)
+        states = sorted({*shared, *saved_states(store, run.identity)})
         for state in states:
             with suppress(DamagedEntryError):
                 *earlier, last = origins_of(state.path, state.step)
@@ -63,14 +59,16 @@ class Checker:
                 yield Used(state.path, last, place, ignored)
 
     def _used(self, run: Run) -> Iterator[Used]:
-        snapshots, parents = run.snapshots, run.job.recipe.made_from
+        """List the stored results, states and scores of a run that could be stale."""
+        snapshots, parents = run.job.snapshots, run.job.recipe.made_from
         ignored = tuple(name for snapshot in snapshots for name in snapshot.ignored)
         if snapshots or parents:
             yield from self._training(run, snapshots[0].place if snapshots else "", ignored)
         for owner, identities in run.scores.items():
             for name, identity in identities.items():
                 spec = self.context.study.named_evaluations[name]
-                can_be_stale = spec.function or snapshots or (parents and owner != run.identity)
+                is_own = spec.function or spec.include_path
+                can_be_stale = is_own or snapshots or (parents and owner != run.identity)
                 if can_be_stale and has_evaluation(self.store, owner, identity):
                     yield Used(
                         evaluation_path(self.store, owner, identity),
@@ -97,6 +95,7 @@ class Checker:
 
 
 def with_staleness(context: Context, section: Section) -> Section:
+    """Add its stale entries to a section. The first of them becomes its reason not to start."""
     checker = Checker(context)
     stale = [found for run in section.runs for found in checker.stale(run)]
     return replace(section, stale=stale, refusal=stale[0].words) if stale else section

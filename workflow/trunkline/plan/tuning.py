@@ -8,12 +8,12 @@ other from the memory that it finds free. A job that still runs out starts again
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from trunkline.plan.memory import WIDTHS, pretraining_bytes, shape_of
-from trunkline.plan.utilization import flops_per_token
+from trunkline.plan.architecture import architecture_of
+from trunkline.plan.memory import WIDTHS, pretraining_bytes
 from trunkline.spec.combinations import dropouts, model_sizes
-from trunkline.spec.jobs import Choice, FinetuneJob, PretrainJob
 from trunkline.spec.methods import Method
 from trunkline.spec.recipes import FinetuneRecipe, PretrainRecipe
+from trunkline.spec.training_jobs import Choice, FinetuneJob, PretrainJob
 
 # The share of the free memory that a micro-batch is planned to fill.
 FILLED_SHARE = 0.8
@@ -30,19 +30,20 @@ class Tuning(NamedTuple):
 
 
 def splits_freely(recipe: PretrainRecipe) -> bool:
-    """Whether a step's gradient is known to be the same however its rows are divided."""
-    return not (recipe.trainer or {"model", "loss"} & recipe.functions.keys())
+    """Say whether a step's gradient is known to be the same however its rows are divided."""
+    depends = recipe.counts and recipe.counts.depends_on_the_split
+    return not (depends or recipe.trainer or {"model", "loss"} & recipe.functions.keys())
 
 
 def sweep_choices(longest: PretrainRecipe, named: Collection[str]) -> list[Choice]:
-    """What the runs of one configuration may choose, given its longest run and the keys it has."""
+    """List what one configuration's runs may choose, given its longest run and the keys it sets."""
     if longest.device != "cuda" or longest.deterministic or not splits_freely(longest):
         return []
     choices: list[Choice] = ["micro_batch"]
     if longest.loss == "chunked_nll":
         choices.append("loss_chunk")
-    flops = longest.tokens * flops_per_token(longest.parameters, shape_of(longest))
-    if flops >= FLOPS_WORTH_COMPILING:
+    flops = longest.tokens * architecture_of(longest).flops_per_token
+    if flops >= FLOPS_WORTH_COMPILING and longest.parallel == "ddp":
         choices.append("compile")
     return [choice for choice in choices if choice not in named]
 
@@ -50,7 +51,7 @@ def sweep_choices(longest: PretrainRecipe, named: Collection[str]) -> list[Choic
 def finetune_choices(
     recipe: FinetuneRecipe, config: Mapping[str, Any], names_chunk: bool
 ) -> list[Choice]:
-    """What a fine-tune may choose. Its `batch_size` sets a step's rows, so it can be split."""
+    """List what a fine-tune may choose. Its `batch_size` sets a step's rows, so it can be split."""
     if recipe.device != "cuda" or recipe.deterministic:
         return []
     choices: list[Choice] = [] if names_chunk or recipe.loss == "nll" else ["loss_chunk"]
@@ -62,7 +63,7 @@ def finetune_choices(
 
 
 def micro_batches(job: PretrainJob | FinetuneJob) -> Iterator[int]:
-    """The rows in a pass that a job may try, from the most on. Each is about half the last."""
+    """Yield the micro-batches that a job may try, largest first. Each is about half the last."""
     recipe = job.recipe
     if isinstance(recipe, PretrainRecipe):
         rows, multiple = recipe.micro_batch, Method.named(recipe.method).workers
@@ -77,7 +78,7 @@ def micro_batches(job: PretrainJob | FinetuneJob) -> Iterator[int]:
 
 
 def loss_chunk(job: PretrainJob | FinetuneJob, vocab_size: int, free_bytes: float) -> int:
-    """The tokens in a chunk: a power of two, and no fewer than the recipe's."""
+    """Choose the tokens in the loss's chunk: a power of two, and no fewer than the recipe's."""
     recipe = job.recipe
     if "loss_chunk" not in job.choices or job.most_rows:
         return recipe.loss_chunk
@@ -86,6 +87,7 @@ def loss_chunk(job: PretrainJob | FinetuneJob, vocab_size: int, free_bytes: floa
 
 
 def sweep_tuning(job: PretrainJob, free_bytes: float, can_compile: bool = True) -> Tuning:
+    """Choose a run's chunk, its compilation, and the largest micro-batch that fits the memory."""
     recipe = job.recipe
     chunk = loss_chunk(job, recipe.vocab_size, free_bytes)
     for rows in micro_batches(job):
@@ -97,7 +99,7 @@ def sweep_tuning(job: PretrainJob, free_bytes: float, can_compile: bool = True) 
 
 
 def smaller(job: PretrainJob | FinetuneJob, failed: Tuning) -> int | None:
-    """The `most_rows` to try after running out of memory, if anything is left to try."""
+    """Choose the `most_rows` to try after running out of memory, or None if nothing is left."""
     # With any `most_rows`, the chunk is the recipe's again.
     least = failed.micro_batch if failed.loss_chunk > job.recipe.loss_chunk else None
     return next((rows for rows in micro_batches(job) if rows < failed.micro_batch), least)

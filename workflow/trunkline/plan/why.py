@@ -60,6 +60,7 @@ class Reason(TypedDict):
 
 
 def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Flatten a recipe into its values, each under a dotted name."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
         value = dict(enumerate(value, 1))
     if not isinstance(value, dict):
@@ -76,6 +77,7 @@ def _key(field: str) -> str:
 
 
 def _changed_files(before: Mapping[str, str] | None, now: Mapping[str, str]) -> dict[str, str]:
+    """Say what has become of each file that differs between two listings."""
     if before is None:
         return dict.fromkeys(now, "changed" if len(now) == 1 else "may have changed")
     # A file that has only moved is no cause, unless nothing else is.
@@ -119,6 +121,7 @@ class Comparison:
             yield found
 
     def reason(self, run: Run) -> Reason:
+        """Find the stored run of the same kind that differs least from this one, and say how."""
         recipe = run.job.recipe.plain()
         mask, alike = self._mask(recipe), self._stored.get(recipe["kind"], [])
         _, nearest = min(

@@ -1,4 +1,9 @@
-"""The audit of several runs: each one's health, and what only shows when they are compared."""
+"""The audit of several runs: each one's health, and what only shows when they are compared.
+
+`health.py` checks each run alone. This file adds the checks across runs: equal losses under
+different settings, a run that ends earlier than most, and a run that lacks the partner which the
+others' names imply. Findings come sorted by severity.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -7,8 +12,8 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from trunkline.importing.logs.runs import Floats, LoggedRun, Points
 from trunkline.report.health import FEWEST_POINTS, Finding, run_findings, tail_mean
-from trunkline.tables.logs.runs import Floats, LoggedRun, Points
 
 SEVERITIES = ("error", "warning", "note")
 # What share of the runs must keep to a rule, for the others to stand out.
@@ -38,7 +43,7 @@ class Overview(TypedDict):
 
 
 def _shared(a: Points, b: Points) -> tuple[Floats, Floats]:
-    """The values of each at the steps that both have."""
+    """Give the values of two curves at the steps that both have."""
     _, first, second = np.intersect1d(a.steps, b.steps, return_indices=True)
     return a.values[first], b.values[second]
 
@@ -69,7 +74,7 @@ def _equal_curves(runs: Sequence[LoggedRun]) -> Iterator[Finding]:
 
 
 def _compare(curve: LossCurve, other: LossCurve) -> Finding | None:
-    """A finding for two curves that are equal, unless their learning rates are too."""
+    """Make a finding if two curves are equal, unless their learning rates are equal too."""
     name = curve.run.name
     a, b = _shared(curve.losses, other.losses)
     if other.run is curve.run or len(a) < FEWEST_POINTS or not np.array_equal(a, b, equal_nan=True):
@@ -124,7 +129,7 @@ def _shorter_than_the_rest(runs: Sequence[LoggedRun]) -> Iterator[Finding]:
 
 
 def _name_frames(runs: Sequence[LoggedRun], separators: str) -> dict[tuple[str, str], set[str]]:
-    """For what comes before and after a word in a run's name, all the words that stand there."""
+    """Map what stands before and after a word in a run's name to all the words found there."""
     frames: dict[tuple[str, str], set[str]] = defaultdict(set)
     for run in runs:
         parts = re.split(separators, run.name[:200])
@@ -160,7 +165,7 @@ def _gravity(finding: Finding) -> int:
 
 
 def audit(runs: Sequence[LoggedRun]) -> list[Finding]:
-    """All findings about these runs, the gravest first."""
+    """Collect all findings about these runs, the most serious first."""
     found = [finding for run in runs for finding in run_findings(run)]
     # A sweep's rows differ in length by design, and pruning leaves them without partners.
     peers = [run for run in runs if not run.settings]

@@ -1,4 +1,9 @@
-"""Panels and legends. They flow into the figure's width, and each adds its height to the figure."""
+"""Panels and legends. They flow into the figure's width, and each adds its height to the figure.
+
+The study fixes a figure's width, and its height follows from what is drawn: `facets` wraps panels
+into rows, `legend` takes as many columns as fit, and both call `grow`. Lengths are in inches at the
+usual font size, as `venue.py` explains.
+"""
 
 import itertools
 import math
@@ -13,7 +18,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
-from trunkline.report import fonts, venue
+from trunkline.report import lettering, venue
 from trunkline.report.lettering import LINE_INCHES, SMALL, text_width, wrap
 from trunkline.report.looks import GREY
 from trunkline.report.style import relabelled
@@ -46,7 +51,7 @@ def stacked(canvas: Figure, count: int) -> list[SubFigure]:
 
 
 def columns(count: int, least_inches: float = 1.5) -> int:
-    """How many of so many panels go in a row, with rows that are as even as they can be."""
+    """Choose how many of `count` panels go in a row, so that the rows are most even."""
     most = max(1, int(venue.width() / least_inches))
     return math.ceil(count / math.ceil(count / most))
 
@@ -61,7 +66,7 @@ def facets(
     share_y: bool = False,
     row_inches: float | None = None,
 ) -> list[Axes]:
-    """A panel for each title, wrapped into rows. `x` and `y` label the outer panels."""
+    """Add a panel for each title, wrapped into rows. `x` and `y` label the outer panels."""
     across = min(across or columns(len(titles)), len(titles))
     rows = math.ceil(len(titles) / across)
     usual = min(2.6 if rows == 1 else 2, max(1.7, 0.75 * venue.width() / across))
@@ -81,12 +86,12 @@ def facets(
 
 
 def row_labels(names: Iterable[str], share: float = 0.36) -> list[str]:
-    """The names of a panel's rows, wrapped to this share of the figure's width."""
+    """Wrap the names of a panel's rows to this share of the figure's width."""
     return [wrap(name, share * venue.width(), SMALL, most_lines=4) for name in names]
 
 
 def rows_height(labels: Sequence[str], least_inches: float = 0.2) -> float:
-    """The height that a row for each of these labels takes."""
+    """Compute the height of a panel with a row for each of these labels."""
     lines = [label.count("\n") + 1 for label in labels]
     # Two neighbours each reach half their own height towards the other.
     apart = max(((a + b) / 2 for a, b in itertools.pairwise(lines)), default=sum(lines))
@@ -107,13 +112,13 @@ def row_text(panel: Axes, at: float, row: float, text: str, colour: str = "black
 
 
 def symbol(label: str, **look: Any) -> Line2D:
-    """A legend's entry that explains a mark. It is grey and has no line, unless `look` says so."""
+    """Make a legend's entry for a mark. It is grey and has no line, unless `look` says so."""
     plain: dict[str, Any] = {"color": GREY, "linestyle": ""}
     return Line2D([], [], label=label, **plain | look)
 
 
 def _legend_columns(labels: Sequence[str], room: float) -> int:
-    """The fewest columns that give the fewest rows that fit."""
+    """Find the fewest columns that give a legend the fewest rows and still fit."""
     widths = [text_width(label, SMALL) + SYMBOL_INCHES for label in labels]
     for rows in range(1, len(labels)):
         count = math.ceil(len(labels) / rows)
@@ -143,7 +148,7 @@ def legend(
     count = _legend_columns(labels, room + 0.1)
     box = part.legend(entries, labels, loc=place, ncols=count, title=title)
     for text in (*box.get_texts(), box.get_title()):
-        text.set_fontfamily(fonts.families(text.get_text()))
+        text.set_fontfamily(lettering.families(text.get_text()))
     grow(part, box.get_window_extent().height / part.dpi / venue.scale() + 0.08)
 
 

@@ -1,4 +1,10 @@
-"""The checks of one run. A finding gives its evidence, and no cause that the log lacks."""
+"""The checks of one run. A finding gives its evidence, and no cause that the log lacks.
+
+They look for losses that are absurd or not finite, zero gradients, divergence, spikes, a lack of
+learning, overfitting, restarts, an early end, and totals that do not add up. A rise has to stand
+out from the curve's own noise. A run with a reward is spared the checks that take its loss for a
+cross-entropy.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from trunkline.tables.logs.runs import Floats, LoggedRun, Points
+from trunkline.importing.logs.runs import Floats, LoggedRun, Points
 
 Severity = Literal["error", "warning", "note"]
 # What a check yields for each finding: its name, its severity and its message.
@@ -31,13 +37,13 @@ def tail_points(count: int) -> int:
 
 
 def tail_mean(values: Floats) -> float:
-    """The mean of the last few values, since one batch says little."""
+    """Average the last few values, since one batch says little."""
     with np.errstate(all="ignore"):
         return float(values[-tail_points(len(values)) :].mean())
 
 
 def _noise(values: Floats) -> float:
-    """The sd of a point about the curve, from second differences, which a trend leaves alone."""
+    """Estimate a point's sd about the curve from second differences, which a trend leaves alone."""
     return 1.4826 * float(np.median(np.abs(np.diff(values, 2)))) / math.sqrt(6)
 
 
@@ -46,7 +52,7 @@ def _at(points: Points, index: int) -> str:
 
 
 def _sane(points: Points) -> Points:
-    """The surviving points whose values can be computed with."""
+    """Keep the surviving points whose values can be computed with."""
     kept = points.surviving()
     return kept.where(np.abs(kept.values) < 1e100)
 
@@ -63,7 +69,7 @@ def _non_finite(run: LoggedRun, name: str) -> Found:
     yield "non_finite", "warning" if redone else "error", words
 
 
-def _absurd_loss(name: str, values: Floats) -> Found:
+def _absurd_loss(name: str, values: Floats, is_final: bool) -> Found:
     finite = values[np.isfinite(values)]
     if not len(finite):
         return
@@ -77,6 +83,8 @@ def _absurd_loss(name: str, values: Floats) -> Found:
         yield "absurd_loss", "error", words
     elif (finite < 0).any():
         yield "absurd_loss", "warning", f"{name} is below zero at {(finite < 0).sum():,} {total}"
+    elif is_final and not finite[-1]:
+        yield "absurd_loss", "error", f"{name} is exactly 0, as is written for a run that crashed"
     elif len(finite) >= 3 and not finite[len(finite) // 2 :].any():
         yield "absurd_loss", "warning", f"{name} is exactly 0 at {(finite == 0).sum():,} {total}"
 
@@ -158,8 +166,29 @@ def _no_learning(name: str, values: Floats, noise: float) -> Found:
         yield "no_learning", "warning", words
 
 
+def _reward(run: LoggedRun) -> Found:
+    """Check the course of a policy's reward, which should rise and has to differ within a group."""
+    points, alike = run.metrics.get("reward"), run.metrics.get("frac_reward_zero_std")
+    values = _sane(points).values if points else np.empty(0)
+    if alike and len(alike.values) >= 3 and (alike.values == 1).all():
+        words = (
+            "all the answers to a prompt got the same reward at every step, so it learnt nothing"
+        )
+        yield "no_signal", "error", words
+    elif alike and len(values) >= FEWEST_POINTS:
+        count = max(3, len(values) // 4)
+        first, last = values[:count], values[-count:]
+        margin = 2 * math.sqrt((first.var(ddof=1) + last.var(ddof=1)) / count)
+        words = f"reward averages {first.mean():.4f} over its first {count:,} points"
+        words += f" and {last.mean():.4f} over its last {count:,}"
+        if last.mean() < first.mean() - margin:
+            yield "reward_falls", "warning", words
+        elif last.mean() <= first.mean() + margin:
+            yield "no_learning", "note", f"{words}, and noise alone allows a rise of {margin:.2g}"
+
+
 def _training_fall(run: LoggedRun, step: int) -> str | None:
-    """Words for how the training loss fell after a step, if it did."""
+    """Describe how the training loss fell after a step, or return None if it did not."""
     if not run.loss_name:
         return None
     curve = _sane(run.metrics[run.loss_name])
@@ -198,7 +227,7 @@ def _validation_falls(run: LoggedRun) -> bool:
 
 
 def _lead(run: LoggedRun) -> Points:
-    """The metric that best shows a run's course: its training loss, or else the fullest."""
+    """Pick the metric that best shows a run's course: its training loss, or else the fullest."""
     if run.loss_name:
         return run.metrics[run.loss_name]
     return max(run.metrics.values(), key=lambda points: len(points.steps))
@@ -250,19 +279,30 @@ def _no_steps(losses: Floats) -> Found:
     yield "no_steps", "note", words
 
 
+def _shapes(run: LoggedRun, name: str) -> Found:
+    """Check the course of a loss, on each mix of data by itself."""
+    points, last = _sane(run.metrics[name]), run.mix_changes_after
+    yield from _shape(name, points if last is None else points.where(points.steps <= last))
+    if last is not None:
+        # A decay may be too short to show any fall.
+        in_decay = _shape(name, points.where(points.steps > last))
+        yield from (each for each in in_decay if each[0] != "no_learning")
+
+
 def _checks(run: LoggedRun) -> Found:
     # A policy's loss is no cross-entropy, and need not fall.
     is_reward, name = run.has_a_reward, run.loss_name
     for loss in filter(None, [name, *run.validation_names]):
         yield from _non_finite(run, loss)
         if not is_reward:
-            yield from _absurd_loss(loss, run.metrics[loss].values)
+            yield from _absurd_loss(loss, run.metrics[loss].values, run.settings is not None)
     yield from _totals(run)
     if run.settings is not None:
         return
     yield from _gradient(run, is_reward)
+    yield from _reward(run)
     if name and not is_reward:
-        found = _shape(name, _sane(run.metrics[name]))
+        found = _shapes(run, name)
         # Late in a fine-tune, a batch's noise hides the little that is left to learn.
         yield from (
             each for each in found if each[0] != "no_learning" or not _validation_falls(run)

@@ -1,5 +1,10 @@
-"""Logged curves, a panel for each metric. A run that stops being finite is marked, not dropped."""
+"""The figure of logged curves, with a panel for each metric and a line for each run.
 
+A run whose values stop being finite is marked at that step, and not dropped. The earlier attempts
+of a restarted run are drawn faintly.
+"""
+
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +24,7 @@ TITLES = {"train_loss": "Training loss", "val_loss": "Validation loss"}
 
 
 def _key(curves: pd.DataFrame, looks: dict[str, Look]) -> list[Line2D]:
-    """The legend's entries: the first runs, and the marks that the curves have."""
+    """Make the legend's entries: the first runs, and the marks that the curves have."""
     key = [symbol(shown(run), **look.stroke) for run, look in list(looks.items())[:MOST_NAMED]]
     if len(looks) > MOST_NAMED:
         key.append(symbol(f"and {len(looks) - MOST_NAMED:,} more"))
@@ -31,11 +36,19 @@ def _key(curves: pd.DataFrame, looks: dict[str, Look]) -> list[Line2D]:
 
 
 def draw_logs(
-    curves: pd.DataFrame, path: Path, axis_name: str = "Step", log_x: bool = False
+    curves: pd.DataFrame,
+    path: Path,
+    axis_name: str = "Step",
+    log_x: bool = False,
+    known: Mapping[str, Look] | None = None,
 ) -> None:
-    """Draw a table of curves, which has the columns run, attempt, metric, x and value."""
-    metrics = list(curves["metric"].unique())
-    looks = distinct_looks(curves["run"].unique())
+    """Draw a table of curves, which has the columns run, attempt, metric, x and value.
+
+    `known` has the looks of those runs that have one in a study's figures.
+    """
+    metrics, names, known = list(curves["metric"].unique()), curves["run"].unique(), known or {}
+    others = distinct_looks((name for name in names if name not in known), known.values())
+    looks = {name: known.get(name) or others[name] for name in names}
     with figure(path) as canvas:
         if not metrics:
             say(canvas, "These runs have no curves.")

@@ -51,16 +51,16 @@ class Look:
         return self.points | self.stroke
 
     def entry(self, label: str) -> Line2D:
-        """Its entry in a legend."""
+        """Make this look's entry in a legend."""
         return Line2D([], [], label=label, **self.line)
 
     def restyled(self, number: int) -> "Look":
-        """The same colour with the marker and dashes of this number."""
+        """Keep the colour, and take the marker and the dashes of this number."""
         return Look(self.colour, MARKERS[number % len(MARKERS)], DASHES[number % len(DASHES)])
 
 
 def distinct_looks(names: Iterable[str], taken: Iterable[Look] = ()) -> dict[str, Look]:
-    """A look for each name. Once the colours have run out, they come again with dashes."""
+    """Give each name a look. Once the colours have run out, they come again with dashes."""
     used = [look.colour for look in taken]
     looks = {}
     wanted = list(dict.fromkeys(names))
@@ -75,7 +75,7 @@ def distinct_looks(names: Iterable[str], taken: Iterable[Look] = ()) -> dict[str
 
 
 def shades(colour: str, count: int) -> list[str]:
-    """So many shades of a colour, from light to dark."""
+    """Make `count` shades of a colour, from light to dark."""
     if count == 1:
         return [colour]
     light = sns.light_palette(colour, 12)[4]
@@ -85,8 +85,8 @@ def shades(colour: str, count: int) -> list[str]:
 
 
 def joined(names: Iterable[str]) -> str:
-    """Several names as one label. The study may have a label for the whole, or for each part."""
-    parts = list(names)
+    """Join names into one label. The study may have a label for the whole, or for each part."""
+    parts = list(filter(None, names))
     whole = ", ".join(parts)
     return venue.current().options.labels.get(whole) or ", ".join(map(shown, parts))
 
@@ -102,7 +102,7 @@ class Palette:
         self.sizes = list(sizes) or values.get(SIZE, [""])
         # The kinds of name in which lines differ, apart from their size.
         self.compared = [kind for kind in kinds if kind != SIZE and len(values[kind]) > 1]
-        alone = "optimizer" if "optimizer" in kinds else "method"
+        alone = next((kind for kind in ("optimizer", "line") if kind in kinds), "method")
         self._coloured = max(self.compared, key=lambda kind: len(values[kind]), default=alone)
         self._looks = distinct_looks(values.get(self._coloured, []))
         self._styles = list(dict.fromkeys(map(self._styled, lines)))
@@ -122,7 +122,7 @@ class Palette:
         )
 
     def look(self, names: Names) -> Look:
-        """A line's look in a panel that has only its size."""
+        """Give a line's look in a panel that has only its size."""
         look = self._looks[names[self._coloured]]
         if len(self._styles) == 1:
             return look
@@ -131,7 +131,7 @@ class Palette:
         return look.restyled(self._styles.index(self._styled(names)) * turns + turn)
 
     def shaded(self, names: Names) -> Look:
-        """A line's look in a panel that has all sizes."""
+        """Give a line's look in a panel that has all sizes."""
         look = self.look(names)
         if not self.has_sizes:
             return look
@@ -139,22 +139,22 @@ class Palette:
         return replace(look, colour=ramp[self.sizes.index(names[SIZE])])
 
     def label(self, names: Names, with_size: bool = True) -> str:
-        """A line's name, without the parts that all lines share."""
-        whole = ", ".join(names.values())
+        """Name a line, without the parts that all lines share."""
+        whole = ", ".join(filter(None, names.values()))
         if whole in venue.current().options.labels and (with_size or not self.has_sizes):
             return shown(whole)
         kinds = [*self.compared, SIZE] if with_size and self.has_sizes else self.compared
         return joined(name for kind, name in names.items() if kind in kinds)
 
     def entries(self, lines: Sequence[Names] | None = None) -> list[Line2D]:
-        """The legend's entries for what is compared, or for as much of it as these lines have."""
+        """Make the legend's entries for what is compared, among all lines or only these."""
         drawn = {
             self.label(n, with_size=False): n for n in (self.lines if lines is None else lines)
         }
         return [self.look(names).entry(label) for label, names in drawn.items() if label]
 
     def shade_entries(self, labels: Sequence[str] | None = None) -> list[Line2D]:
-        """The legend's entries for the shades of the sizes, or of what these labels name."""
+        """Make the legend's entries for the shades of the sizes, or of what these labels name."""
         labels = list(map(shown, self.sizes)) if labels is None else labels
         if len(labels) < 2:
             return []
@@ -165,7 +165,7 @@ class Palette:
         ]
 
     def against(self, pairs: Sequence[tuple[Names, Names]]) -> tuple[str, list[str]]:
-        """The name of what each pair's second line is set against, and notes if that varies."""
+        """Name what each pair's second line is set against, with a note if that varies."""
         bases = {joined(a[kind] for kind in a if a[kind] != b.get(kind)) for a, b in pairs}
         if len(bases) == 1:
             return bases.pop(), []

@@ -1,4 +1,8 @@
-"""Lines, seeds and intervals in a panel. Seaborn draws them, and computes no statistic."""
+"""Lines, seeds and intervals in a panel. Seaborn draws them, and computes no statistic.
+
+The constants are the marks that mean the same in every figure, such as a ring for a winner and a
+red cross for a run that diverged. Means and intervals come from the tables.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -76,7 +80,7 @@ def mark_top(panel: Axes, x: ArrayLike, mark: Mapping[str, Any]) -> None:
 
 
 def dodge(number: int, count: int) -> float:
-    """A factor that sets one of so many lines aside on a logarithmic axis, so intervals show."""
+    """Give the factor that shifts one of `count` lines on a log axis, so that intervals show."""
     return 1.045 ** ((number - (count - 1) / 2) * min(1, 5 / count))
 
 

@@ -1,4 +1,8 @@
-"""Numbers and names in sentences and Markdown."""
+"""What summaries are written with: Markdown helpers, and the blocks that a summary opens with.
+
+A kind's `words` yields blocks of Markdown. Those that are an `Answer`, a `Doubt` or a `NextStep`
+are gathered at the top of the summary.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +15,7 @@ Tables = Callable[[str], pd.DataFrame]
 
 
 def if_there(tables: Tables, name: str) -> pd.DataFrame | None:
-    """A table, or None if these results lack it, as the published ones do several."""
+    """Read a table, or return None if these results lack it, as the published ones lack several."""
     try:
         return tables(name)
     except (FileNotFoundError, KeyError):
@@ -25,7 +29,7 @@ def escape(text: Any) -> str:
 
 
 def code(text: Any) -> str:
-    """Text as a span of code, which no backtick in it can end. It is not for a table's cell."""
+    """Write text as a span of code, which no backtick in it can end. Not for a table's cell."""
     text = _one_line(text)
     runs = re.findall("`+", text)
     if not runs:
@@ -39,7 +43,7 @@ def _one_line(text: Any) -> str:
 
 
 def listed(items: Iterable[str], most: int = 6) -> str:
-    """Items as "a, b and c". Those beyond `most` are only counted."""
+    """Join items as "a, b and c". Those beyond `most` are only counted."""
     words = list(items)
     if len(words) > most + 1:
         words = [*words[:most], f"{len(words) - most} more"]
@@ -50,11 +54,6 @@ def listed(items: Iterable[str], most: int = 6) -> str:
 
 def bullets(items: Iterable[str]) -> str:
     return "\n".join(f"- {item}" for item in items)
-
-
-def by_number(amount: int, one: str, several: str) -> str:
-    """The words that agree with so many things, such as "is" or "are"."""
-    return one if amount == 1 else several
 
 
 def number(value: float | None, form: str) -> str:
@@ -71,12 +70,35 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def aligned(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """A table for a terminal."""
+    """Format a table for a terminal."""
     lines = [list(map(str, line)) for line in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def printable(text: Any) -> str:
-    """A name with its control characters spelled out, so that it cannot move a cursor."""
+    """Spell out a name's control characters, so that it cannot move a cursor."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+# The blocks that a summary opens with.
+
+
+class Answer(str):
+    """A paragraph or a list that answers the study's question."""
+
+
+class Doubt(str):
+    """One item under "How sure it is"."""
+
+
+class NextStep(str):
+    """One item under "What to run next"."""
+
+
+def seeds_key(key: str, kept: Iterable[int], taken: Iterable[int], total: int) -> str:
+    """Write a key such as `seeds: [1, 2, 3]`, with the kept seeds and new ones up to `total`."""
+    seeds = sorted({int(seed) for seed in kept})
+    first = int(max(taken)) + 1
+    seeds += range(first, first + total - len(seeds))
+    return code(f"{key}: {seeds}")

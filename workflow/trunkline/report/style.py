@@ -1,4 +1,9 @@
-"""One theme for every figure, text that fits, and the same bytes from the same table."""
+"""One theme for every figure, text that fits, and the same bytes from the same table.
+
+Every figure is drawn inside `figure`, which ignores the user's matplotlibrc. When the drawing is
+done, it puts in the study's labels, rounds the ticks, chooses fonts and wraps titles to their
+panels. Then it saves a PDF and a PNG with one layout and no date.
+"""
 
 import io
 import warnings
@@ -19,7 +24,7 @@ from matplotlib.ticker import AutoLocator
 
 from trunkline.base.errors import warn
 from trunkline.base.written import replacing
-from trunkline.report import fonts, venue
+from trunkline.report import lettering, venue
 from trunkline.report.lettering import SMALL, wrap
 from trunkline.report.looks import COLOURS, RED
 from trunkline.report.ticks import round_ticks
@@ -28,10 +33,10 @@ PNG_DPI = 200
 
 
 def theme() -> dict[str, Any]:
-    """Seaborn's style with ticks and its context for papers, at the venue's font size."""
+    """Build the theme: seaborn's ticks style and paper context, at the study's font size."""
     size, scale = venue.current().options.font_size, venue.scale()
     ours = {
-        "font.family": fonts.MAIN,
+        "font.family": lettering.MAIN,
         **dict.fromkeys(["font.size", "axes.titlesize", "axes.labelsize"], size),
         **dict.fromkeys(["xtick.labelsize", "ytick.labelsize"], SMALL * size),
         **dict.fromkeys(["legend.fontsize", "legend.title_fontsize"], SMALL * size),
@@ -84,14 +89,14 @@ class Canvas(Figure):
             super().savefig(*arguments, **keywords)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
-        """What Jupyter shows, even if pyplot has not been used there."""
+        """Render the figure for Jupyter, even if pyplot has not been used there."""
         image = io.BytesIO()
         self.savefig(image, format="png")
         return image.getvalue(), {"width": round(self.get_figwidth() * self.dpi)}
 
 
 def relabelled(text: str) -> str:
-    """The study's label for a whole text, unless the text is one of those labels already."""
+    """Look up the study's label for a whole text, unless the text is such a label already."""
     if text in venue.current().options.labels.values():
         return text
     return venue.shown(text)
@@ -105,10 +110,10 @@ def _choose_fonts(canvas: Canvas, name: str) -> None:
         panel.get_yticklabels()
     texts = canvas.findobj(Text)
     for text in texts:
-        text.set_fontfamily(fonts.families(text.get_text()))
+        text.set_fontfamily(lettering.families(text.get_text()))
     written = {text.get_text() for text in texts}
-    canvas.settings["pdf.fonttype"] = min(map(fonts.pdf_font_type, written), default=42)
-    missing = sorted(frozenset().union(*map(fonts.missing_characters, written)))
+    canvas.settings["pdf.fonttype"] = min(map(lettering.pdf_font_type, written), default=42)
+    missing = sorted(frozenset().union(*map(lettering.missing_characters, written)))
     if missing:
         warn(
             f"{name}: no font on this machine has {' '.join(missing[:12])}, so the figure shows "

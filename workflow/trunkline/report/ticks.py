@@ -1,4 +1,9 @@
-"""Ticks at round values, as many as an axis has room for, and their labels."""
+"""Ticks at round values, as many as an axis has room for, and their labels.
+
+`RoundTicks` tries sets of round values from dense to sparse, measures their labels, and takes the
+first set whose labels do not touch. `GivenTicks` thins out the values that a study chose. A
+labeller formats all of an axis's ticks at once, so that they have one form.
+"""
 
 import itertools
 import math
@@ -27,7 +32,7 @@ Labeller = Callable[[Sequence[float]], list[str]]
 
 
 def power_words(value: float) -> str:
-    """A number as a multiple of a power of ten, with the exponent raised."""
+    """Write a number as a multiple of a power of ten, with the exponent raised."""
     if not value:
         return "0"
     digits, exponent = f"{value:.6e}".split("e")
@@ -37,7 +42,7 @@ def power_words(value: float) -> str:
 
 
 def count_words(value: float) -> str:
-    """A count such as 500M or 1.5B."""
+    """Write a count in the form 500M or 1.5B."""
     if value >= 1e15:
         return power_words(value)
     scale, unit = next((pair for pair in UNITS if value >= pair[0]), UNITS[-1])
@@ -49,14 +54,14 @@ def counts(values: Sequence[float]) -> list[str]:
 
 
 def numbers(values: Sequence[float]) -> list[str]:
-    """Plain numbers, or powers of ten if any would have a long row of zeros."""
+    """Label ticks as plain numbers, or as powers of ten if any would have a long row of zeros."""
     if any(value and not 0.99e-4 <= abs(value) < 1e6 for value in values):
         return list(map(power_words, values))
     return [f"{value + 0.0:,.10g}".replace("-", MINUS) for value in values]
 
 
 def decimals(values: Sequence[float]) -> list[str]:
-    """Evenly spaced numbers, all with the same decimal places."""
+    """Label evenly spaced ticks, all with the same decimal places."""
     largest = max(map(abs, values), default=0)
     if largest and not 0.99e-4 <= largest < 1e6:
         return [power_words(value if abs(value) > 1e-9 * largest else 0) for value in values]
@@ -134,7 +139,7 @@ class RoundTicks(Locator):
 
 
 def have_room(axis: Axis, ticks: Sequence[float], labels: Sequence[str]) -> bool:
-    """Whether these labels stay apart at these ticks."""
+    """Say whether these labels stay apart at these ticks."""
     is_across = axis is axis.axes.xaxis
     ends = axis.get_transform().transform(np.array(axis.get_view_interval()))
     shares = (axis.get_transform().transform(np.array(ticks)) - ends[0]) / (ends[1] - ends[0])

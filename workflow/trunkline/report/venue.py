@@ -42,12 +42,12 @@ def drawing_for(venue: Venue) -> Iterator[None]:
 
 
 def scale() -> float:
-    """How many times the usual size the text is."""
+    """Give the ratio of the font size in use to the usual one."""
     return current().options.font_size / USUAL.font_size
 
 
 def width() -> float:
-    """The figure's width, in inches at the usual font size."""
+    """Give the figure's width, in inches at the usual font size."""
     return current().options.width / scale()
 
 
@@ -56,5 +56,5 @@ def is_narrow() -> bool:
 
 
 def shown(name: object) -> str:
-    """The study's label for one of our names, or else the name."""
+    """Look up the study's label for one of our names, or else return the name."""
     return current().options.labels.get(str(name), str(name))

@@ -1,13 +1,19 @@
-"""What the set-ups of all paired studies are made of."""
+"""The study keys that paired studies and users' commands share.
+
+They choose a model's source, and the interpreter, environment variables and ranks that a process
+runs with. The last part fills in the `{placeholders}` of an outside command from its recipe.
+"""
 
 import re
 import shlex
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from trunkline.spec.base import Count, Names, Spec, Text
 from trunkline.spec.parts import FreshModel
+from trunkline.spec.recipes import CommandRecipe
 from trunkline.spec.sources import FolderName, HubName
 
 # Some of a base's keys. `spec.load` checks them once they are laid over it.
@@ -79,9 +85,37 @@ class Program(Spec):
     pinned to a commit, and fetched before it starts."""
 
 
+class TrainerSetup(Program, Interpreter):
+    command: Words
+    """The command that trains one run, as a list of words or as one line. `{python}` in it stands
+    for the interpreter."""
+
+
 class Process(Interpreter):
     """How an arm's processes are started."""
 
     ranks: Count = 1
     """The number of processes that train together. Under `device: cuda`, each has a GPU of its
     own."""
+
+
+# The `{names}` in an outside command's words and variables. Doubled braces are plain ones.
+
+# Other braces, such as those of JSON or of a shell's ${name}, stay as they are.
+PLACEHOLDER = re.compile(r"\{(\{[a-z_][a-z0-9_]*\})\}|(?<!\$)\{([a-z_][a-z0-9_]*)\}")
+BUILT_IN = ("python", "release", "seed", "steps", "full_length", "cap_mib", "ranks")
+
+
+def named_in(texts: Iterable[str]) -> set[str]:
+    return {name for text in texts for _, name in PLACEHOLDER.findall(text) if name}
+
+
+def fill(text: str, values: Mapping[str, str]) -> str:
+    return PLACEHOLDER.sub(lambda found: found[1] or values.get(found[2], found[0]), text)
+
+
+def values_of(recipe: CommandRecipe, python: str) -> dict[str, str]:
+    """Give the text for each placeholder: the recipe's settings, and those of `BUILT_IN`."""
+    fields = recipe.plain() | {"ranks": recipe.world_size}
+    built_in = {name: str(fields[name]).lower() for name in BUILT_IN if name != "python"}
+    return recipe.settings | built_in | {"python": python}

@@ -1,6 +1,10 @@
-"""What every model of the study and of a recipe has in common: strict keys and plain types."""
+"""What every model of the study and of a recipe has in common: strict keys, types and digests.
 
-import difflib
+`Spec` is a frozen pydantic model that refuses an unknown key and suggests the nearest. The types at
+the end, such as `Count`, give each value one spelling. `digest` hashes canonical JSON, which is how
+identities are made, and `added` keeps a new field out of old identities.
+"""
+
 import hashlib
 import json
 import re
@@ -12,26 +16,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from trunkline.base.numerals import parse_number
-
-# Words that other tools use, and that no spelling distance would lead to ours.
-SYNONYMS = {
-    "learning_rate": "lr",
-    "wd": "weight_decay",
-    "path": "files",
-    "max_grad_norm": "clip",
-    "hidden_size": "width",
-    "seq_len": "context",
-    "max_steps": "steps",
-    "num_train_epochs": "epochs",
-    "lr_scheduler_type": "schedule",
-    "warmup_ratio": "warmup_percent",
-    "gradient_accumulation_steps": "accumulation",
-    "world_size": "ranks",
-    "peft": "lora",
-    "r": "rank",
-    "lora_alpha": "alpha",
-    "target_modules": "targets",
-}
+from trunkline.spec.suggestions import hint_for
 
 # A bundle has stand-ins for the values and files that it withholds. For each digest of something
 # with a stand-in, this has the digest of the real thing, so that all identities stay as they were.
@@ -53,7 +38,7 @@ def text_digest(text: str) -> str:
 
 
 def digest(value: Any) -> str:
-    """The SHA-256 of a value's canonical JSON."""
+    """Compute the SHA-256 of a value's canonical JSON, or its alias in a bundle."""
     if _digested is not None:
         _digested.append(value)
     found = text_digest(canonical_json(value))
@@ -72,7 +57,7 @@ def noting_digests() -> Iterator[list[Any]]:
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A nested mapping's values, under dotted names."""
+    """Flatten a nested mapping to its values under dotted names."""
     found: dict[str, Any] = {}
     for key, value in tree.items():
         nested = isinstance(value, Mapping)
@@ -81,21 +66,18 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def added(old: Any) -> Any:
-    """A field that came after the first release. At its old value it stays out of identities."""
+    """Declare a field that is newer than stored runs. At `old` it stays out of identities."""
     return Field(default=old, exclude_if=lambda value: value == old)
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
     if key.isdigit():
         return f'unknown key "{key}". Between braces a comma ends a number, so quote the number.'
-    keys = list(known)
-    nearest = difflib.get_close_matches(SYNONYMS.get(key.lower(), key.lower()), keys, n=1)
-    hint = f'Did you mean "{nearest[0]}"?' if nearest else f"The keys here are {', '.join(keys)}."
-    return f'unknown key "{key}". {hint}'
+    return f'unknown key "{key}". {hint_for(key, known)}'
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
-    """The cause for a name that the study gives to no corpus, evaluation or the like."""
+    """Word the error for a name that the study gives to no corpus, evaluation or the like."""
     return f'no {what} is named "{name}". The study has: {", ".join(known) or "none"}.'
 
 

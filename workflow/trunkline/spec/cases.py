@@ -1,4 +1,9 @@
-"""The cases of a search over settings, and which of them must fail once another has."""
+"""The cases of a search over settings, and which of them must fail once another has.
+
+A case is one combination of the settings that an OOM study varies. If one runs out of memory, so
+will any that takes at least as much on every axis, and that one need not be tried. `must_fail` says
+so only where more of a setting is known to take more memory.
+"""
 
 import itertools
 import math
@@ -23,7 +28,7 @@ POOL_TOO_SMALL = "rollout_init_memory"
 
 
 def numbers(values: Iterable[Any]) -> list[float] | None:
-    """The values as finite numbers, or None if any is not one."""
+    """Convert the values to finite numbers, or return None if any is not one."""
     try:
         found = [float(value) for value in values]
     except ValueError:
@@ -32,7 +37,7 @@ def numbers(values: Iterable[Any]) -> list[float] | None:
 
 
 def cases(search: Settings) -> list[Case]:
-    """Every case of a search, each after all that need less memory."""
+    """List every case of a search, each after all that need less memory."""
     names = sorted(search.axes)
     grid = itertools.product(*(search.axes[name] for name in names))
     return [dict(zip(names, values, strict=True)) for values in grid]
@@ -51,7 +56,7 @@ def recipe_of(search: Settings, case: Case) -> OomRecipe:
 
 
 def _at_least(search: Settings, name: str, value: Any, other: Any) -> bool:
-    """Whether a value takes at least the other's memory."""
+    """Say whether a setting's `value` is sure to take at least the memory of `other`."""
     arm, values = search.a, search.axes[name]
     if value == other or name in search.unordered:
         return bool(value == other)
@@ -67,7 +72,7 @@ def _at_least(search: Settings, name: str, value: Any, other: Any) -> bool:
 
 
 def _pool_must_fail(search: Settings, case: Case, failed: Case) -> bool:
-    """Whether a case leaves its engine no more room than one whose pool was too small."""
+    """Say whether a case leaves its engine no more room than one whose pool was too small."""
     recipe, other = recipe_of(search, case), recipe_of(search, failed)
     # Ours depends on the engine's share alone. Another's may mean too much as well as too little.
     if not (isinstance(recipe, GrpoRecipe) and isinstance(other, GrpoRecipe)):
@@ -78,7 +83,7 @@ def _pool_must_fail(search: Settings, case: Case, failed: Case) -> bool:
 
 
 def must_fail(search: Settings, case: Case, failed: Case, status: str) -> bool:
-    """Whether a case need not be tried, given that the case `failed` ended with `status`."""
+    """Say whether a case need not be tried, since the case `failed` ended with `status`."""
     if status == POOL_TOO_SMALL:
         return _pool_must_fail(search, case, failed)
     if isinstance(search.a, GrpoRecipe):

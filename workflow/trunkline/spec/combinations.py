@@ -1,11 +1,14 @@
-"""Settings that cannot be trained together, and why.
+"""Settings that cannot be trained together, and what a Transformers config says of its model.
 
-The planner asks with what it can learn of the model, and the job asks again with the model at hand.
+`conflicts` and `grpo_conflicts` yield a reason for each clash within a recipe, or between it and
+its model's config. The planner asks with what it can learn of the model, and the job asks again
+with the model at hand. `model_sizes` reads a config's sizes under all their usual names.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from trunkline.spec.optimizers import OF_MATRICES
 from trunkline.spec.parts import Arithmetic, FreshModel, Shape
 from trunkline.spec.recipes import FinetuneRecipe, GrpoRecipe
 
@@ -33,13 +36,13 @@ GPT2_LAYERS = {"c_attn", "c_proj", "c_fc"}
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A config, with the keys of its language model on top if it has several parts."""
+    """Lift the keys of a config's language model to the top, if it has several parts."""
     inner = config.get("text_config")
     return {**config, **inner} if isinstance(inner, Mapping) else config
 
 
 def model_sizes(config: Mapping[str, Any]) -> dict[str, int]:
-    """The sizes that a config gives, under our names, with a rough count of parameters."""
+    """Read a config's sizes under our names, and add a rough count of parameters."""
     config = text_config(config)
     sizes = {
         name: config[key]
@@ -62,13 +65,13 @@ def model_sizes(config: Mapping[str, Any]) -> dict[str, int]:
 
 
 def dropouts(config: Mapping[str, Any]) -> list[str]:
-    """The keys of a config that ask for dropout."""
+    """List the keys of a config that ask for dropout."""
     settings = text_config(config).items()
     return [name for name, value in settings if "drop" in name and type(value) is float and value]
 
 
 def head_changes(config: Mapping[str, Any]) -> list[str]:
-    """Each way in which a model changes its logits after the head, in words."""
+    """Describe each way in which a model changes its logits after the head."""
     return [
         f"its config sets {name}"
         for name, neutral in AFTER_THE_HEAD.items()
@@ -79,6 +82,8 @@ def head_changes(config: Mapping[str, Any]) -> list[str]:
 def _parallelism(recipe: FinetuneRecipe, config: Mapping[str, Any]) -> Iterator[str]:
     if not recipe.reshard and recipe.parallel != "fsdp2":
         yield '"reshard: false" needs "parallel: fsdp2"'
+    if recipe.parallel == "fsdp2" and recipe.optimizer.name != "adamw":
+        yield f'"parallel: fsdp2" works with adamw alone, and not with {recipe.optimizer.name}'
     ways = recipe.ulysses
     if ways == 1:
         return
@@ -135,7 +140,7 @@ def _quantized(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def grpo_conflicts(recipe: GrpoRecipe, config: Mapping[str, Any]) -> Iterator[str]:
-    """Each reason why a GRPO trial cannot be run. `config` is as for `conflicts`."""
+    """Yield each reason why a GRPO trial cannot be run. `config` is as for `conflicts`."""
     sums = isinstance(recipe.task, Arithmetic)
     beyond_our_llama = {
         "a task from files or the Hub": not sums,
@@ -162,8 +167,16 @@ def grpo_conflicts(recipe: GrpoRecipe, config: Mapping[str, Any]) -> Iterator[st
         yield f"the engine's pool holds only keys and values, and this model has {min(others)}"
 
 
+def has_its_experts_mended(recipe: FinetuneRecipe, config: Mapping[str, Any]) -> bool:
+    """Say whether a fine-tune is of a mixture that 9574aa8 would have trained otherwise."""
+    was_wide = recipe.precision == "bf16" and recipe.parallel != "fsdp2"
+    is_balanced = text_config(config).get("output_router_logits")
+    is_changed = was_wide or is_balanced or recipe.optimizer.name in OF_MATRICES
+    return bool(is_changed and model_sizes(config).get("experts") and not recipe.trl)
+
+
 def conflicts(recipe: FinetuneRecipe, config: Mapping[str, Any]) -> Iterator[str]:
-    """Each reason why a fine-tune cannot be trained.
+    """Yield each reason why a fine-tune cannot be trained.
 
     `config` is a pretrained model's config.json, or empty where that is not known.
     """

@@ -1,4 +1,8 @@
-"""The user's files that a job names: data, tokens, models and code, each known by its content."""
+"""The user's files that a job names: data, tokens, models and code, each known by its content.
+
+A recipe holds only digests. A job also gets these descriptions, which say where each file lies and
+how it was at planning, so that it can refuse one that has changed.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -17,6 +21,10 @@ TOKENIZER = (
 )
 GENERATION_CONFIG = "generation_config.json"
 MODEL_FILES = (*WEIGHTS, *TOKENIZER, GENERATION_CONFIG)
+
+
+def model_files(folder: Path | None) -> list[Path]:
+    return [path for name in MODEL_FILES for path in (folder.glob(name) if folder else ())]
 
 
 class KnownFile(Spec):
@@ -94,3 +102,12 @@ class Outside(Spec):
     snapshot: Snapshot
     timeout_seconds: float
     hang_seconds: float
+
+
+class TaskFolders(Spec):
+    """Where tasks of lm-evaluation-harness are defined, so that it need not index all its own."""
+
+    # Within the harness's own folder of tasks.
+    built_in: list[str]
+    # The user's, in their snapshot.
+    own: Path | None

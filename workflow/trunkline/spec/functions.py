@@ -1,4 +1,8 @@
-"""How a study names its user's own functions, and the options that they take."""
+"""How a study names its user's own functions, and the options that they take.
+
+A model, a part of one, an optimizer or a loss is a built-in name or `module:function`. An option
+has no declared type, so its value is given one spelling before it enters an identity.
+"""
 
 import math
 import re
@@ -15,13 +19,18 @@ BUILT_IN = {
     "model": ("model_function", ("llama",)),
     "optimizer": ("optimizer_function", tuple(OPTIMIZERS)),
     "loss": ("loss", ("nll", "chunked_nll")),
+    "mlp": ("mlp", ("llama",)),
+    "attention": ("attention", ("llama",)),
 }
+# Those that are parts of our Llama, and all without whose code a run's model cannot be built.
+LLAMA_PARTS = ("mlp", "attention")
+MODEL_PARTS = ("model", *LLAMA_PARTS)
 # Before an option's name, among a line's settings and in a table.
 OPTION = "option_"
 
 
 def _function_or(part: str) -> AfterValidator:
-    """A check that a name is one of Trunkline's own for this part, or a `module:function`."""
+    """Make a check that a name is built in for this part, or is a `module:function`."""
     _, built_in = BUILT_IN[part]
 
     def check(name: str) -> str:
@@ -49,11 +58,20 @@ def _typed(value: Any) -> Any:
         return word == "true"
     try:
         number = float(value)
-    except ValueError:
-        return value
+    except (ValueError, TypeError):
+        return str(value)
     if not math.isfinite(number) or abs(number) >= 2**53:
         return str(value)
     return int(number) if number.is_integer() else number
+
+
+def _nested(value: Any) -> Any:
+    """Do the same for a value that may be null, or a list or a mapping of such values."""
+    if isinstance(value, dict):
+        return {str(key): _nested(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_nested, value))
+    return None if value is None else _typed(value)
 
 
 def _function(name: str) -> str:
@@ -66,5 +84,8 @@ FunctionName = Annotated[str, AfterValidator(_function)]
 ModelName = Annotated[str, _function_or("model")]
 OptimizerName = Annotated[str, _function_or("optimizer")]
 AnyLoss = Annotated[str, _function_or("loss")]
+MlpName = Annotated[str, _function_or("mlp")]
+AttentionName = Annotated[str, _function_or("attention")]
 OptionName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Option = Annotated[bool | int | float | str, BeforeValidator(_typed)]
+NestedOption = Annotated[Any, BeforeValidator(_nested)]

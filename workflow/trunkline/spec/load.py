@@ -1,4 +1,9 @@
-"""Reading a study file, with errors that name the file, the place and the cause."""
+"""Reading a study file, with errors that name the file, the place and the cause.
+
+The YAML loader leaves scalars as text for pydantic to type, and refuses repeated keys and very
+large documents. `overlay` merges changes, such as those of `--config`, into what was read.
+`validate` checks it against a model, and rewords pydantic's first error.
+"""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -15,7 +20,7 @@ from trunkline.spec.base import Quoted, Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
-SOURCE_KEYS = {"files", "builtin", "hub", "tokens", "folder"}
+SOURCE_KEYS = {"files", "builtin", "hub", "tokens", "folder", "stage"}
 MOST_CHARACTERS, MOST_VALUES, DEEPEST = 2**18, 100_000, 30
 MERGE_TAG = "tag:yaml.org,2002:merge"
 HINTS = {
@@ -62,7 +67,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def dump_yaml(content: Any) -> str:
-    """The text that `parse_yaml` reads as this content."""
+    """Write content as text that `parse_yaml` reads back the same."""
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
@@ -84,7 +89,7 @@ def _count_values(node: yaml.Node, counted: dict[int, int], depth: int = 0) -> i
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
-    """The place and cause of an error, with a hint if the lines there show a usual slip."""
+    """Word an error's place and cause, with a hint if the lines there show a usual slip."""
     mark = error.problem_mark
     if mark is None:
         return str(error.problem)
@@ -127,7 +132,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def short_path(path: Path) -> str:
-    """A path from the working directory, if it lies under that."""
+    """Shorten a path for a message, if it lies under the working directory."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
@@ -148,7 +153,7 @@ def overlay(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any
 
 
 def parse_overrides(entries: Iterable[str]) -> dict[str, Any]:
-    """The changes that `--config KEY=VALUE` makes to a study."""
+    """Parse the entries of `--config KEY=VALUE` into changes to a study."""
     changes: dict[str, Any] = {}
     for entry in entries:
         key, equals, value = entry.partition("=")
@@ -159,7 +164,7 @@ def parse_overrides(entries: Iterable[str]) -> dict[str, Any]:
 
 
 def _describe(error: ErrorDetails, place: str) -> str:
-    """One of pydantic's errors as its place and its cause."""
+    """Word one of pydantic's errors as its place and its cause."""
     path = [part for part in error["loc"] if part != "[key]"]
     given = error["input"]
     if error["type"] == "missing":

@@ -1,4 +1,8 @@
-"""Training methods, by name: `sync`, or `awc8`, `atc4-ring` and the like."""
+"""Training methods, by name: `sync`, or `awc8`, `atc4-ring` and the like.
+
+A decentralized method's name gives the order of mixing and updating, the number of workers, and the
+topology that says who averages with whom. `train/packed.py` carries it out.
+"""
 
 import re
 from dataclasses import dataclass
@@ -29,7 +33,7 @@ class Method:
         return cls(found[1], int(found[2]), found[3] or "exponential")
 
     def offset(self, step: int) -> int:
-        """In a step counted from 0, worker i averages with worker i - offset."""
+        """Give the offset at a step, counted from 0: worker i averages with i - offset."""
         if self.topology == "ring":
             return 1 if step % 2 else -1
         return 1 << step % max(1, (self.workers - 1).bit_length())

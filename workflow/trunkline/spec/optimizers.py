@@ -25,12 +25,14 @@ OPTIMIZERS = {
     "adamw": BuiltInOptimizer(has_mup=True),
     "muon": BuiltInOptimizer(has_mup=True),
     "soap": BuiltInOptimizer("pytorch-optimizer", moments=8),
-    "lion": BuiltInOptimizer("pytorch-optimizer", ignores=("eps",), moments=1),
-    "ademamix": BuiltInOptimizer("pytorch-optimizer", moments=3),
+    "lion": BuiltInOptimizer("pytorch-optimizer", ignores=("eps",), has_mup=True, moments=1),
+    "ademamix": BuiltInOptimizer("pytorch-optimizer", has_mup=True, moments=3),
     "schedule_free": BuiltInOptimizer(
-        "schedulefree", ignores=("decay_percent", "decay_shape"), averages=True
+        "schedulefree", ignores=("decay_percent", "decay_shape"), has_mup=True, averages=True
     ),
 }
+# These treat each hidden matrix as a whole, and so have to be given a stack of experts in pieces.
+OF_MATRICES = ("muon", "soap")
 SPELLINGS = {name.replace("_", ""): name for name in OPTIMIZERS} | {
     "schedulefreeadamw": "schedule_free",
     "adamwschedulefree": "schedule_free",
@@ -38,5 +40,5 @@ SPELLINGS = {name.replace("_", ""): name for name in OPTIMIZERS} | {
 
 
 def optimizer_named(name: str) -> str | None:
-    """The optimizer that a name stands for, whatever its capitals, spaces and hyphens."""
+    """Find the optimizer that a name stands for, whatever its capitals, spaces and hyphens."""
     return SPELLINGS.get(re.sub(r"[\s_-]", "", name.lower()))

@@ -68,7 +68,7 @@ def _no_switch(text: str) -> str:
 
 
 def _results_folder(text: str) -> str:
-    """A folder's name in the one form that Snakemake's targets have."""
+    """Check a folder for results, and spell it in the one form that Snakemake's targets have."""
     path = Path(os.path.abspath(typed_path(_a_home(text))))  # noqa: PTH100
     folder = Path(short_path(path))
     if Path.cwd().is_relative_to(path):

@@ -1,4 +1,9 @@
-"""Settings that a study writes and a recipe holds unchanged."""
+"""Settings that a study writes and a recipe holds unchanged.
+
+They cover models' shapes, LoRA, optimizers, schedules, fine-tuning and GRPO. A field's docstring is
+its entry in the user reference. Since these models are hashed into identities, a new field needs
+the default `added(OLD)`.
+"""
 
 import math
 from fractions import Fraction
@@ -185,7 +190,7 @@ class FinetuneSchedule(Spec):
         return {"constant": 1.0, "linear": left, "cosine": DECAYS["cosine"](1 - left)}[self.kind]
 
 
-def _by_its_kind(value: Any) -> Any:
+def by_its_kind(value: Any) -> Any:
     return {"kind": value} if isinstance(value, str) else value
 
 
@@ -195,7 +200,7 @@ class FinetuneSettings(Spec):
     epochs: Annotated[Positive, Field(le=10**6)] | None = added(None)
     """The number of passes over the rows, in place of `steps`. No step mixes two passes, so the
     last step of each may have fewer rows."""
-    schedule: Annotated[FinetuneSchedule, BeforeValidator(_by_its_kind)] = added(FinetuneSchedule())
+    schedule: Annotated[FinetuneSchedule, BeforeValidator(by_its_kind)] = added(FinetuneSchedule())
     """How the learning rate warms up and decays."""
     batch_size: Count = 8
     """The rows in one forward pass of one rank, which is a micro-batch. If they do not fit a GPU, a

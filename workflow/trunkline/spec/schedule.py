@@ -1,4 +1,8 @@
-"""Step counts and learning rates. Updates count from 1."""
+"""Step counts and learning-rate schedules. Steps count from 1.
+
+A schedule's `factor` is the share of the peak rate at a step. Its `fork` is the last step that does
+not depend on the run's length, so that a longer run can continue from there.
+"""
 
 import functools
 import math
@@ -22,7 +26,7 @@ DECAYS: dict[DecayShape, Callable[[float], float]] = {
 
 @functools.cache
 def steps_for(horizon: float, unit: Fraction | int, batch_tokens: int) -> int:
-    """The whole number of steps nearest to `horizon` times `unit` tokens."""
+    """Compute the whole number of steps nearest to `horizon` times `unit` tokens."""
     return (2 * Fraction(str(horizon)) * unit + batch_tokens) // (2 * batch_tokens)
 
 
@@ -74,5 +78,5 @@ class CosineSchedule:
 
 
 def linear_factor(step: int, steps: int) -> float:
-    """The full rate at the first step, falling evenly to zero just after the last."""
+    """Give the share of the rate: 1 at the first step, falling evenly to 0 after the last."""
     return (steps - step + 1) / steps

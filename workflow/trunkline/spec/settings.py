@@ -1,16 +1,82 @@
 """Every setting of a pretraining run, in one list.
 
-The study's keys, the grid, the named entries, the tables' columns and the reference derive from it.
+A setting is one value that a sweep can fix, tune or compare. The study's keys, the grid, the named
+entries, the tables' columns and the reference all derive from `SETTINGS`. Its flags also say which
+runs can share a trunk or a measured speed.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from trunkline.spec.base import Beta, Count, NonNegative, Percent, Positive, Precision, Share, Whole
-from trunkline.spec.functions import OPTION, AnyLoss, ModelName, OptimizerName
+from trunkline.spec.base import (
+    Beta,
+    Count,
+    NonNegative,
+    Percent,
+    Positive,
+    Precision,
+    Share,
+    Text,
+    Whole,
+)
+from trunkline.spec.functions import (
+    LLAMA_PARTS,
+    OPTION,
+    AnyLoss,
+    AttentionName,
+    MlpName,
+    ModelName,
+    OptimizerName,
+)
 from trunkline.spec.optimizers import MuonScale
 from trunkline.spec.schedule import DecayShape
-from trunkline.spec.setting import Group, Setting
+
+# The mapping of the horizon section that holds a setting. Those of "run" stand in the section.
+Group = Literal["model", "optimizer", "schedule", "run"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that the study file, the grid, the tables and the reference know of one setting.
+
+    Only None means that a setting has no value. Zero and false are values like any other.
+    """
+
+    # Its name in a grid, where it must be unique.
+    name: str
+    # The annotation that checks one value.
+    type: Any
+    # For a setting that is added later, the value that keeps the old behaviour.
+    default: Any
+    group: Group
+    # Its line in the reference.
+    description: str
+    # Its name within its group and in a table, where those differ from `name`.
+    key_name: str | None = None
+    column_name: str | None = None
+    # Whether our Llama cannot be built without it.
+    is_size: bool = False
+    # Runs that differ only in settings that leave the speed alone share their measured speed.
+    changes_speed: bool = True
+    # Runs that differ only in settings that act after the fork share their trunk.
+    after_fork: bool = False
+    # The built-in optimizers that have it, where not all do.
+    only_for: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return self.key_name or self.name
+
+    @property
+    def column(self) -> str:
+        return self.column_name or self.name
+
+    @property
+    def place(self) -> str:
+        """Where it stands in the horizon section, as in `optimizer.lr`."""
+        return self.key if self.group == "run" else f"{self.group}.{self.key}"
+
 
 # This is the order of the tables' columns and of a grid's axes. Add a new setting at the end.
 SETTINGS = (
@@ -180,15 +246,20 @@ SETTINGS = (
         "With `mup`, the best learning rate of a small model carries over to larger ones.",
     ),
     Setting(
-        "base_width", Count, None, "model", "For `mup`: the width at which nothing is rescaled."
+        "base_width",
+        Count,
+        None,
+        "model",
+        "For `mup`: the width at which rates and logits are not rescaled. The attention's scale "
+        "and the first weights are muP's at any width.",
     ),
     Setting(
         "base_layers",
         Count,
         None,
         "model",
-        "For `mup`: the depth at which nothing is rescaled. Without this key, nothing is rescaled "
-        "with depth.",
+        "For `mup`: the depth at which the layers' outputs are not rescaled. Without this key, "
+        "nothing is rescaled with depth.",
     ),
     Setting(
         "z_loss",
@@ -262,6 +333,54 @@ SETTINGS = (
         changes_speed=False,
         only_for=("ademamix",),
     ),
+    Setting(
+        "activation",
+        Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"],
+        "silu",
+        "model",
+        "The function that gates the feed-forward layers. `relu2` is the square of `relu`.",
+    ),
+    Setting(
+        "window",
+        Count,
+        None,
+        "model",
+        "A token attends only to the last so many, with itself among them.",
+    ),
+    Setting(
+        "document_mask", bool, False, "model", "A token attends only to those of its own document."
+    ),
+    Setting(
+        "rope_base",
+        Positive,
+        10_000.0,
+        "model",
+        "The base of the rotary positions' wavelengths.",
+        changes_speed=False,
+    ),
+    Setting(
+        "mlp",
+        MlpName,
+        "llama",
+        "model",
+        "The feed-forward part of each layer: `llama`, or your own `module:Class`.",
+    ),
+    Setting(
+        "attention",
+        AttentionName,
+        "llama",
+        "model",
+        "The attention of each layer: `llama`, or your own `module:Class`.",
+    ),
+    # In a table, "architecture" is the name of an entry of `architectures`.
+    Setting(
+        "model_type",
+        Text,
+        None,
+        "model",
+        "Build this causal model of Transformers, such as `qwen3_moe`, in place of our Llama.",
+        key_name="architecture",
+    ),
 )
 BY_NAME = {setting.name: setting for setting in SETTINGS}
 SETTING_COLUMNS = {setting.name: setting.column for setting in SETTINGS}
@@ -274,7 +393,9 @@ def settings_of(group: Group) -> list[Setting]:
 MODEL_SIZES = [setting.name for setting in SETTINGS if setting.is_size]
 # What changes our Llama beside its sizes. At its default, such an option stays out of identities.
 MODEL_OPTIONS = [
-    setting for setting in settings_of("model") if not setting.is_size and setting.key != "function"
+    setting
+    for setting in settings_of("model")
+    if not setting.is_size and setting.key not in ("function", "architecture", *LLAMA_PARTS)
 ]
 OWN_SETTINGS = [setting for setting in SETTINGS if setting.only_for]
 AFTER_FORK = [setting for setting in SETTINGS if setting.after_fork]
@@ -282,14 +403,14 @@ SAME_SPEED = [setting for setting in SETTINGS if not setting.changes_speed]
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """The settings among these names in the list's order, followed by the user's options."""
+    """List the settings among these names in the order of `SETTINGS`, then a user's options."""
     given = set(names)
     options = sorted(name for name in given if name.startswith(OPTION))
     return [name for name in BY_NAME if name in given] + options
 
 
 def without(recipe: dict[str, Any], settings: Iterable[Setting]) -> dict[str, Any]:
-    """A recipe's JSON without these settings. A group that has nothing left goes too."""
+    """Remove these settings from a recipe's JSON. A group that has nothing left goes too."""
     rest = dict(recipe)
     for setting in settings:
         if setting.group == "run":

@@ -1,19 +1,26 @@
-"""Where a study's data and tokenizer come from."""
+"""The study keys that say where data, pretrained models and tokenizers come from.
 
+A source of data names exactly one of `files`, `builtin`, `hub` and, for pretraining, `tokens`.
+`TextSource` is a corpus to pretrain on, and `RowSource` has the rows of a fine-tune or a GRPO task.
+A key that has no meaning for the chosen source is refused.
+"""
+
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from trunkline.base.conditions import Condition
 from trunkline.spec.base import Amount, Count, Names, Positive, Share, Spec, Text, as_amount
 from trunkline.spec.parts import BYTE_VOCABULARY
 
 # The keys that each kind of text source has.
 TEXT_KEYS = {
-    "files": {"text_field", "validation_fraction"},
+    "files": {"text_field", "validation_fraction", "where"},
     "builtin": {"text_field", "validation_fraction"},
     "hub": {
         *("subset", "revision", "split", "text_field"),
-        *("validation_split", "validation_documents"),
+        *("validation_split", "validation_documents", "where"),
     },
     "tokens": {"validation_tokens", "validation_fraction", "vocab_size", "dtype"},
 }
@@ -108,6 +115,18 @@ class ValidatedSource(ConversationSource):
         return self
 
 
+def _conditions(texts: list[str]) -> list[str]:
+    """Write conditions in one way, so that their spaces and their order change no identity."""
+    conditions = set(map(Condition.of, texts))
+    for each in conditions:
+        if re.search(r"[<>=]|^['\"]", each.wanted):
+            raise ValueError(
+                f'"{each}" is not one condition with a plain value. Write it without quotes, and '
+                "several as a list."
+            )
+    return sorted(map(str, conditions))
+
+
 class TextSource(DataSource):
     hub: Text | None = None
     """The name of a dataset on the Hugging Face Hub, which is streamed, or a folder that is laid
@@ -138,13 +157,18 @@ class TextSource(DataSource):
     dtype: Literal["uint16", "uint32"] | None = None
     """With `tokens`: the type of the numbers in raw files. By default it is `uint16` if the
     vocabulary fits into that."""
+    where: Annotated[Names, AfterValidator(_conditions)] | None = None
+    """Read only the rows that meet a condition such as `score>=3`, or all of a list of them. A dot
+    reaches into a field, as in `meta.language=en`."""
+    max_tokens: Amount | None = None
+    """Train on only this many of its tokens. It then counts as a corpus of that size."""
     allow_repeats: bool = False
     """• Allow runs that are so long that they read the corpus more than once."""
 
     @model_validator(mode="after")
     def _keys_fit_the_source(self) -> Self:
         given = {key for key in self.model_fields_set if getattr(self, key) is not None}
-        foreign = given - {self.kind, "allow_repeats"} - TEXT_KEYS[self.kind]
+        foreign = given - {self.kind, "allow_repeats", "max_tokens"} - TEXT_KEYS[self.kind]
         if foreign:
             raise ValueError(f'"{min(foreign)}" has no meaning with "{self.kind}"')
         if {"validation_tokens", "validation_fraction"} <= given:
@@ -168,11 +192,27 @@ class FolderName(Spec):
 
 
 class WinnerName(Spec):
-    winner: Names
-    """The line of the `horizon` section whose winner is fine-tuned, such as `muon` or `[small,
-    muon]`. Give as many of its names as it takes to tell it from the other lines."""
+    stage: Text | None = None
+    """The stage whose winner it starts from: `horizon`, `finetune` or an entry of `stages`. Each of
+    that stage's lines goes on as a line, and each seed continues the run with that seed."""
+    winner: Names | None = None
+    """Only the line that has these names, such as `muon` or `[small, muon]`. Without `stage`, it
+    names one line of `horizon`, whose run with the lowest seed starts every run."""
     horizon: Annotated[Positive, BeforeValidator(as_amount)] | None = None
     """The horizon whose winner is taken. By default it is the longest."""
+
+    @property
+    def words(self) -> str:
+        """How a table names the model."""
+        at = f" at {self.horizon:g}" if self.horizon else ""
+        named = " in ".join(filter(None, [", ".join(self.winner or ()), self.stage]))
+        return f"the winner of {named}{at}"
+
+    @model_validator(mode="after")
+    def _names_something(self) -> Self:
+        if not (self.stage or self.winner):
+            raise ValueError('give "stage" or "winner"')
+        return self
 
 
 class Tokenizer(Spec):

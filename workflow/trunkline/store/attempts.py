@@ -116,15 +116,15 @@ def _read_journal(path: Path, *_stamp: int) -> dict[str, list[Attempt]]:
 
 
 def _journal(store: Store) -> dict[str, list[Attempt]]:
-    """The attempts that ended well, by their jobs' identities."""
+    """Read the attempts that ended well, by their jobs' identities."""
     path = store.root / "attempts" / JOURNAL
     return _read_journal(path, *stamp(path)) if path.is_file() else {}
 
 
 def attempts(store: Store, identity: str) -> list[Attempt]:
-    """The attempts at one job, oldest first.
+    """List the attempts at one job, oldest first.
 
-    One that says that it runs, while nobody holds its lock, was killed.
+    An attempt that says that it runs, while nobody holds its lock, is reported as killed.
     """
     by_start = {}
     for path in (store.root / "attempts" / identity).glob("*/attempt.json"):

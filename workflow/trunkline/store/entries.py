@@ -1,7 +1,8 @@
-"""An entry is a folder that appears whole, by one rename after fsync, and never changes.
+"""Writing, checking and removing the store's entries, safely against crashes.
 
-Its `checksums.json` lists its files, and so is also the proof that we wrote them. No other file is
-ever deleted.
+An entry is a folder that appears whole, by one rename after fsync, and never changes. Its
+`checksums.json` lists its files, and so is also the proof that we wrote them. No other file is ever
+deleted.
 """
 
 import functools
@@ -40,7 +41,7 @@ def file_digest(path: Path) -> str:
 
 
 def stamp(path: Path) -> list[int]:
-    """What changes whenever a file does."""
+    """Read a file's size, times and inode, of which one changes whenever the file does."""
     status = path.stat()
     return [status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino]
 
@@ -59,7 +60,7 @@ def _scratch_name(path: Path) -> Path:
 
 
 def scratch_target(scratch: Path) -> str:
-    """The name that a scratch folder is to have."""
+    """Recover the name that a scratch folder is to have."""
     return scratch.name.removeprefix(SCRATCH).rpartition("-")[0]
 
 
@@ -116,7 +117,7 @@ def _seal(folder: Path) -> None:
 
 
 def written_files(path: Path) -> Iterator[Path]:
-    """The files that we wrote into an entry, a leftover, or a folder of those."""
+    """Yield the files that we wrote into an entry, a leftover, or a folder of those."""
     if LEFTOVER.fullmatch(path.name) or path.name == "__pycache__":
         yield from (file for file in (path, *path.rglob("*")) if not file.is_dir())
         return
@@ -204,5 +205,5 @@ def _reader(form: Any) -> TypeAdapter[Any]:
 
 
 def parsed(form: type[T], content: bytes) -> T:
-    """JSON that no checksum guards. Raises a ValueError unless it has the form."""
+    """Parse JSON that no checksum guards. Raise a ValueError unless it has the type `form`."""
     return cast(T, _reader(cast(Any, form)).validate_json(content))

@@ -1,4 +1,8 @@
-"""Stored evaluations, under the run that they score, and the checks of their items."""
+"""Stored evaluations, under the run that they score, and the checks of their items.
+
+An evaluation is an entry at `evaluations/RUN/IDENTITY`, with a record and each item's values. How
+many of its items also occur in the training data is an `Overlap`, a small file under `checks/`.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +20,8 @@ from trunkline.store.store import Record, Store
 
 # Beside an evaluation's record: for each metric, every item's value and weight.
 ITEMS_FILE = "items.safetensors"
+# And the answers that the model wrote, if it wrote any.
+SAMPLES_FILE = "samples.json"
 # A larger value, such as the largest float, counts as infinite. Its square would be.
 LARGEST_METRIC = 1e150
 
@@ -29,7 +35,7 @@ def has_evaluation(store: Store, run: str, identity: str) -> bool:
 
 
 def lacks_weights_for(store: Store, run: str, identities: Iterable[str]) -> bool:
-    """Whether a stored run could get one of these evaluations only by being trained again."""
+    """Say whether a stored run could get one of these evaluations only by training again."""
     if store.weights_path(run).is_dir():
         return False
     if all(has_evaluation(store, run, identity) for identity in identities):
@@ -64,12 +70,12 @@ def read_evaluation(store: Store, run: str, identity: str) -> Record:
 
 
 def chosen_value(result: Mapping[str, Any], metric: str, place: str) -> float:
-    """An evaluation's value of the metric that picks the winners, or NaN if it is not finite."""
+    """Get the value of the metric that picks the winners, or NaN if it is not finite."""
     metrics = result["metrics"]
     if metric not in metrics:
         raise InputError(
-            f'{place}: "choose_by" needs its function to return "{metric}", of which less is '
-            f"better. It returned: {', '.join(metrics)}."
+            f'{place}: "choose_by" needs it to return "{metric}". It returned: '
+            f"{', '.join(metrics)}."
         )
     return math.nan if metrics[metric] is None else float(metrics[metric])
 
@@ -78,10 +84,10 @@ class Overlap(TypedDict):
     """How much of an evaluation occurs in a corpus's training text."""
 
     items: int
-    # Those that are long enough to be looked for, and those that were found.
+    # How many items are long enough to be looked for, and how many were found.
     checked: int
     found: int
-    # The numbers of the first few of those, from 1.
+    # The numbers, from 1, of the first few items that were found.
     first_found: list[int]
 
 

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from trunkline.spec.recipes import FinetuneRecipe
-from trunkline.spec.trunks import trunk_of
+from trunkline.spec.recipes import TuningRecipe, run_recipe
+from trunkline.spec.steps import trunk_of
 from trunkline.store.entries import DamagedEntryError
 from trunkline.store.evaluations import read_evaluation
 from trunkline.store.states import origins_of, saved_states
@@ -21,13 +21,16 @@ Edge = tuple[str, str]
 
 def _edges_of(record: Record) -> Iterator[Edge]:
     identity, result = record.identity, record.result
-    if record.recipe["kind"] == "finetune":
-        recipe = FinetuneRecipe.model_validate(record.recipe)
-        # The stages of a pruned fine-tune are one training.
-        yield from ((identity, recipe.whole.identity), (recipe.whole.identity, identity))
+    if record.recipe["kind"] in ("finetune", "script"):
+        recipe = run_recipe(record.recipe)
+        assert isinstance(recipe, TuningRecipe)
+        # The stops of a pruned fine-tune are one training.
+        yield from ((identity, recipe.trunk), (recipe.trunk, identity))
         for parent in recipe.made_from:
             yield from ((parent, identity), (parent, recipe.base_identity))
-    elif "diverged_at" in result:
+    elif record.recipe["kind"] == "pretrain" and "run" in record.recipe["model"]:
+        yield record.recipe["model"]["run"], identity
+    if "diverged_at" in result:
         # A longer run inherits its trunk's divergence, and is not trained.
         divergence = f"{trunk_of(record.recipe)} diverged at {result['diverged_at']}"
         yield identity, divergence
@@ -52,7 +55,7 @@ def _edges(store: Store) -> Iterator[Edge]:
 
 
 def with_descendants(store: Store, identities: Iterable[str]) -> list[str]:
-    """These, and then all that the store has which was made from them, however indirectly."""
+    """List these identities, and then all that was made from them, however indirectly."""
     children = defaultdict(list)
     for parent, child in _edges(store):
         children[parent].append(child)

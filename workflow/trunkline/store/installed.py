@@ -26,19 +26,22 @@ MOST_BYTES = 2**24
 
 
 def _origin(library: metadata.Distribution) -> dict[str, Any]:
-    """Where pip took a library from, unless that was an index. Conda's name their build folder."""
+    """Read where pip took a library from, unless that was an index.
+
+    Conda's packages name only their build folder, so they count as having no origin.
+    """
     if (library.read_text("INSTALLER") or "").strip() == "conda":
         return {}
     return dict(json.loads(library.read_text("direct_url.json") or "{}"))
 
 
 def is_from_source(library: metadata.Distribution) -> bool:
-    """Whether it came from git or a folder, so that its version does not tell its code."""
+    """Say whether a library came from git or a folder, so its version does not fix its code."""
     return bool({"vcs_info", "dir_info"} & set(_origin(library)))
 
 
 def editable_folders(library: metadata.Distribution) -> list[Path]:
-    """The packages of a library that is installed as editable."""
+    """List the package folders of a library that is installed as editable."""
     if not _origin(library).get("dir_info", {}).get("editable"):
         return []
     names = library.read_text("top_level.txt") or library.metadata["Name"].replace("-", "_")
@@ -55,7 +58,7 @@ def add_files(digest: Any, folder: Path, paths: Iterable[Path]) -> None:
 
 
 def _source_digest(library: metadata.Distribution) -> str:
-    """The digest of a library that came from a folder: of its files, or of pip's list of them."""
+    """Hash a library that came from a folder: its files, or else pip's list of them."""
     digest = hashlib.sha256()
     folders = editable_folders(library)
     for folder in folders:
@@ -69,7 +72,7 @@ def _source_digest(library: metadata.Distribution) -> str:
 
 
 def version_of(name: str) -> str:
-    """A library's version. One from git or a folder also has its commit or its digest."""
+    """Find a library's version. One from git or a folder also gets its commit or digest."""
     try:
         library = metadata.distribution(name)
     except metadata.PackageNotFoundError:
@@ -82,14 +85,14 @@ def version_of(name: str) -> str:
 
 
 def _editable_roots() -> list[str]:
-    """The folders of all editable packages. Many are found by a hook, and are not on the path."""
+    """List the roots of all editable packages. Many are found by a hook, not on the path."""
     origins = (p for entry in sys.path for p in Path(entry).glob("*.dist-info/direct_url.json"))
     libraries = (metadata.Distribution.at(origin.parent) for origin in origins)
     return [str(folder.parent) for library in libraries for folder in editable_folders(library)]
 
 
 def describe(names: list[str]) -> dict[str, Any]:
-    """The versions of Python and these libraries, the editable ones' folders, and Python's path."""
+    """Report Python's and these libraries' versions, editable folders, and the module path."""
     versions = {name: version_of(name) for name in names}
     present = [metadata.distribution(name) for name in names if versions[name] != NOT_INSTALLED]
     return {

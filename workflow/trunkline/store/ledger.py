@@ -26,7 +26,7 @@ def ledger_path(store: Store, ledger: str) -> Path:
 
 
 def entries(store: Store, ledger: str) -> Iterator[LedgerEntry]:
-    """The attempts that a budget was charged for."""
+    """Yield the attempts that a budget was charged for."""
     for path in ledger_path(store, ledger).glob("[!.]*.json"):
         with suppress(OSError, ValueError):
             entry = parsed(LedgerEntry, path.read_bytes())

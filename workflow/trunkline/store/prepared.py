@@ -1,4 +1,9 @@
-"""Prepared data is a row of shards, each an entry. A longer horizon only adds to the row."""
+"""Finding and checking prepared data in the store.
+
+Data is a sequence of numbered shards, each an entry with its counts in `meta.json`. A longer
+horizon only adds shards. The data counts as prepared up to the first shard that is missing or
+damaged.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -25,9 +30,9 @@ class ShardMeta(TypedDict):
     last: bool
     train_tokens: int
     validation_tokens: NotRequired[int]
-    # Of a sweep's text: where the next shard starts.
+    # For a sweep's text: where the next shard starts.
     cursor: NotRequired[dict[str, int]]
-    # Of conversations, problems and an evaluation's items.
+    # The number of conversations, problems or an evaluation's items.
     rows: NotRequired[int]
     # Of conversations and problems: the version of their reader, unless that was the first.
     reading: NotRequired[int]
@@ -64,14 +69,22 @@ def _whole_shards(data: Path) -> Iterator[ShardMeta]:
 
 
 def prepared_meta(store: Store, identity: str) -> PreparedMeta | None:
-    """The counts of the shards up to the first that is missing or damaged, if there are any."""
+    """Add up the counts of the shards before the first missing or damaged one, if any.
+
+    With `max_tokens`, the corpus ends one token after so many, wherever in a shard that is.
+    """
     shards = list(_whole_shards(store.data_path(identity)))
     if not shards:
         return None
+    tokens, most = (
+        sum(shard["train_tokens"] for shard in shards),
+        shards[0]["recipe"].get("max_tokens", 0),
+    )
+    is_cut = bool(most) and tokens > most
     return PreparedMeta(
-        train_tokens=sum(shard["train_tokens"] for shard in shards),
+        train_tokens=most + 1 if is_cut else tokens,
         validation_tokens=sum(shard.get("validation_tokens", 0) for shard in shards),
-        complete=shards[-1]["last"],
+        complete=is_cut or shards[-1]["last"],
         vocab_size=shards[0]["vocab_size"],
         shards=shards,
     )
@@ -92,7 +105,7 @@ def damaged_shards(data: Path) -> Iterator[tuple[Path, str]]:
 
 
 def require_prepared(store: Store, identity: str, tokens: int = 0) -> tuple[Path, PreparedMeta]:
-    """The folder and counts of data that has this many training tokens, or the whole corpus."""
+    """Return the data's folder and counts. Raise unless it has `tokens` or is complete."""
     path = store.data_path(identity)
     meta = prepared_meta(store, identity)
     if meta is None or (meta["train_tokens"] < tokens and not meta["complete"]):

@@ -1,4 +1,9 @@
-"""Where and with what a result was made."""
+"""Where and with what a result was made: the host, the device, the commit and the libraries.
+
+`provenance` collects these for a record or a saved state. It adds what the job's file watcher saw a
+user's code look at, by which planning can tell that a result is stale. None of it is part of an
+identity.
+"""
 
 import functools
 import json
@@ -17,32 +22,37 @@ from trunkline.store.installed import version_of
 LIBRARIES = ("trunkline", "torch", "transformers", "tokenizers", "numpy")
 # Names the folder that the processes of the present attempt share.
 ATTEMPT_VARIABLE = "TRUNKLINE_ATTEMPT"
+# Raise this when a policy comes to choose other runs, so that a search that has begun can keep its
+# path. See `migrations.search_rules`.
+SEARCH_RULES = 2
 
 
 class Provenance(TypedDict):
     finished: str
-    # Of a run that was trained again to the same weights: when they were first made.
+    # When the weights were first made, if the run was trained again to the same ones.
     first_finished: NotRequired[str]
-    # Their versions, with Python's.
+    # The libraries' versions, with Python's.
     libraries: dict[str, str]
     commit: str | None
     device_name: str
     host: str
-    # Slurm's.
+    # The id of the Slurm job.
     job_id: str | None
     # The variables that steered allocators and kernels.
     variables: NotRequired[dict[str, str]]
     # The jobs that trained the state that this one went on from, each with its last `step`.
     earlier: NotRequired[list["Provenance"]]
     step: NotRequired[int]
-    # Of a state or a base model's score, which have no recipe to say so: the run that it came from.
+    # The run that a state or a base model's score came from, since no recipe of theirs says so.
     made_from: NotRequired[list[str]]
     # What a user's code has learnt beside its identity. See `watch.observed`.
     observed: NotRequired[dict[str, str]]
+    # The version of the rules by which searches chose their runs at the time. The first has none.
+    search_rules: NotRequired[int]
 
 
 def versions(names: Iterable[str]) -> dict[str, str]:
-    """Installed versions, found without importing anything."""
+    """Find the installed versions of these libraries, without importing any."""
     return {name: version_of(name) for name in names}
 
 
@@ -77,12 +87,12 @@ def _commit() -> str | None:
 
 @functools.cache
 def _loaded_versions() -> dict[str, str]:
-    """The versions that this process runs with."""
+    """Find the versions that this process runs with, once."""
     return {"python": platform.python_version(), **versions(LIBRARIES)}
 
 
 def observed_so_far() -> dict[str, str]:
-    """What the watches of this job's processes have noted. A later null takes a note back."""
+    """Read what this job's file watchers have noted. A null for a key takes its note back."""
     folder = os.environ.get(ATTEMPT_VARIABLE)
     paths = Path(folder).glob("observed-*.jsonl") if folder else ()
     # A line without its end is still being written.
@@ -92,7 +102,7 @@ def observed_so_far() -> dict[str, str]:
 
 
 def all_observed(made: Provenance) -> dict[str, str]:
-    """What was observed in any of the jobs that made something."""
+    """Merge the file watchers' notes from all the jobs that made a result."""
     jobs = (made, *made.get("earlier", []))
     return {key: value for job in jobs for key, value in job.get("observed", {}).items()}
 
@@ -114,22 +124,10 @@ def provenance(device_name: str, made_from: Sequence[str] = ()) -> Provenance:
         "host": platform.node(),
         "job_id": os.environ.get("SLURM_JOB_ID"),
         "variables": steering.inherited(steering.ON_A_GPU),
+        "search_rules": SEARCH_RULES,
     }
     if made_from:
         made["made_from"] = list(made_from)
     if observed := observed_so_far():
         made["observed"] = observed
     return made
-
-
-def unknown_origin(step: int) -> Provenance:
-    """For a state that does not say where it was made, as those of the first release do not."""
-    return Provenance(
-        finished="",
-        libraries={},
-        commit=None,
-        device_name="unknown",
-        host="",
-        job_id=None,
-        step=step,
-    )

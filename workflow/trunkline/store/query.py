@@ -1,4 +1,8 @@
-"""Finding stored runs by what their records say."""
+"""Finding stored runs by what their records say.
+
+`select` serves the option `--where`, and matches conditions against a record's dotted keys.
+`trunk_divergence` says whether a run diverged on its trunk, as all its longer horizons then would.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +10,8 @@ from typing import Any
 from trunkline.base.errors import InputError, warn
 from trunkline.spec.base import leaves, unknown_key
 from trunkline.spec.recipes import PretrainRecipe
-from trunkline.store.entries import DamagedEntryError
-from trunkline.store.store import Store
+from trunkline.store.entries import DamagedEntryError, read_json
+from trunkline.store.store import METRICS_FILE, Store
 
 
 def _equal(value: Any, text: str) -> bool:
@@ -38,7 +42,7 @@ def _refuse_unknown(key: str, names: set[str]) -> None:
 
 
 def select(store: Store, conditions: Sequence[str]) -> list[str]:
-    """The identities of the runs that meet every condition.
+    """List the identities of the runs that meet every condition.
 
     A condition is KEY=VALUE, with a key as `trunkline show` prints it, or that key's end.
     """
@@ -60,7 +64,7 @@ def select(store: Store, conditions: Sequence[str]) -> list[str]:
 
 
 def trunk_divergence(store: Store, identity: str | None) -> int | None:
-    """The step at which a stored run of a sweep diverged, if longer horizons share that step."""
+    """Find the step at which a stored run diverged, if longer horizons share that step."""
     if not (identity and store.has(identity)):
         return None
     record = store.read(identity)
@@ -70,3 +74,10 @@ def trunk_divergence(store: Store, identity: str | None) -> int | None:
     rates = PretrainRecipe.model_validate(record.recipe).rates
     # At the last step it may only be the validation loss that was too high.
     return int(step) if step <= rates.fork and step < rates.steps else None
+
+
+def logged_metrics(store: Store, identity: str, function: str) -> dict[str, Any] | None:
+    """Read by step what the user's function with this identity has logged of a run, if it has."""
+    path = store.run_path(identity)
+    saved = read_json(path, METRICS_FILE) if function and (path / METRICS_FILE).is_file() else {}
+    return saved["values"] if saved.get("function") == function else None

@@ -13,7 +13,7 @@ STEPS_FOR_A_RATE = 20
 
 
 def card_key(hardware: str) -> str:
-    """The name under which the card is noted that a study's `hardware` turned out to be."""
+    """Make the key under which the store notes which card a study's `hardware` really is."""
     return digest(["card", hardware])
 
 

@@ -41,7 +41,7 @@ class Root(Spec):
 
 
 def launch_lock(name: str) -> str:
-    """The lock that a study's head process holds for as long as it lives."""
+    """Name the lock that a study's head process holds for as long as it lives."""
     return f"launch-{name}"
 
 
@@ -55,7 +55,7 @@ def _of_everything(store: Store) -> Root:
 
 
 def read_roots(store: Store) -> dict[str, Root]:
-    """The studies' roots by their names."""
+    """Read the studies' roots, by their names."""
     if not (store.root / "roots").is_dir():
         return {EARLIER: _of_everything(store)}
     roots = {}
@@ -80,7 +80,10 @@ def _begin_roots(store: Store) -> None:
 
 
 def save_root(store: Store, name: str, root: Root) -> None:
-    """The caller holds the lock "roots", as `gc` does from its first look to its last removal."""
+    """Write a study's root.
+
+    The caller holds the lock "roots", as `gc` does from its first look to its last removal.
+    """
     _begin_roots(store)
     write_json(_path(store, name), root.plain(), indent=None)
 
@@ -103,7 +106,7 @@ class Wanted:
 
     @classmethod
     def by_others(cls, store: Store, own: str) -> Self:
-        """For a job of the study whose root is `own`. In doubt, they want all that there is."""
+        """Collect what all roots but `own` want. If one is unreadable, all is wanted."""
         try:
             return cls(root for name, root in read_roots(store).items() if name != own)
         except InputError:

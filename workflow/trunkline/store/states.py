@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trunkline.spec.recipes import FinetuneRecipe, PretrainRecipe, Recipe
+from trunkline.spec.recipes import Recipe
 from trunkline.spec.schedule import WsdSchedule
-from trunkline.spec.steps import StepPlan
-from trunkline.spec.trunks import trunk_names
+from trunkline.spec.steps import Rates
 from trunkline.store.entries import new_entry, read_json, remove_entry
-from trunkline.store.provenance import Provenance, unknown_origin
+from trunkline.store.migrations import older_trunk_names, unknown_origin
+from trunkline.store.provenance import Provenance
 from trunkline.store.roots import Wanted
 from trunkline.store.store import Store
 
@@ -34,7 +34,7 @@ class State:
 
 
 def saved_states(store: Store, owner: str) -> list[State]:
-    """The states of a trunk or a run, earliest first."""
+    """List the states of a trunk or a run, earliest first."""
     states = []
     for path in store.states_path(owner).glob("*"):
         name = NAME.fullmatch(path.name)
@@ -44,28 +44,29 @@ def saved_states(store: Store, owner: str) -> list[State]:
 
 
 def origins_of(state: Path, step: int) -> list[Provenance]:
-    """Where each stretch of a state's steps was trained."""
+    """Read where each stretch of a state's steps was trained."""
     if not (state / ORIGINS).exists():
         return [unknown_origin(step)]
     return list(read_json(state, ORIGINS))
 
 
 class Trunks:
-    """Finds the states of trunks, also under the names that the first release gave them."""
+    """Finds the saved states of trunks."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         # Listed once, since asking for every name would be slow on a network's file system.
         self._owners = {path.name for path in (store.root / "states").glob("*")}
 
-    def owners(self, recipe: PretrainRecipe) -> list[str]:
-        """The names under which the store had states of a run's trunk, when it was listed."""
+    def owners(self, recipe: Recipe) -> list[str]:
+        """List the names under which the store had states of a run's trunk when it was read."""
         if not self._owners:
             return []
-        return [name for name in trunk_names(recipe.plain()) if name in self._owners]
+        names = dict.fromkeys([recipe.trunk, *older_trunk_names(recipe.plain())])
+        return [name for name in names if name in self._owners]
 
-    def states(self, recipe: PretrainRecipe) -> list[State]:
-        """The states of a run's trunk, earliest first. Some may lie beyond its fork."""
+    def states(self, recipe: Recipe) -> list[State]:
+        """List the states of a run's trunk, earliest first. Some may lie beyond its fork."""
         return _states_of(self.store, self.owners(recipe))
 
 
@@ -77,30 +78,32 @@ class RunStates:
     """The states of one run: its trunk's up to the fork, and its own after that."""
 
     def __init__(self, store: Store, recipe: Recipe) -> None:
-        self.store, self.identity = store, recipe.identity
-        if isinstance(recipe, FinetuneRecipe):
-            self.identity = recipe.whole.identity
+        self.store, self._plan = store, recipe.step_plan
+        # Without a plan of steps, all its states lie under one name.
+        self.identity = recipe.identity if self._plan else recipe.trunk
         # A fine-tune that stops on the way sets this and its fork to its last step.
         self.last_step = math.inf
-        self._plan: StepPlan | None = None
-        self._trunk_owners: set[str] = set()
-        if isinstance(recipe, PretrainRecipe):
-            self._plan = recipe.step_plan
-            self._trunk_owners = {self._plan.trunk, *Trunks(store).owners(recipe)}
+        self._trunk_owners = {recipe.trunk, *Trunks(store).owners(recipe)} if self._plan else set()
         self.fork = self._plan.rates.fork if self._plan else 0
 
+    @property
+    def owners(self) -> list[str]:
+        """All names under which it reads or saves states."""
+        return [*sorted(self._trunk_owners), self.identity]
+
     def on_trunk(self) -> list[State]:
-        """All states of its trunk, earliest first."""
+        """List all states of the run's trunk, earliest first."""
         return _states_of(self.store, self._trunk_owners)
 
     def usable(self) -> list[State]:
-        """The states that this run can continue from, latest first."""
+        """List the states that this run can continue from, latest first."""
         shared = [state for state in self.on_trunk() if state.step <= self.fork]
         own = [s for s in saved_states(self.store, self.identity) if s.step <= self.last_step]
         return (shared + own)[::-1]
 
     @contextmanager
     def new(self, step: int) -> Iterator[Path]:
+        """Yield a folder for the state after this step, and then remove older checkpoints."""
         owner = self._plan.state_key(step) if self._plan else self.identity
         kind = "fork" if step == self.fork else "step"
         with new_entry(self.store.states_path(owner) / f"{kind}-{step:09d}") as folder:
@@ -146,13 +149,13 @@ class RunStates:
                 remove_entry(state.path)
 
 
-def last_forks(recipes: Iterable[PretrainRecipe]) -> list[int]:
-    """Of one trunk's runs, the last fork for each length of decay.
+def last_forks(schedules: Iterable[Rates]) -> list[int]:
+    """Find the last fork for each length of decay, among the schedules of one trunk's runs.
 
     A long decay leaves the trunk early, so a longer horizon of it cannot use a short one's fork.
     """
     last: dict[int, int] = {}
-    for rates in (recipe.rates for recipe in recipes):
+    for rates in schedules:
         if isinstance(rates, WsdSchedule):
             last[rates.decay_percent] = max(rates.fork, last.get(rates.decay_percent, 0))
     return sorted(last.values())

@@ -1,4 +1,9 @@
-"""What is logged of each step of a fine-tune, and the file in which its job can follow that."""
+"""The figures of each step of a fine-tune, and the stored result that they make.
+
+A run appends each `Step` as a line of JSON, which its job and the dashboards follow. In the record,
+each figure becomes a list. The other functions work on such a result: they find its best validation
+loss, cut it short for a run that stops early, or restate it as `train_stats.json`.
+"""
 
 import json
 import math
@@ -6,6 +11,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
+
+from trunkline.spec.recipes import FinetuneRecipe
+from trunkline.store.store import Record, Store
 
 FILE = "steps.jsonl"
 # A row of this many times the median length is taken for the cause of a lack of memory.
@@ -40,10 +48,12 @@ class Step:
     power_watts: float | None = None
     # Only after the steps that are validated.
     val_loss: float | None = None
+    # What a mixture of experts has added to the loss that it is trained on.
+    aux_loss: float | None = None
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
-        """A step with None for each figure that is not finite, since JSON has no NaN."""
+        """Make a step with None for each figure that is not finite, since JSON has no NaN."""
         known: dict[str, Any] = {k: v if math.isfinite(v) else None for k, v in fields.items()}
         return cls(**known)
 
@@ -69,13 +79,15 @@ def describe(step: Step) -> str:
 
 
 def as_result(steps: Sequence[Step]) -> dict[str, Any]:
-    """The steps as a stored result has them: a status, and a list for each of `SERIES`."""
+    """Convert steps to a stored result: a status, and a list for each of `SERIES`."""
     series = {key: [getattr(step, name) for step in steps] for name, key in SERIES.items()}
-    return {"status": "diverged" if steps and steps[-1].diverged else "completed", **series}
+    result = {"status": "diverged" if steps and steps[-1].diverged else "completed", **series}
+    added = [step.aux_loss for step in steps]
+    return result | {"logged": {"aux_loss": added}} if any(added) else result
 
 
 def long_row_words(step: int, row: Mapping[str, Any]) -> str:
-    """Of a step that ran out of memory: its longest row, and whether that is the cause."""
+    """Describe the longest row of a step that ran out of memory, and if it is the cause."""
     words = f"The longest row of step {step:,} has {row['tokens']:,} tokens ({row['place']})"
     times = row["tokens"] / row["usual_tokens"]
     if times < RARE_LENGTH:
@@ -92,15 +104,19 @@ class Validated(NamedTuple):
 
 
 def best_validation(validation: Mapping[str, Any]) -> Validated | None:
-    """The first step with the lowest validation loss. Step 0 has not been trained."""
-    pairs = zip(validation["losses"], validation["steps"], strict=True)
+    """Find the first step with the lowest validation loss, leaving out the untrained step 0.
+
+    Of a run that keeps the weights of its last step, as TRL and scripts do, only that one counts.
+    """
+    pairs = list(zip(validation["losses"], validation["steps"], strict=True))
+    pairs = pairs[-1:] if validation.get("keeps_the_last") else pairs
     return min(
         (Validated(loss, step) for loss, step in pairs if step and loss is not None), default=None
     )
 
 
 def validation_loss(result: Mapping[str, Any]) -> float:
-    """A fine-tune's best validation loss, or NaN if it diverged or held nothing out."""
+    """Get a fine-tune's best validation loss, or NaN if it diverged or held nothing out."""
     is_known = result["status"] == "completed" and "validation" in result
     best = best_validation(result["validation"]) if is_known else None
     return best.loss if best else math.nan
@@ -112,7 +128,7 @@ def append(folder: Path, step: Step) -> None:
 
 
 def read(folder: Path, offset: int = 0) -> tuple[list[Step], int]:
-    """The steps that are wholly written from a byte on, and the byte at which they end."""
+    """Read the complete steps from the byte `offset` on, and the byte at which they end."""
     try:
         with (folder / FILE).open("rb") as file:
             file.seek(offset)
@@ -121,3 +137,63 @@ def read(folder: Path, offset: int = 0) -> tuple[list[Step], int]:
         return [], offset
     steps = [Step(**json.loads(line)) for line in lines]
     return steps, offset + sum(len(line) + 1 for line in lines)
+
+
+# A fine-tune that stops on the way is the beginning of any longer one, and need not be trained.
+
+
+def longer_run(store: Store, recipe: FinetuneRecipe) -> Record | None:
+    """Find a stored run of the same fine-tune that has gone past this one's stop."""
+    if not (recipe.stop_after and recipe.validations):
+        return None
+    for stop in (*range(recipe.stop_after + 1, recipe.validations), None):
+        identity = recipe.model_copy(update={"stop_after": stop}).identity
+        if store.has(identity):
+            return store.read(identity)
+    return None
+
+
+def cut_short(result: dict[str, Any], recipe: FinetuneRecipe) -> dict[str, Any]:
+    """Cut a longer run's result back to how it stood at this recipe's stop."""
+    last = recipe.last_step(result["planned_steps"])
+    if len(result["losses"]) <= last:
+        return result
+    count = sum(step <= last for step in result["validation"]["steps"])
+    validation = {key: values[:count] for key, values in result["validation"].items()}
+    series = {key: result[key][:last] for key in SERIES.values()}
+    if "logged" in result:
+        series["logged"] = {name: values[:last] for name, values in result["logged"].items()}
+    return result | series | {"status": "completed", "validation": validation}
+
+
+def train_stats(record: Record, base: str | None = None) -> dict[str, Any]:
+    """Restate a single fine-tune's record under the keys of the published `train_stats.json`."""
+    recipe, result = record.recipe, record.result
+    tokens = sum(result["step_tokens"])
+    seconds = sum(result["step_seconds"])
+    losses = result["losses"]
+    parallel = recipe.get("parallel", "ddp" if recipe["world_size"] > 1 else "single")
+    extras = [name for name in ("ulysses", "lora") if name in recipe]
+    optimizer = recipe["optimizer"].get("name", "AdamW fused")
+    reduction = ", fp32 grad reduce" if recipe["world_size"] > 1 else ""
+    return {
+        "base": base or result["base"],
+        "method": "-".join([parallel, *extras, "trunkline"]),
+        "n_rows": result["rows"]["conversations"],
+        # The source does not say what this counts.
+        "n_self": None,
+        "n_sequences": result["sequences"],
+        "n_tokens": tokens,
+        "world": recipe["world_size"],
+        "micro_batch": recipe["batch_size"],
+        "accum": recipe["accumulation"],
+        "steps": len(losses),
+        "lr": recipe["optimizer"]["lr"],
+        "optim": f"{optimizer}, fp32 master, {recipe['precision']} compute{reduction}",
+        "loss_curve": losses,
+        "loss_first": losses[:1],
+        "loss_last": losses[-1:],
+        "train_seconds": seconds,
+        "tokens_per_second": tokens / seconds if seconds else None,
+        "resumed_from": result["resumed_from"],
+    }

@@ -1,6 +1,9 @@
-"""The store. `docs/store.md` describes its layout.
+"""The store: the folder that keeps every finished run under its identity.
 
-Snakemake deletes declared outputs when a job fails or reruns, so nothing in here is ever one.
+`Store` knows the paths, the locks and the header `store.json`. A new run's weights and record are
+staged first and then moved into place, so that a killed job leaves no half result. Snakemake
+deletes declared outputs when a job fails or reruns, so nothing in here is ever one. `docs/store.md`
+describes the layout.
 """
 
 import itertools
@@ -36,6 +39,8 @@ FORMAT = 1
 IDENTITY = re.compile(r"[0-9a-f]{64}")
 # In a sweep's run's entry, and in that of its weights.
 HISTORY_FILE, WEIGHTS_FILE = "history.safetensors", "weights.safetensors"
+# What a user's function has logged of a run, beside its history and in its states.
+METRICS_FILE = "metrics.json"
 FOLDERS = (
     *("runs", "weights", "staged", "evaluations", "tokenizers", "states", "data"),
     *("roots", "attempts", "rates", "ledgers", "checks", "listings", "locks"),
@@ -80,7 +85,10 @@ class Marker(Header):
 
 
 def _is_a_repeat(old: Record, new: Record) -> bool:
-    """Whether training again has given the same weights. A trainer's loss need not tell."""
+    """Say whether training again gave the same weights, judging by the losses.
+
+    For a user's trainer the answer is no, since its loss need not tell.
+    """
     same = all(old.result.get(key) == new.result.get(key) for key in ("status", "loss", "losses"))
     return same and "trainer" not in new.recipe
 
@@ -91,7 +99,7 @@ class Store:
         self._marker = root / "store.json"
 
     def _marked(self) -> dict[str, Any] | None:
-        """The content of `store.json`, if there is one."""
+        """Read and check `store.json`, if there is one."""
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"{self.root}: the store must be a folder, and this is a file")
         try:
@@ -114,7 +122,7 @@ class Store:
         return header
 
     def header(self) -> Header | None:
-        """The store's header, or None if nothing has been stored yet."""
+        """Read the store's header, or return None if nothing has been stored yet."""
         marked = self._marked()
         if marked is None:
             return None
@@ -124,7 +132,7 @@ class Store:
         return (self._marked() or {}).get("aliases", {})
 
     def notes(self) -> Notes:
-        """What the store remembers of its studies' inputs."""
+        """Read what the store remembers of its studies' inputs."""
         return (self._marked() or {}).get("inputs", {})
 
     def add_notes(self, project: str, notes: dict[str, Any]) -> None:
@@ -135,7 +143,7 @@ class Store:
             write_json(self._marker, marked)
 
     def listing(self, sha256: str) -> dict[str, str] | None:
-        """The files that a digest in a recipe was of, each with its own digest."""
+        """Look up the files behind a digest in a recipe, each with its own digest."""
         with suppress(OSError, ValueError, TypeError):
             return parsed(dict[str, str], (self.root / "listings" / f"{sha256}.json").read_bytes())
         return None
@@ -202,7 +210,7 @@ class Store:
         return [self._marker, *(self.root / name for name in FOLDERS)]
 
     def owns(self, path: Path) -> bool:
-        """Whether a path lies under a name that we give."""
+        """Say whether a path lies under a name that Trunkline gives, and so is not a user's."""
         if not path.is_relative_to(self.root):
             return False
         folder, name, *_ = (*path.relative_to(self.root).parts, "", "")
@@ -210,7 +218,7 @@ class Store:
         return path == self._marker or (folder in FOLDERS and bool(is_ours))
 
     def names(self, folder: str) -> list[str]:
-        """The identities that one of its folders has."""
+        """List the identities in one of the store's folders."""
         names = (path.name for path in (self.root / folder).glob("*"))
         return sorted(name for name in names if IDENTITY.fullmatch(name))
 
@@ -239,7 +247,7 @@ class Store:
         return self.names("runs")
 
     def staged_weights(self, identity: str) -> Path:
-        """Where a run's new weights wait for its record. They take their place together."""
+        """Give the path where a run's new weights wait, to move into place with its record."""
         return self.root / "staged" / identity / "weights"
 
     @contextmanager

@@ -27,7 +27,7 @@ def _check_identity(run: Path) -> None:
 
 
 def check_store(store: Store) -> Iterator[tuple[Path, str | None]]:
-    """Each entry, with what is wrong with it, if anything."""
+    """Yield each entry's path, with its damage and the remedy, or with None if it is whole."""
     ALIASES.update(store.aliases())
     for pattern, remedy in KINDS.items():
         for path in sorted(store.root.glob(pattern)):

@@ -1,6 +1,8 @@
 """What a study wants kept, as its root, and what a store can lose since no root wants it.
 
-A result or a tokenizer is never among that, nor any file that we did not write.
+A root lists the states, weights and prepared data that the study's plan and its `keep` still need.
+Garbage is what neither a root nor a running job wants, and what killed jobs have left. A result or
+a tokenizer is never garbage, nor any file that we did not write.
 """
 
 import time
@@ -9,13 +11,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from trunkline.spec.jobs import FinetuneJob, PretrainJob
-from trunkline.spec.recipes import PretrainRecipe
+from trunkline.spec.recipes import Recipe
+from trunkline.spec.steps import Rates
 from trunkline.store.entries import LEFTOVER, SCRATCH, scratch_target, written_files
 from trunkline.store.roots import Root, States, Wanted, of_running_jobs, save_root
 from trunkline.store.states import Trunks, last_forks, saved_states
 from trunkline.store.store import FOLDERS, Store
-from trunkline.studies.kinds import KINDS
+from trunkline.studies.kinds import kind_of
 from trunkline.studies.planner import Plan
 
 # A younger scratch folder may be a save that is still going on.
@@ -23,28 +25,30 @@ ABANDONED_SECONDS = 3600
 
 
 def _wanted_states(plan: Plan) -> States:
+    """Find the states to keep: all that unfinished runs may use, and the forks `keep` names."""
     wanted: States = {}
     trunks, keep = Trunks(plan.store), plan.study.keep.states
     # The recipes of each trunk, and the trunks on which a run may yet be trained.
-    recipes: dict[str, list[PretrainRecipe]] = {}
+    recipes: dict[str, list[Recipe]] = {}
+    rates: dict[str, list[Rates]] = {}
     unfinished: set[str] = set()
     for run in plan.runs:
         if not run.cached:
             wanted[run.identity] = "all"
-        if isinstance(run.job, FinetuneJob) and run.job.recipe.stop_after:
-            whole = run.job.recipe.whole.identity
+        recipe = run.job.recipe
+        if run.job.is_stopped:
             may_go_on = keep != "none" or not plan.decided or not run.cached
-            if may_go_on and not plan.store.has(whole):
-                wanted[whole] = "all"
-        if isinstance(run.job, PretrainJob):
-            trunk = run.job.recipe.trunk
-            recipes.setdefault(trunk, []).append(run.job.recipe)
+            if may_go_on and not plan.store.has(recipe.trunk):
+                wanted[recipe.trunk] = "all"
+        elif step_plan := recipe.step_plan:
+            recipes.setdefault(step_plan.trunk, []).append(recipe)
+            rates.setdefault(step_plan.trunk, []).append(step_plan.rates)
             # Pruning can still come back to any trunk.
             if not (run.cached and plan.decided):
-                unfinished.add(trunk)
+                unfinished.add(step_plan.trunk)
     for trunk, on_trunk in recipes.items():
         forks = [state for state in trunks.states(on_trunk[0]) if state.is_fork]
-        of_long_decays = last_forks(on_trunk)[:-1]
+        of_long_decays = last_forks(rates[trunk])[:-1]
         last = [state for state in forks if state.step in of_long_decays] + forks[-1:]
         kept = [state.path.name for state in {"forks": forks, "last": last, "none": []}[keep]]
         for owner in {trunk, *trunks.owners(on_trunk[0])}:
@@ -53,23 +57,23 @@ def _wanted_states(plan: Plan) -> States:
 
 
 def _wanted_weights(plan: Plan) -> set[str]:
-    """Those that `keep` names, and those that a job has yet to read."""
+    """Find the weights that `keep` names, and those that a job has yet to read."""
     policy = plan.study.keep.weights
     wanted = {name for run in plan.runs for job in run.jobs for name in job.holds}
     if policy == "none":
         return {name for run in plan.runs for job in run.scoring.jobs for name in job.holds}
     for name, section in plan.sections.items():
-        winners = KINDS[name].winners
+        winners = kind_of(name).winners
         if winners and policy == "winners" and section.is_finished:
             wanted |= winners(plan.store, section)
         else:
             # Until a section is complete, any of it can win. A stopped fine-tune has no weights.
-            stopped = (run for run in section.runs if getattr(run.job.recipe, "stop_after", None))
-            wanted |= {run.identity for run in section.runs} - {run.identity for run in stopped}
+            wanted |= {run.identity for run in section.runs if not run.job.is_stopped}
     return wanted
 
 
 def root_of(plan: Plan) -> Root:
+    """Make a study's root: what it wants kept, and the weights that it gives up."""
     study, weights = plan.study, _wanted_weights(plan)
     return Root(
         study=plan.origin,
@@ -130,6 +134,7 @@ def _unwanted(store: Store, roots: list[Root]) -> Iterator[Garbage]:
 
 
 def find_garbage(store: Store, roots: Iterable[Root]) -> list[Garbage]:
+    """List what no root or running job wants, and the scratch folders of killed jobs."""
     found = [item for item in _unwanted(store, list(roots)) if any(written_files(item.path))]
     taken = {item.path for item in found}
     for folder in FOLDERS:

@@ -1,4 +1,9 @@
-"""The plan of a whole study."""
+"""The plan of a whole study: a `Section` for each kind, and the data that jobs still need.
+
+`read_study` loads the study, and `make_plan` has each kind plan its section against the store, each
+after the stages that it starts from. Planning trains nothing. The rules and the commands all start
+from a `Plan`, and `Plan.advanced` plans the undecided sections again after a round of pruning.
+"""
 
 import importlib.util
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -7,19 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.base import assets
-from trunkline.base.errors import InputError
-from trunkline.base.extras import lacking
+from trunkline.base.errors import InputError, lacking
 from trunkline.plan.allocation import Misfit, misfits
 from trunkline.plan.context import Context
 from trunkline.plan.cost import evaluations_cost
-from trunkline.plan.kind import Kind
+from trunkline.plan.kind import Kind, stage_of_part
 from trunkline.plan.section import Run, Section
 from trunkline.plan.stale import with_staleness
-from trunkline.spec.base import WITHHELD
-from trunkline.spec.jobs import CheckJob, DataJob
+from trunkline.spec.base import WITHHELD, unknown_name
+from trunkline.spec.data_jobs import DataJob
+from trunkline.spec.scoring_jobs import CheckJob
 from trunkline.store.prepared import prepared_meta
 from trunkline.store.store import Named, Store
-from trunkline.studies.kinds import KINDS
+from trunkline.studies.kinds import KINDS, kind_of
 from trunkline.studies.study import Study, load_study
 
 LOCAL_STUDY = Path("config/config.yaml")
@@ -41,7 +46,7 @@ class Plan:
     @property
     def sections(self) -> dict[str, Section]:
         """The parts that train."""
-        return {name: part for name, part in self.parts.items() if KINDS[name].trains}
+        return {name: part for name, part in self.parts.items() if kind_of(name).trains}
 
     @property
     def summarized(self) -> list[Kind]:
@@ -65,23 +70,42 @@ class Plan:
     def runs(self) -> list[Run]:
         return [run for part in self.parts.values() for run in part.runs]
 
+    def followed_by(self, part: str) -> list[str]:
+        """List the other sections whose runs a part's tables show."""
+        kind = kind_of(part)
+        return [
+            n
+            for n in self.sections
+            if n in kind.follows or (kind.follows_stages and kind_of(n).stage)
+        ]
+
+    def with_earlier_stages(self, parts: Iterable[str]) -> set[str]:
+        """Add to some parts all that they start from, however indirectly."""
+        found = set(parts) & self.parts.keys()
+        earlier = {name for part in found for name in self.parts[part].starts_from}
+        return found | self.with_earlier_stages(earlier) if earlier else found
+
     def read_by(self, part: str) -> list[str]:
-        """The parts whose runs a part's tables show: its own, and those that it follows."""
-        return [name for name in (part, *KINDS[part].follows) if name in self.parts]
+        """List the parts whose results a part's tables need: its own, and those that it follows.
+
+        A model's scores before a stage are those of the stage before.
+        """
+        needed = {part, *self.with_earlier_stages(self.followed_by(part))}
+        return [name for name in self.parts if name in needed]
 
     def finished(self, part: str) -> list[Named]:
-        """The rows of a part whose runs are trained and scored."""
+        """Read the rows of a part whose runs are trained and scored."""
         section = self.parts[part]
         done = {run.identity for run in section.runs if not run.jobs}
         return [(self.store.read(key), names) for key, names in section.rows if key in done]
 
     def checks(self, part: str) -> list[str]:
-        """The checks of a part that have yet to be made, and can be."""
-        identities = (job.identity for job in self.parts[part].checks)
-        return [identity for identity in identities if identity in self.to_prepare]
+        """List those of a part's first jobs that have yet to be done, and can be."""
+        return [identity for identity in self.parts[part].first_jobs if identity in self.to_prepare]
 
-    def shortage(self, parts: Collection[str] = KINDS) -> str | None:
-        """Why these parts cannot be finished here, if they have work left and inputs are absent."""
+    def shortage(self, parts: Collection[str] | None = None) -> str | None:
+        """Say why these parts cannot be finished here, if work is left and inputs are absent."""
+        parts = self.parts if parts is None else parts
         causes = dict.fromkeys(self.context.known.lacking.values())
         left = [name for name, part in self.parts.items() if name in parts and not part.is_finished]
         if not (causes and left):
@@ -99,8 +123,9 @@ class Plan:
     def misfits(self, part: str) -> list[Misfit]:
         return list(misfits(self.store, self.parts[part]))
 
-    def refuse_misfits(self, parts: Collection[str] = KINDS) -> None:
+    def refuse_misfits(self, parts: Collection[str] | None = None) -> None:
         """Raise if a run of these parts cannot fit the card."""
+        parts = self.parts if parts is None else parts
         found = (misfit for name in self.parts if name in parts for misfit in self.misfits(name))
         certain = [misfit.words for misfit in found if misfit.is_certain]
         if certain:
@@ -117,7 +142,7 @@ class Plan:
             raise InputError(cause)
 
     def warnings(self) -> Iterator[str]:
-        """What the user should hear before anything starts."""
+        """Yield what the user should hear before anything starts."""
         if self.context.known.lacking:
             yield self.shortage() or _from_notes(self)
         for name in self.context.known.unlike_the_bundles():
@@ -129,8 +154,8 @@ class Plan:
                 yield f"{self.context.place(name)}: {_weights_are_gone(self, section)}"
 
     def advanced(self, sections: Iterable[str] = ()) -> "Plan":
-        """This plan with these sections, or else its undecided ones, as they are now."""
-        kinds = [KINDS[name] for name in sections or self.undecided]
+        """Plan these sections again, or else the undecided ones, and return the new plan."""
+        kinds = [kind_of(name) for name in sections or self.undecided]
         return replace(self, parts=self.parts | _plan_parts(self.context, self.study, kinds))
 
 
@@ -151,18 +176,19 @@ def _weights_are_gone(plan: Plan, section: Section) -> str:
         f"{unit}-hours. To ask for that, add `--config retrain=true`."
     )
     if not section.decided:
-        words += " Later stages of the search can need more: with that flag, `plan` bounds them."
+        words += " Later rounds of the search can need more: with that flag, `plan` bounds them."
     if any(run.job.runs_a_command for run in section.retraining):
         words += ' It helps only if the trainer writes its model to "weights".'
     return words
 
 
 def study_files(configfiles: Sequence[Path]) -> Sequence[Path]:
-    """These files, or else the working directory's default study, or else ours."""
+    """Choose the study's files: these, or else the working directory's default, or else ours."""
     return configfiles or [LOCAL_STUDY if LOCAL_STUDY.exists() else assets.DEFAULT_STUDY]
 
 
 def read_study(configfiles: Sequence[Path], overrides: Mapping[str, Any]) -> tuple[Study, str]:
+    """Load the study from these files or the default one, with its name for messages."""
     return load_study(study_files(configfiles), overrides)
 
 
@@ -173,12 +199,14 @@ def _check_dashboards(context: Context) -> None:
 
 
 def make_plan(study: Study, origin: str, replan: bool = False) -> Plan:
+    """Plan every section of a study against its store. `origin` names the study in messages."""
     context = Context(study, origin, replan)
     # This refuses a store in a format that this version cannot read.
     context.store.header()
     if context.store.aliases() and WITHHELD in study.model_dump_json():
         context.known.lacking[WITHHELD] = f'{origin}: the values that begin with "{WITHHELD}"'
-    kinds = [kind for kind in KINDS.values() if study.section(kind) or kind.stands_alone]
+    alone = (kind for kind in KINDS.values() if kind.stands_alone and not study.section(kind))
+    kinds = [*study.kinds, *alone]
     try:
         parts = _plan_parts(context, study, kinds)
     finally:
@@ -190,10 +218,33 @@ def make_plan(study: Study, origin: str, replan: bool = False) -> Plan:
 
 
 def _plan_parts(context: Context, study: Study, kinds: Iterable[Kind]) -> dict[str, Section]:
-    parts = {}
-    for kind in kinds:
-        section = with_staleness(context, kind.plan(context, study.section(kind)))
-        parts[kind.name] = context.parts[kind.name] = section
+    """Plan these kinds. One that starts from another has that planned first."""
+    waiting, parts = {kind.name: kind for kind in kinds}, {}
+    # The parts that are being planned, each for the one before it.
+    path: list[str] = []
+
+    def planned(name: str) -> Section:
+        if name in waiting:
+            kind = waiting.pop(name)
+            path.append(name)
+            section = with_staleness(context, kind.plan(context, study.section(kind)))
+            parts[name] = context.parts[path.pop()] = section
+        return context.parts[name]
+
+    def stage(name: str, place: str) -> tuple[str, Section]:
+        known = study.parts_of_stages
+        if name not in known:
+            raise InputError(f"{place}: {unknown_name('stage', name, known)}")
+        if known[name] in path:
+            circle = [*map(stage_of_part, path[path.index(known[name]) :]), name]
+            raise InputError(
+                f"{place}: the stages go round in a circle: {' starts from '.join(circle)}"
+            )
+        return known[name], planned(known[name])
+
+    context.stage = stage
+    for name in list(waiting):
+        planned(name)
     return parts
 
 

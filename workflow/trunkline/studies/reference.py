@@ -1,6 +1,8 @@
 """The generated reference: the keys in `config/README.md`, and the columns in `docs/columns.md`.
 
-`make docs` writes both.
+`make docs` writes both. In the page of keys only the tables after a `<!-- keys: ... -->` marker are
+rewritten, from the fields of the models that it names. The page of columns is written whole, from
+each kind's `meanings.py`.
 """
 
 import re
@@ -23,6 +25,7 @@ from trunkline.studies.kinds import KINDS
 from trunkline.studies.oom import meanings as oom
 from trunkline.studies.published.meanings import REPRODUCTION
 from trunkline.studies.schema import descriptions, spec_models
+from trunkline.studies.stages import meanings as stages
 from trunkline.studies.variants import meanings as variants
 
 # A table stands between `<!-- keys: MODEL... -->` and the next empty line.
@@ -32,6 +35,7 @@ PARTS = {
     "Pretraining sweeps": horizon.TABLES,
     "Evaluation scores": evaluations.TABLES,
     "Fine-tunes": finetune.TABLES,
+    "Pipelines": stages.TABLES,
     "Pairs of variants": variants.TABLES,
     "OOM trials": oom.TABLES,
     "Imported runs": imported.TABLES,
@@ -92,7 +96,7 @@ def _row(key: str, field: FieldInfo, description: str) -> str:
 
 
 def _rows(names: str) -> list[str]:
-    """A row for each key of these models. A key with no description is one of another table."""
+    """Make a row for each key of these models. A key with no description is another table's."""
     rows, models = {}, spec_models()
     for name in names.split():
         for key, description in descriptions(models[name]).items():
@@ -101,14 +105,14 @@ def _rows(names: str) -> list[str]:
 
 
 def table(names: str) -> str:
-    """The table of some models' keys. Rows that the models after "without" have are left out."""
+    """Tabulate some models' keys. Rows that the models after "without" have are left out."""
     shown, _, known = names.partition(" without ")
     rows = (row for row in _rows(shown) if row not in _rows(known))
     return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
 
 
 def _with_every_kind(page: str) -> str:
-    """The page with a heading and a table of keys for each kind that has no heading yet."""
+    """Add to the page a heading and a table of keys for each kind that has no heading yet."""
     for kind in KINDS.values():
         is_model = isinstance(kind.spec, type) and issubclass(kind.spec, Spec)
         heading = f"\n## `{kind.name}`\n"
@@ -118,7 +122,7 @@ def _with_every_kind(page: str) -> str:
 
 
 def refreshed(page: str) -> str:
-    """The page with all its tables written anew."""
+    """Rewrite all the tables of keys in a page."""
 
     def block(found: re.Match[str]) -> str:
         return f"<!-- keys: {found[1]} -->\n{table(found[1])}"
@@ -127,13 +131,13 @@ def refreshed(page: str) -> str:
 
 
 def unexplained(name: str, columns: Iterable[str]) -> list[str]:
-    """Those of a table's columns that have no meaning in the reference."""
+    """List the columns of a table that have no meaning in the reference."""
     known = (TABLES[name], EVERY_TABLE)
     return [column for column in columns if not any(each.explains(column) for each in known)]
 
 
 def _link(text: str) -> str:
-    """A link to the heading that has this text."""
+    """Link to the heading that has this text."""
     return f"[{text}](#{text.strip('`').lower().replace(' ', '-')})"
 
 
@@ -149,7 +153,7 @@ def _column_blocks(heading: str, meanings: Meanings) -> Iterator[str]:
 
 
 def columns_page() -> str:
-    """The whole of `docs/columns.md`."""
+    """Write the whole of `docs/columns.md`."""
     contents = [
         [_link(title), ", ".join(_link(prose.code(each.name)) for each in part)]
         for title, part in PARTS.items()

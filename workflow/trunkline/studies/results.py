@@ -1,4 +1,8 @@
-"""Making a kind's tables and figures in a folder of results."""
+"""Making a kind's tables and figures in a folder of results.
+
+An analysis or a figure sees only the tables that its kind declares for it, and never the store.
+Figures are drawn with the options that the study has left in the folder, or else the defaults.
+"""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +12,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from trunkline.base.written import note_written, write_text
-from trunkline.plan.kind import Figure, Kind
+from trunkline.plan.kind import STAGES, Figure, Kind
 from trunkline.spec.figures import FigureOptions
 from trunkline.tables.folder import TableFolder
 
@@ -35,11 +39,19 @@ def analyse(kind: Kind, folder: Path) -> None:
 
 
 def figure_options(folder: Path) -> FigureOptions:
-    """The settings of this folder's figures: its study's, or else the defaults."""
-    path = folder / FIGURE_OPTIONS
+    """Read the settings of this folder's figures: its study's, or else the defaults."""
+    is_a_stage = folder.parent.name == STAGES and not (folder / FIGURE_OPTIONS).is_file()
+    path = (folder.parents[1] if is_a_stage else folder) / FIGURE_OPTIONS
     if not path.is_file():
         return FigureOptions()
     return FigureOptions.model_validate(json.loads(path.read_text(encoding="utf-8"))["options"])
+
+
+def typeset(kind: Kind, folder: Path, options: FigureOptions | None = None) -> None:
+    """Write a kind's tables for LaTeX, by default with the labels of the folder's study."""
+    if kind.latex:
+        labels = (options or figure_options(folder)).labels
+        write(folder, kind.latex.make(TableFolder(folder, only=kind.latex.reads), labels))
 
 
 def _draw(

@@ -1,4 +1,9 @@
-"""The study file's JSON Schema, for editors, from the models and their fields' docstrings."""
+"""The study file's JSON Schema, for editors, from the models and their fields' docstrings.
+
+Pydantic's schema describes a study after validation, so it is widened here to what a user may
+write: short forms, a value in place of a list of one, numbers such as 2B, and layers that give only
+some keys.
+"""
 
 import ast
 import copy
@@ -9,7 +14,8 @@ import sys
 from typing import Any
 
 from trunkline.spec.base import Spec
-from trunkline.studies.finetune.spec import FinetuneSetup
+from trunkline.studies.finetune.spec import FinetuneSetup, FinetuneStudy
+from trunkline.studies.horizon.spec import HorizonStudy
 from trunkline.studies.oom.spec import CommandSetup, GrpoSetup, OomArms, OomStudy
 from trunkline.studies.study import Study
 from trunkline.studies.variants.spec import Arms, VariantsStudy
@@ -18,6 +24,8 @@ Schema = dict[str, Any]
 # The fields that hold some keys of a set-up, and whether they hold several such by name.
 LAYERS: dict[type[Spec], tuple[tuple[type[Spec], ...], dict[str, bool]]] = {
     VariantsStudy: ((FinetuneSetup,), {"base": False, "changes": True}),
+    HorizonStudy: ((HorizonStudy,), {"lines": True}),
+    FinetuneStudy: ((FinetuneStudy,), {"lines": True}),
     Arms: ((FinetuneSetup,), {"a": False, "b": False}),
     OomStudy: ((GrpoSetup, CommandSetup), {"base": False, "configurations": True}),
     OomArms: ((GrpoSetup, CommandSetup), {"release": False, "resident": False}),
@@ -36,7 +44,7 @@ SHORT_FORMS = {
 
 @functools.cache
 def _docstrings(model: type) -> dict[str, str]:
-    """The docstrings of the fields that a class declares in its source.
+    """Read the docstrings of the fields that a class declares in its source.
 
     They are read here, and not by pydantic, which would parse the source at the start of every job.
     """
@@ -53,7 +61,7 @@ def _docstrings(model: type) -> dict[str, str]:
 
 
 def descriptions(model: type[Spec]) -> dict[str, str]:
-    """The description of each key that has one, in the model's order."""
+    """Collect the description of each key that has one, in the model's order."""
     found = {name: field.description for name, field in model.model_fields.items()}
     for base in reversed(model.__mro__):
         if issubclass(base, Spec):
@@ -85,7 +93,7 @@ def _as_written(node: Any) -> Any:
 
 
 def spec_models(model: type[Spec] = Spec) -> dict[str, type[Spec]]:
-    """A model and all that derive from it, by name."""
+    """Find a model and all that derive from it, by name."""
     found = {model.__name__: model}
     for child in model.__subclasses__():
         found |= spec_models(child)

@@ -1,4 +1,9 @@
-"""The summaries: of a study, of its partial results, and of the published results."""
+"""The summaries: of a study, of its partial results, and of the published results.
+
+`report/summary.py` assembles each from the kinds' words. This file adds the prefaces and the
+closing parts, which are the comparison with the published results and the provenance, and writes
+`summary.md` with the tables behind those parts.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -7,10 +12,9 @@ import pandas as pd
 
 from trunkline.base.written import write_text
 from trunkline.report.prose import Tables, escape, table
-from trunkline.report.provenance import provenance_table
-from trunkline.report.summary import markdown, summary_blocks
+from trunkline.report.summary import markdown, provenance_table, summary_blocks
 from trunkline.store.store import Record
-from trunkline.studies.kinds import KINDS
+from trunkline.studies.kinds import kind_of
 from trunkline.studies.published.kind import PUBLISHED
 from trunkline.studies.published.reproduction import BY_OUTCOME, BY_VALUE, reproduction_table
 from trunkline.studies.published.spec import PUBLISHED_KINDS
@@ -64,11 +68,11 @@ def summary(
     demonstration: bool = False,
     next_steps: Sequence[str] | None = None,
 ) -> str:
-    """The findings of these sections in Markdown, followed by the blocks of `closing`.
+    """Write the findings of these sections in Markdown, followed by the blocks of `closing`.
 
     `next_steps`, if given, replace those that follow from the tables.
     """
-    kinds = [KINDS[name] for name in sections]
+    kinds = list(map(kind_of, sections))
     doubts = [DEMONSTRATION] if demonstration else []
     return markdown([*summary_blocks(title, preface, kinds, tables, doubts, next_steps), *closing])
 

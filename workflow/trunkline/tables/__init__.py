@@ -1,1 +1,1 @@
-"""Reading and writing tables and logs, both Trunkline's and other tools'."""
+"""Reading and writing Trunkline's own tables, and splitting delimited text into rows."""

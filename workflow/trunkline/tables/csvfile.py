@@ -1,4 +1,8 @@
-"""Our own CSV files: numbers read back exactly, and names stay text, in a spreadsheet too."""
+"""Our own CSV files: numbers read back exactly, and names stay text, in a spreadsheet too.
+
+The columns of `TEXT_COLUMNS` are never parsed as numbers. A text cell that a spreadsheet would run
+as a formula is written after an apostrophe, which reading takes off those columns again.
+"""
 
 import io
 import re
@@ -21,7 +25,7 @@ TEXT_COLUMNS = (
     *("resident_dominant_phase", "failed_phase", "evidence", "published_as", "settings"),
     *("implied_by", "run", "metric", "check", "severity", "message", "name", "device_name"),
     *("commit", "mix", "tokenizer", "architecture", "measure", "timed_on", "evaluation", "line"),
-    *("configuration", "tuned", "runner_up"),
+    *("configuration", "tuned", "runner_up", "entry", "unit", "against", "corpus"),
 )
 # After the name of what a study did not train itself.
 MARK = " (imported)"
@@ -34,7 +38,7 @@ def _text_columns(columns: Iterable[str]) -> list[str]:
 
 
 def text_cell(text: str) -> str:
-    """One cell of text, guarded and quoted as `write_table` would."""
+    """Escape and quote one cell of text as `write_table` would."""
     text = re.sub(FORMULA_START, r"'\1", text)
     return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
 
@@ -62,8 +66,8 @@ def write_table(table: pd.DataFrame, path: Path, is_ours: bool = False) -> None:
 def read_table(path: Path, imported: bool = False) -> pd.DataFrame:
     """Read a table that `write_table` wrote.
 
-    Of a sweep's runs it gives those that were trained or those that were imported, since no
-    statistic mixes them.
+    From a sweep's runs it keeps either the trained ones or the `imported` ones, since no statistic
+    mixes the two.
     """
     columns = pd.read_csv(path, nrows=0).columns
     text = _text_columns(columns)
@@ -71,12 +75,16 @@ def read_table(path: Path, imported: bool = False) -> pd.DataFrame:
     if "imported" in columns:
         cells = pd.read_csv(path, dtype=str, keep_default_na=False)
         source = io.StringIO(cells[cells["imported"] == str(imported)].to_csv(index=False))
-    return pd.read_csv(
+    table = pd.read_csv(
         source,
         converters=dict.fromkeys(text, lambda cell: cell.removeprefix("'")),
         keep_default_na=False,
         na_values={name: ["", "nan"] for name in columns if name not in text},
     )
+    # A fine-tune's grid can give any key a column of text.
+    for name in table.select_dtypes(exclude=["number", "bool"]).columns.difference(text):
+        table[name] = [c.removeprefix("'") if isinstance(c, str) else c for c in table[name]]
+    return table
 
 
 def whole_where_possible(column: "pd.Series[float]") -> "pd.Series[float] | pd.Series[int]":

@@ -1,4 +1,8 @@
-"""Text whose cells stand between commas, semicolons, tabs, bars or spaces, under any titles."""
+"""Splitting text into rows of cells, at commas, semicolons, tabs, bars or spaces.
+
+A table from outside may have titles or comments above its column names. So the header row and the
+delimiter are both guessed from the first lines. Each row keeps its line's number, for messages.
+"""
 
 import csv
 import itertools
@@ -20,7 +24,7 @@ Item = TypeVar("Item")
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """A text's lines with their ends, never all in memory at once."""
+    """Yield a text's lines with their ends, never all in memory at once."""
     start = 0
     while start < len(text):
         end = text.find("\n", start + 2**20) + 1 or len(text)
@@ -32,13 +36,17 @@ def lines_of(text: str) -> Iterator[str]:
 
 
 def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Lists of `size` items, of which the last may be shorter."""
+    """Group items into lists of `size`, of which the last may be shorter."""
     remaining = iter(items)
     return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
 def header_among(rows: Sequence[list[str]]) -> int | None:
-    """The first row with two names, unless that is a title: a fuller one follows, over numbers."""
+    """Find the index of the row of column names.
+
+    It is the first row with two cells, unless that is a title: a fuller row of names follows it,
+    with numbers below.
+    """
 
     def filled(row: list[str]) -> list[str]:
         return [cell for cell in map(str.strip, row) if cell and not re.fullmatch(":?-+:?", cell)]
@@ -63,7 +71,7 @@ def header_among(rows: Sequence[list[str]]) -> int | None:
 
 
 def _unquoted(line: str) -> str:
-    """A line whose quoted cells have lost their quotes, and all that could split them."""
+    """Strip a line's quoted cells of their quotes, and of all that could split them."""
     return re.sub(r'"[^"]*"', lambda cell: re.sub(rf'["\s{DELIMITERS}]', "", cell[0]), line)
 
 
@@ -77,7 +85,7 @@ def check_width(text: str, origin: str) -> None:
 
 
 def _head(lines: list[str]) -> tuple[int, str | None]:
-    """The line of column names, and what separates them, which is None for spaces."""
+    """Find the line of column names and its delimiter, which is None for spaces."""
     # Excel can open a file with a line that names the delimiter.
     bare = ["" if re.match(r"\s*$|# |sep=.$|```", line) else _unquoted(line) for line in lines]
     # A row with decimal commas can have more of those than of its semicolons.
@@ -95,7 +103,7 @@ def _head(lines: list[str]) -> tuple[int, str | None]:
 
 
 def rows(text: str, origin: str) -> Iterator[Row]:
-    """A text's rows, from that of the column names on."""
+    """Yield a text's rows with their line numbers, from the column names on."""
     start, delimiter = _head(list(itertools.islice(lines_of(text), HEAD_LINES)))
     lines = itertools.islice(lines_of(text), start, None)
     body = ("\n" if line.startswith("```") else line for line in lines) if "```" in text else lines

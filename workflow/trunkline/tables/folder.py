@@ -25,8 +25,11 @@ class TableFolder:
     def __call__(self, name: str) -> pd.DataFrame:
         return read_table(self.path(name))
 
+    def within(self, subfolder: Path) -> "TableFolder":
+        return TableFolder(self.folder / subfolder, self.only)
+
     def imported(self, name: str) -> pd.DataFrame:
-        """The rows of a table that came from elsewhere, which reading it otherwise leaves out."""
+        """Read a table's imported rows, which a plain read leaves out."""
         return read_table(self.path(name), imported=True)
 
     def write(self, name: str, table: pd.DataFrame) -> None:

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from trunkline.base.deadline import time_is_up
 from trunkline.base.errors import OutOfTimeError, StalledError, warn
 from trunkline.base.progress import say
-from trunkline.spec.jobs import FinetuneJob, PretrainJob
+from trunkline.spec.training_jobs import FinetuneJob, PretrainJob
 from trunkline.store.entries import DamagedEntryError, remove_entry, write_json
 from trunkline.store.provenance import Provenance, provenance
 from trunkline.store.states import ORIGINS, RunStates, origins_of
@@ -26,7 +26,7 @@ Saved = TypeVar("Saved")
 
 @contextmanager
 def written_together(entry: AbstractContextManager[Path], ranks: Ranks) -> Iterator[Path]:
-    """The first rank opens an entry, all write into it, and it appears once they all have."""
+    """Yield an entry's folder to all ranks. The entry appears once they have all written."""
     with ExitStack() as stack:
         name = str(stack.enter_context(entry)) if ranks.first else ""
         yield Path(ranks.from_first(name))
@@ -46,7 +46,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def resume(self, read: Callable[[Path], Saved]) -> Saved | None:
-        """What `read` gives for the latest state that is whole on every rank, if there is one.
+        """Load the latest state that is whole on every rank with `read`, if there is one.
 
         `read` raises `DamagedEntryError` for any other, which is then removed. It must leave the
         run as it is, since another rank may yet find its own part damaged.
@@ -85,13 +85,20 @@ class Checkpoints:
 
         `diverged` is asked only when a save is due, since its answer makes a GPU wait.
         """
+        due, stop = self.due(step)
+        if due and not (diverged and diverged()):
+            self.save(step, write)
+        if stop:
+            self.stop(step)
+
+    def due(self, step: int) -> tuple[bool, bool]:
+        """Say whether a state has to be saved after this step, and whether to stop then."""
         overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
         votes = self.ranks.gathered([time_is_up(), overdue])
         stop, overdue = map(bool, votes.sum(0))
-        due = stop or overdue or step == self.states.fork
-        if due and step > self.saved_step and not (diverged and diverged()):
-            self.save(step, write)
-        if stop and step == self.start:
+        return (stop or overdue or step == self.states.fork) and step > self.saved_step, stop
+
+    def stop(self, step: int) -> NoReturn:
+        if step == self.start:
             raise StalledError(f"{self.job.place}: the job's time was too short to evaluate")
-        if stop:
-            raise OutOfTimeError(f"the job's time is nearly up: saved at step {step:,}")
+        raise OutOfTimeError(f"the job's time is nearly up: saved at step {step:,}")

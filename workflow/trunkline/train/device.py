@@ -1,4 +1,8 @@
-"""Choosing the device, and computing on it at the recipe's precision."""
+"""Choosing the device, and computing on it at the recipe's precision.
+
+These helpers hide the differences between a CPU and CUDA: in setting up, copying, waiting, and
+reading memory and power. A study that asks for CUDA never falls back to the CPU.
+"""
 
 import ctypes
 import functools
@@ -7,9 +11,12 @@ import os
 import platform
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from trunkline.base import deadline
 from trunkline.base.errors import InputError
 from trunkline.spec.base import Device, Precision
 from trunkline.store.provenance import cpu_name
@@ -22,6 +29,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 def open_device(
     name: Device, threads: int, place: str, deterministic: bool = False, index: int = 0
 ) -> torch.device:
+    """Set up this process for its device, and return that device."""
     torch.set_num_threads(threads)
     if name == "cpu":
         return torch.device("cpu")
@@ -58,7 +66,7 @@ def device_name(device: torch.device) -> str:
 
 
 def free_bytes(device: torch.device, ranks: Ranks) -> float:
-    """The memory that is free on the fullest of the ranks' cards. A CPU has no limit."""
+    """Find the free memory on the fullest of the ranks' cards. A CPU has no limit."""
     if device.type != "cuda":
         return math.inf
     return float(ranks.gathered([torch.cuda.mem_get_info(device)[0]]).min())
@@ -70,7 +78,7 @@ def host_peak_mb() -> float:
 
 
 def step_peak_mib(device: torch.device) -> float:
-    """A GPU's peak since the last call. On a CPU, that of the whole process so far."""
+    """Read a GPU's peak memory since the last call, or on a CPU the process's peak so far."""
     if device.type == "cpu":
         return host_peak_mb()
     peak = torch.cuda.max_memory_allocated(device)
@@ -109,3 +117,18 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """Take back the settings of torch, and the variables, that a user's function has changed."""
+    dtype, precision = torch.get_default_dtype(), torch.get_float32_matmul_precision()
+    threads, variables = torch.get_num_threads(), dict(os.environ)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.set_float32_matmul_precision(precision)
+        torch.set_num_threads(threads)
+        for name in os.environ.keys() - variables.keys() - {deadline.VARIABLE}:
+            del os.environ[name]

@@ -1,4 +1,9 @@
-"""A stored run as files that Transformers loads, or its adapter as those that peft loads."""
+"""Exporting a stored run as files that Transformers loads, or its adapter as those that peft loads.
+
+Our Llama's weights get Transformers' names and config. A LoRA run that stored only its adapter is
+merged into its base, and other weights are copied. The tokenizer, a fine-tune's chat template and
+the run's record go beside them. An export that fails leaves the folder empty.
+"""
 
 import json
 import shutil
@@ -8,12 +13,20 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from trunkline.base.errors import InputError, naming_os_errors
-from trunkline.spec.parts import PretrainModel
-from trunkline.spec.recipes import FinetuneRecipe, PretrainRecipe, TrainedTokenizer
+from trunkline.spec.configs import llama_config, unexpressed
+from trunkline.spec.parts import FreshModel, PretrainModel
+from trunkline.spec.recipes import (
+    RUN_RECIPES,
+    FinetuneRecipe,
+    PretrainRecipe,
+    TrainedTokenizer,
+    TransformersModel,
+)
 from trunkline.store.entries import CHECKSUMS, check_entry, read_json, write_json
+from trunkline.store.steplog import train_stats
 from trunkline.store.store import WEIGHTS_FILE, Record, Store
-from trunkline.store.train_stats import train_stats
-from trunkline.train.as_transformers import transformers_config, transformers_weights
+from trunkline.train.models.as_transformers import transformers_weights
+from trunkline.train.models.chat_files import copy_tokenizer, has_learnt_turns, write_chat_files
 from trunkline.train.ranks import Ranks
 
 # Written last, since without it nothing loads the rest.
@@ -34,9 +47,9 @@ def write_tokenizer(source: Path, folder: Path, context: int) -> int:
 
 
 def kept_weights(store: Store, record: Record) -> Path:
-    """The folder of a run's weights, once it has passed its checksums."""
+    """Find a run's weights and check their checksums, or say why it has none."""
     name, path = record.identity[:12], store.weights_path(record.identity)
-    if record.recipe["kind"] not in ("pretrain", "finetune"):
+    if record.recipe["kind"] not in RUN_RECIPES:
         raise InputError(
             f"{name} is a pair, and only a sweep's runs and fine-tunes keep their weights"
         )
@@ -62,7 +75,12 @@ def _write_sweep_tokenizer(store: Store, recipe: PretrainRecipe, folder: Path) -
     tokenizer = recipe.data.tokenizer
     if tokenizer is None:
         return None
-    return write_tokenizer(store.tokenizer_path(tokenizer.identity), folder, recipe.model.context)
+    source = store.tokenizer_path(tokenizer.identity)
+    if not recipe.keeps_its_tokenizer:
+        return write_tokenizer(source, folder, recipe.model.context)
+    check_entry(source)
+    _copy(source, folder, "meta.json")
+    return None
 
 
 def write_llama(
@@ -72,23 +90,32 @@ def write_llama(
     eos = _write_sweep_tokenizer(store, recipe, folder)
     named = transformers_weights(recipe.model, weights)
     (folder / "model.safetensors").write_bytes(save(named, {"format": "pt"}))
-    write_json(folder / CONFIG, transformers_config(recipe, eos))
+    write_json(folder / CONFIG, llama_config(recipe, eos))
 
 
 def _export_pretrained(store: Store, record: Record, weights: Path, folder: Path) -> None:
     recipe = PretrainRecipe.model_validate(record.recipe)
     if isinstance(recipe.model, PretrainModel):
         write_llama(store, recipe, load_file(weights / WEIGHTS_FILE), folder)
+    elif isinstance(recipe.model, TransformersModel):
+        eos = _write_sweep_tokenizer(store, recipe, folder)
+        _copy(weights, folder, CONFIG)
+        ends = {} if eos is None else {"bos_token_id": eos, "eos_token_id": eos}
+        write_json(folder / CONFIG, read_json(weights, CONFIG) | ends)
+        if recipe.tokenizer and has_learnt_turns(store, record):
+            write_chat_files(folder, True, eos)
     else:
         # Only the user's own code knows how to load these.
         _write_sweep_tokenizer(store, recipe, folder)
         _copy(weights, folder)
 
 
-def _write_finetuned_tokenizer(store: Store, recipe: FinetuneRecipe, folder: Path) -> int | None:
-    """Returns the id of the end token, if the model's config has yet to be told of it."""
-    tokenizer = recipe.data.tokenizer
-    assert tokenizer
+def write_finetuned_tokenizer(store: Store, recipe: FinetuneRecipe, folder: Path) -> int | None:
+    """Write a fine-tune's tokenizer. Return its end token's id if the config lacks that."""
+    tokenizer = recipe.tokenizer
+    if tokenizer is None:
+        copy_tokenizer(store.weights_path(recipe.identity), folder)
+        return None
     source = store.tokenizer_path(tokenizer.identity)
     if isinstance(tokenizer, TrainedTokenizer):
         return write_tokenizer(source, folder, recipe.max_length)
@@ -104,27 +131,55 @@ def _export_finetuned(
     from trunkline.train import finetuned_weights as stored
 
     recipe = FinetuneRecipe.model_validate(record.recipe)
-    eos = _write_finetuned_tokenizer(store, recipe, folder)
+    eos = write_finetuned_tokenizer(store, recipe, folder)
     write_json(folder / "train_stats.json", train_stats(record))
     _copy(weights, folder, CONFIG, stored.BASE)
     if stored.holds_only_an_adapter(weights):
         origin = stored.adapter_origin(recipe, weights, base, record.identity[:12])
         stored.write_merged(stored.adapted_model(recipe, weights, origin), origin, Ranks(), folder)
-        return
-    ends = {} if eos is None else {"bos_token_id": None, "eos_token_id": eos}
-    write_json(folder / CONFIG, read_json(weights, CONFIG) | ends)
+    else:
+        ends = {} if eos is None else {"bos_token_id": None, "eos_token_id": eos}
+        write_json(folder / CONFIG, read_json(weights, CONFIG) | ends)
+    # The config of random weights names a token of another tokenizer.
+    own = json.loads((folder / CONFIG).read_bytes()).get("eos_token_id")
+    own = [] if isinstance(recipe.model, FreshModel) else own
+    write_chat_files(folder, has_learnt_turns(store, record), own)
 
 
 def _export_adapter(store: Store, record: Record, weights: Path, folder: Path) -> None:
-    _write_finetuned_tokenizer(store, FinetuneRecipe.model_validate(record.recipe), folder)
+    write_finetuned_tokenizer(store, FinetuneRecipe.model_validate(record.recipe), folder)
     _copy(weights / "adapter", folder)
+    write_chat_files(folder, has_learnt_turns(store, record), [])
+
+
+def _refuse_unexpressed(record: Record, one_document: bool) -> None:
+    if record.recipe["kind"] != "pretrain":
+        return
+    key = unexpressed(PretrainRecipe.model_validate(record.recipe), one_document)
+    if key:
+        remedy = "Its evaluations score the module itself."
+        if key == "document_mask":
+            remedy = "On a single document its logits are the same. For that, add --one-document."
+        raise InputError(
+            f'{record.identity[:12]}: no model of Transformers has its "{key}". {remedy}'
+        )
 
 
 def export_run(
-    store: Store, record: Record, folder: Path, adapter: bool = False, base: Path | None = None
+    store: Store,
+    record: Record,
+    folder: Path,
+    adapter: bool = False,
+    base: Path | None = None,
+    one_document: bool = False,
 ) -> list[str]:
-    """`base` is the folder of the model that a LoRA run started from, if that has moved."""
+    """Export a run into a new or empty folder, and list the names written there.
+
+    `base` is the folder of the model that a LoRA run started from, if that has moved. With
+    `one_document`, a model is written without its document mask.
+    """
     weights = kept_weights(store, record)
+    _refuse_unexpressed(record, one_document)
     if adapter and "lora" not in record.recipe:
         raise InputError(f"--adapter: {record.identity[:12]} is no LoRA run")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -137,6 +192,8 @@ def export_run(
                 _export_adapter(store, record, weights, folder)
             elif record.recipe["kind"] == "pretrain":
                 _export_pretrained(store, record, weights, folder)
+            elif record.recipe["kind"] == "script":
+                _copy(weights, folder, "trunkline.json")
             else:
                 _export_finetuned(store, record, weights, folder, base)
     except BaseException:

@@ -18,10 +18,9 @@ from trunkline.base.errors import InputError, TrunklineError, first_line, warn
 from trunkline.base.progress import say
 from trunkline.plan.tuning import splits_freely
 from trunkline.spec.base import Precision
-from trunkline.train import softmax
 from trunkline.train.device import autocast, device_name
 from trunkline.train.loop import Batch
-from trunkline.train.loss import plain_nll, z_term
+from trunkline.train.objectives import softmax
 from trunkline.train.pretrain import Pretraining, left_as_it_was
 
 # The plain path takes the rows in so many pieces, and so many logits at once, to fit where the
@@ -78,14 +77,13 @@ def _pass(run: Pretraining, losses: Iterator[Tensor], precision: Precision, seed
 
 def _plain_losses(run: Pretraining, batch: Batch) -> Iterator[Tensor]:
     model, recipe = run.workers, run.recipe
-    if not splits_freely(recipe):
-        yield run.summed_loss(model, batch)
+    head = run.network.head(model)
+    if not (splits_freely(recipe) and head):
+        yield run.summed_loss(model, batch, in_chunks=False)
         return
 
     def of_positions(hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = model.head(hidden)
-        loss = plain_nll(logits, targets)
-        return loss + z_term(logits, recipe.z_loss) if recipe.z_loss else loss
+        return run.loss_of_logits(head(hidden), targets)
 
     # Each piece has as many rows of each worker, in their order.
     inputs, targets = (
@@ -97,7 +95,7 @@ def _plain_losses(run: Pretraining, batch: Batch) -> Iterator[Tensor]:
     )
     for tokens, labels in zip(inputs, targets, strict=True):
         positions = max(1, LOGITS // (len(tokens) * recipe.vocab_size))
-        hidden = run.eager(model, tokens).split(positions, 1)
+        hidden = run.eager(model, tokens)[0].split(positions, 1)
         parts = zip(hidden, labels.split(positions, 1), strict=True)
         losses = [checkpoint(of_positions, *part, use_reentrant=False) for part in parts]
         yield torch.stack(losses).sum()
@@ -124,7 +122,7 @@ class Reference:
         self.loss_limit += (LOSS_SHARE[precision] + relative_noise / 10) * abs(exact.loss)
 
     def fault(self, found: Pass) -> str | None:
-        """In what a pass lies too far off. A NaN always does."""
+        """Describe where a pass lies too far from the plain path. A NaN is always too far."""
         if not abs(found.loss - self.exact.loss) <= self.loss_limit:
             return f"a summed loss of {found.loss:.6g} for {self.exact.loss:.6g}"
         gaps = self.exact.gaps(found)
@@ -143,7 +141,7 @@ def _reference(run: Pretraining, batch: Batch) -> Reference | None:
 
 
 def _fault(run: Pretraining, batch: Batch, reference: Reference | None) -> str | None:
-    """What is wrong with the path that the run is set to take, on any rank."""
+    """Try the path that the run is set to take, and describe its fault on any rank."""
     fault = None
     try:
         # As in a step, since DDP changes the compiled graph, but with no sum over the ranks.
@@ -168,7 +166,8 @@ def settle_fast_path(run: Pretraining) -> None:
     """Leave a run on the fastest path that agrees with the plain one. All ranks call this."""
     device, compiles = run.device, run.tuning.compile
     is_chunked = run.recipe.loss == "chunked_nll" and device.type == "cuda"
-    if not (compiles or is_chunked):
+    # A sharded model takes its passes only through the ranks' hooks, and is never compiled.
+    if run.is_sharded or not (compiles or is_chunked):
         return
     batch = run.batches(1)[0]
     run.tuning = run.tuning._replace(compile=False)

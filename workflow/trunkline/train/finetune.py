@@ -1,4 +1,9 @@
-"""Supervised fine-tuning of a Transformers causal LM, on one rank or several."""
+"""Supervised fine-tuning of a Transformers causal LM, on one rank or several.
+
+`Finetuning` gives each rank its micro-batches, wraps the model in DDP or FSDP2, and runs the loop
+of `loop.py` while it measures every step. Single runs (`finetune_run.py`) and the arms of a pair
+(`trial/finetune_arm.py`) both train through it.
+"""
 
 import functools
 import math
@@ -14,8 +19,8 @@ from trunkline.base.errors import InputError
 from trunkline.data.rows import HELD_OUT, IGNORED, ChatRows, FullRows, LongRow
 from trunkline.plan.tuning import Tuning, loss_chunk, micro_batches
 from trunkline.spec.files import Folder
-from trunkline.spec.jobs import FinetuneJob
 from trunkline.spec.recipes import FinetuneRecipe
+from trunkline.spec.training_jobs import FinetuneJob
 from trunkline.store.entries import read_json
 from trunkline.store.steplog import Step, as_result, describe
 from trunkline.store.store import Store
@@ -29,17 +34,17 @@ from trunkline.train.device import (
     synchronize,
     to_device,
 )
-from trunkline.train.loop import Batch, Trainer
-from trunkline.train.optimizers.adamw import AdamW
-from trunkline.train.parallel import leave_whole, replicated, reshard, sharder
+from trunkline.train.loop import AUX_LOSS, Batch, Trainer
+from trunkline.train.optimizers.named import named_optimizer
+from trunkline.train.parallel.tensors import whole
+from trunkline.train.parallel.wrapping import leave_whole, replicated, reshard, sharder
 from trunkline.train.pretrained import Origin
 from trunkline.train.ranks import Ranks
 from trunkline.train.sketch import sketch
-from trunkline.train.tensors import whole
 
 
 class MeanOfMeans(Trainer):
-    """The mistake that many trainers have made, for a study that wants to see it."""
+    """Averages the micro-batches' mean losses: a common mistake, for a study to show."""
 
     def divisors(self, batches: Sequence[Batch]) -> list[int]:
         return [max(1, batch.count) * len(batches) * self.ranks.count for batch in batches]
@@ -59,13 +64,14 @@ class Finetuning:
         store: Store | None = None,
         job: FinetuneJob | None = None,
     ) -> None:
-        """An arm of a pair has no `job` of its own, and trains exactly as its recipe says."""
+        """Set up a run. Without a `job` it is a pair's arm, and follows its recipe exactly."""
         self.recipe, self.device, self.place, self.data = recipe, device, place, data
         self.ranks = ranks or Ranks()
         expect_many_shapes()
         self.vocab_size = read_json(data, "meta.json")["vocab_size"]
         sizes = (self.vocab_size, recipe.max_length)
-        self.origin = Origin(recipe.model, folder, place, recipe.seed, *sizes, store)
+        exported = job.start_folder if job else None
+        self.origin = Origin(recipe.model, folder, place, recipe.seed, *sizes, store, exported)
         self.in_a_pair, self.tuning = job is None, Tuning(recipe.batch_size, recipe.loss_chunk)
         if job:
             chunk = loss_chunk(job, self.vocab_size, free_bytes(device, self.ranks))
@@ -106,7 +112,7 @@ class Finetuning:
         return self.rows.longest((step - 1) * self.recipe.step_rows, self.recipe.step_rows)
 
     def batch(self, rows: ChatRows | FullRows, position: int, size: int) -> Batch:
-        """This rank's slice of `size` rows, on the device.
+        """Put this rank's slice of `size` rows on the device.
 
         Targets are shifted before a row is sliced, so that none is lost at a slice's end.
         """
@@ -127,7 +133,10 @@ class Finetuning:
         return range(first, step * recipe.step_rows, recipe.replicas * recipe.batch_size)
 
     def batches(self, step: int, rows: ChatRows | None = None) -> list[Batch]:
-        """This rank's micro-batches, less those at an epoch's end for which no rank has a row."""
+        """Make this rank's micro-batches for a step.
+
+        At an epoch's end, those for which no rank has a row are left out.
+        """
         rows, size, micro = rows or self.rows, self.recipe.batch_size, self.tuning.micro_batch
         places = zip(self._positions(step, self.replica), self._positions(step, 0), strict=True)
         return [
@@ -139,7 +148,7 @@ class Finetuning:
 
     @torch.no_grad()
     def validation_loss(self, trainer: Trainer) -> float:
-        """The mean loss over all held-out targets, without dropout."""
+        """Compute the mean loss over all held-out targets, without dropout."""
         recipe, totals = self.recipe, torch.zeros(2, dtype=torch.float64, device=self.device)
         trainer.model.eval()
         for step in range(1, self.held_out.period // recipe.step_rows + 1):
@@ -153,7 +162,7 @@ class Finetuning:
         return float(totals[0] / totals[1])
 
     def largest_step(self) -> int:
-        """The step with the micro-batch that needs the most memory."""
+        """Find the step with the micro-batch that needs the most memory."""
 
         def size(step: int) -> tuple[int, int]:
             places = (at for n in range(self.recipe.replicas) for at in self._positions(step, n))
@@ -172,7 +181,8 @@ class Finetuning:
 
         model = load_model(recipe, self.origin, self.device, ranks, keep, self.in_a_pair)
         in_use = recipe.model_copy(update={"loss_chunk": self.tuning.loss_chunk})
-        wrapper: nn.Module = Scored(model, in_use, self.hits)
+        scored = Scored(model, in_use, self.hits)
+        wrapper: nn.Module = scored
         if sharded:
             # Backward begins at the head, so resharding it would only add a gather.
             shard(wrapper, False)
@@ -182,20 +192,21 @@ class Finetuning:
         # For dropout.
         torch.manual_seed(recipe.seed + ranks.rank)
         loss = functools.partial(summed_loss, wrapper, recipe, self.group)
-        optimizer = AdamW(model.named_parameters(), recipe.optimizer)
+        optimizer = named_optimizer(recipe.optimizer, model, self.vocab_size, self.place)
         kind = Trainer if recipe.mean_over == "tokens" else MeanOfMeans
         trainer = kind(
             model, loss, optimizer, recipe.optimizer.clip, recipe.precision, steps, ranks
         )
+        trainer.auxiliary = scored.auxiliary
         trainer.around_passes = functools.partial(attention_kernel, recipe)
         if isinstance(wrapper, nn.parallel.DistributedDataParallel):
             trainer.accumulating = wrapper.no_sync
         return trainer
 
     def first_gradient(self) -> list[float]:
-        """A sketch of the first step's gradient, on the first rank.
+        """Sketch the first step's gradient. Only the first rank gets the sketch.
 
-        Weights would not do: Adam hides a gradient of the wrong scale.
+        Comparing weights would not do: Adam hides a gradient of the wrong scale.
         """
         trainer = self.new_trainer(1)
         trainer.backward(self.batches(1))
@@ -240,6 +251,7 @@ class Finetuning:
                 tokens_per_second=tokens / seconds,
                 memory_mib=float(memory.max()),
                 power_watts=float(watts.sum()),
+                aux_loss=float(trainer.histories.get(AUX_LOSS, [math.nan])[-1]),
             )
             yield latest
             if latest.diverged:

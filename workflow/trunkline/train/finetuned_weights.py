@@ -3,11 +3,14 @@
 A LoRA run of a pretrained model stores its adapter alone, with a note of where its base lay.
 """
 
+from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from trunkline.base.errors import InputError
 from trunkline.base.folders import WORK
@@ -16,10 +19,11 @@ from trunkline.inputs.models import folder_source
 from trunkline.spec.files import WEIGHTS, Folder
 from trunkline.spec.recipes import FinetuneRecipe, FolderSource, HubSource
 from trunkline.store.entries import read_json, write_json
-from trunkline.train import lora
+from trunkline.train.models import lora
+from trunkline.train.models.chat_files import copy_tokenizer
+from trunkline.train.parallel.tensors import in_files, save_tensors
 from trunkline.train.pretrained import Loading, Origin
 from trunkline.train.ranks import Ranks
-from trunkline.train.tensors import in_files, save_tensors
 
 ADAPTER, ADAPTER_FILE, BASE = "adapter", "adapter_model.safetensors", "base.json"
 
@@ -27,16 +31,25 @@ ADAPTER, ADAPTER_FILE, BASE = "adapter", "adapter_model.safetensors", "base.json
 @torch.no_grad()
 def write_merged(model: Any, origin: Origin, ranks: Ranks, folder: Path) -> None:
     """Write the weights, with LoRA merged in. All ranks gather them, and the first writes."""
+    if lora.is_adapted(model.get_output_embeddings()):
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+    if ranks.first:
+        write_model(lora.merged(model), model, origin, folder)
+    else:
+        deque(lora.merged(model), maxlen=0)
+
+
+def write_model(
+    weights: Iterable[tuple[str, Tensor]], model: Any, origin: Origin, folder: Path
+) -> None:
     places: dict[str, str] = {}
     size = 0
-    to_write = (named for named in lora.merged(model) if ranks.first)
-    for number, tensors in enumerate(in_files(to_write), 1):
+    for number, tensors in enumerate(in_files(weights), 1):
         file = f"model-{number:05d}.safetensors"
         save_tensors(tensors, folder / file, format="pt")
         places |= dict.fromkeys(tensors, file)
         size += sum(tensor.nbytes for tensor in tensors.values())
-    if not ranks.first:
-        return
     index = {"metadata": {"total_size": size}, "weight_map": places}
     write_json(folder / "model.safetensors.index.json", index)
     model.config.dtype = torch.float32
@@ -53,6 +66,8 @@ def write_weights(
         write_merged(model, origin, ranks, folder)
     elif ranks.first:
         write_json(folder / BASE, {"folder": origin.folder and str(origin.folder.path)})
+    if ranks.first and origin.exported and not recipe.tokenizer:
+        copy_tokenizer(origin.exported, folder)
     adapter = lora.adapter_weights(model)
     if adapter and ranks.first:
         base = origin.model.hub if isinstance(origin.model, HubSource) else None
@@ -64,9 +79,11 @@ def holds_only_an_adapter(weights: Path) -> bool:
     return (weights / BASE).is_file()
 
 
-def base_folder(model: FolderSource, path: Path, place: str) -> Folder:
-    """A folder, once its content has shown it to be this model."""
-    found, folder = folder_source(path, WEIGHTS, Digests(WORK / "digests.json"))
+def base_folder(
+    model: FolderSource, path: Path, place: str, part: tuple[str, ...] = WEIGHTS
+) -> Folder:
+    """Check by its content that a folder holds this base model, and describe its files."""
+    found, folder = folder_source(path, part, Digests(WORK / "digests.json"))
     if found != model:
         raise InputError(
             f"{place}: {path} does not hold the model that this run started from. To say where "
@@ -76,7 +93,7 @@ def base_folder(model: FolderSource, path: Path, place: str) -> Folder:
 
 
 def adapter_origin(recipe: FinetuneRecipe, weights: Path, base: Path | None, place: str) -> Origin:
-    """The base of a stored adapter. One from a folder is at `base`, or else where it lay."""
+    """Locate a stored adapter's base. One from a folder is at `base`, or else where it lay."""
     folder = None
     if isinstance(recipe.model, FolderSource):
         folder = base_folder(recipe.model, base or Path(read_json(weights, BASE)["folder"]), place)
@@ -85,7 +102,7 @@ def adapter_origin(recipe: FinetuneRecipe, weights: Path, base: Path | None, pla
 
 @torch.no_grad()
 def adapted_model(recipe: FinetuneRecipe, weights: Path, origin: Origin) -> Any:
-    """The base with a stored adapter on it, in fp32 on the host."""
+    """Load the base with a stored adapter on it, in fp32 on the host."""
     assert recipe.lora
     attention = "eager" if recipe.attention == "eager" else "sdpa"
     loading = Loading(origin, origin.config(), attention, Ranks())

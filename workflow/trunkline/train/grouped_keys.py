@@ -16,7 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 @contextmanager
 def ungrouped(module: Any, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """A copy of its key and value for each query head, while the layer takes them as its own."""
+    """Yield a key and a value for each query head, while the layer acts as if ungrouped."""
     groups = getattr(module, "num_key_value_groups", 1)
     module.num_key_value_groups = 1
     try:

@@ -1,7 +1,12 @@
-"""What a sweep's run shows while it trains. None of it changes the run's result."""
+"""What a sweep's run logs for the dashboards while it trains. None of it changes the result.
+
+Every few seconds, the steps since the last time are taken from the trainer's history and appended
+to the run's file of points. About ten times in a run, the loss on a small sample of the validation
+split is logged too.
+"""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from trunkline.base.errors import first_line, warn
@@ -19,9 +24,18 @@ class LiveCurve:
     """The whole curve from step 1, also where the run continues a trunk or an earlier attempt."""
 
     def __init__(
-        self, recipe: PretrainRecipe, trainer: Trainer, sample: Callable[[], float], folder: Path
+        self,
+        recipe: PretrainRecipe,
+        trainer: Trainer,
+        sample: Callable[[], float],
+        folder: Path,
+        metrics: Mapping[int, Mapping[str, float | None]],
     ) -> None:
-        """`sample` gives the loss on a small, fixed part of the validation split."""
+        """`sample` gives the loss on a small, fixed part of the validation split.
+
+        `metrics` gains the values of the user's function, by step.
+        """
+        self._metrics = metrics
         self.recipe, self.trainer, self.folder = recipe, trainer, folder
         self._sample: Callable[[], float] | None = sample
         self._shown_every = -(-recipe.rates.steps // MOST_POINTS)
@@ -45,15 +59,18 @@ class LiveCurve:
             self.seconds += time.monotonic() - began
 
     def _show(self, more: dict[str, float]) -> None:
-        """Hand over the steps since the last look. The latest also has the values of `more`."""
+        """Log the steps since the last call. The latest also gets the values of `more`."""
         recipe, last = self.recipe, self.trainer.step
         first, self._shown, self._looked = self._shown, max(last, self._shown), time.monotonic()
         if not self.trainer.ranks.first:
             return
-        rows = []
-        for step, (loss, norm) in enumerate(self.trainer.history[first:].tolist(), first + 1):
-            if step % self._shown_every == 0 or (step == last and more):
-                row = {"step": step, "loss": loss, "grad_norm": norm}
+        rows, histories = [], self.trainer.histories
+        latest = zip(*(values[first:].tolist() for values in histories.values()), strict=True)
+        for step, values in enumerate(latest, first + 1):
+            own = self._metrics.get(step, {})
+            if step % self._shown_every == 0 or (step == last and more) or own:
+                row = {f"metrics/{name}": value for name, value in own.items() if value is not None}
+                row |= {"step": step, **dict(zip(histories, values, strict=True))}
                 row["tokens"] = step * recipe.batch_tokens
                 if recipe.optimizer.lr is not None:
                     row["lr"] = recipe.optimizer.lr * recipe.rates.factor(step)

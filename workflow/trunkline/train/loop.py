@@ -1,4 +1,9 @@
-"""The one training loop. Pretraining, fine-tuning and GRPO differ in their batches and loss."""
+"""The one training loop. Pretraining, fine-tuning and GRPO differ in their batches and loss.
+
+A step adds up the gradients of its micro-batches, as a mean over the targets of all ranks, clips
+them, and calls the optimizer. Losses and gradient norms stay on the device, so that a GPU seldom
+waits for the host. `run` yields after each step, where its caller can save, validate or log.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,14 +18,17 @@ from trunkline.base.errors import warn
 from trunkline.base.progress import Progress
 from trunkline.spec.base import Precision
 from trunkline.train.device import autocast
+from trunkline.train.objectives.auxiliary import Auxiliary
 from trunkline.train.optimizers import Optimizer
+from trunkline.train.parallel.tensors import is_sharded, local
 from trunkline.train.ranks import Ranks
-from trunkline.train.tensors import is_sharded, local
 
 # Looking at a loss makes a GPU wait, so the loop looks only this often.
 CHECK_EVERY = 50
 # What torch adds to a norm before it divides by it.
 CLIP_EPS = 1e-6
+
+AUX_LOSS = "aux_loss"
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -62,17 +70,33 @@ class Trainer:
         # Steps that are done, and that have been begun.
         self.step = self.attempted = 0
         self._history = torch.zeros(steps, 2, device=self.device)
+        # Where `summed_loss` leaves a model's auxiliary loss, and each step's if there is any.
+        self.auxiliary = Auxiliary()
+        self._added: Tensor | None = None
+        # Called around the optimizer's step, while the gradients are there.
+        self.around_descent: Context = nullcontext
 
     @property
     def history(self) -> Tensor:
         """[steps done, 2]: each step's loss, and its gradient's norm before clipping."""
         return self._history[: self.step]
 
+    @property
+    def histories(self) -> dict[str, Tensor]:
+        """All that has been kept of each step, by name."""
+        named = dict(zip(("loss", "grad_norm"), self.history.T, strict=True))
+        return named if self._added is None else named | {AUX_LOSS: self._added[: self.step]}
+
+    def _keep_auxiliary(self, values: Tensor, at: int | slice) -> None:
+        if self._added is None:
+            self._added = self._history.new_zeros(len(self._history))
+        self._added[at] = values
+
     def gradients(self) -> list[Tensor]:
         return [weight.grad for weight in self.weights.values() if weight.grad is not None]
 
     def divisors(self, batches: Sequence[Batch]) -> list[int]:
-        """What each micro-batch's summed loss is divided by: the targets of the whole step.
+        """Give the divisor of each micro-batch's summed loss: the targets of the whole step.
 
         A mean of means would overweight short micro-batches.
         """
@@ -115,16 +139,20 @@ class Trainer:
     def update(self, batches: Sequence[Batch], lr_factor: float = 1.0) -> None:
         """Take one step."""
         self.attempted = self.step + 1
+        self.auxiliary.take()
         loss = self.backward(batches)
-        norm = self.clip()
+        norm, added = self.clip(), self.auxiliary.take()
+        if added is not None:
+            self._keep_auxiliary(added, self.step)
         self._history[self.step] = torch.stack([loss, norm])
         self.step += 1
-        self.descend(lr_factor)
+        with self.around_descent():
+            self.descend(lr_factor)
         for weight in self.weights.values():
             weight.grad = None
 
     def diverged_at(self) -> int | None:
-        """The first step whose loss or gradient was not finite."""
+        """Find the first step whose loss or gradient was not finite."""
         bad = (~self.history.isfinite().all(1)).nonzero()
         return int(bad[0]) + 1 if len(bad) else None
 
@@ -149,20 +177,24 @@ class Trainer:
                 progress.report(step, words)
 
     def _weights_and_history(self) -> dict[str, Tensor]:
-        weights = {f"model.{name}": value for name, value in self.model.state_dict().items()}
+        weights = {f"model.{name}": local(w) for name, w in self.model.state_dict().items()}
         return weights | {"history": self.history}
 
     def state(self) -> dict[str, Tensor]:
-        return self._weights_and_history() | self.optimizer.state()
+        """Give all that it needs to go on. Under FSDP2, that is this rank's part."""
+        added = {} if self._added is None else {AUX_LOSS: self._added[: self.step]}
+        return self._weights_and_history() | added | self.optimizer.state()
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Go on from a state. Its history's length is the step, which gives the data's position."""
         self.step = len(state["history"])
         for name, tensor in self._weights_and_history().items():
             tensor.copy_(state[name])
+        if AUX_LOSS in state:
+            self._keep_auxiliary(state[AUX_LOSS], slice(self.step))
         self.optimizer.load(state, self.step)
 
 
 def finite(values: Iterable[float]) -> list[float | None]:
-    """The values with None for any that is not finite, since JSON has no NaN."""
+    """Replace each value that is not finite with None, since JSON has no NaN."""
     return [value if math.isfinite(value) else None for value in values]

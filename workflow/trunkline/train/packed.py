@@ -1,4 +1,9 @@
-"""Decentralized training, with all workers packed into one model. Only weights are ever mixed."""
+"""Decentralized training, with all workers packed into one model along a leading axis.
+
+Each worker has its own weights, gradient and optimizer state. In every step it averages its weights
+with its peers': before the update under `awc`, and after it under `atc`. Only weights are ever
+mixed.
+"""
 
 from typing import Any
 

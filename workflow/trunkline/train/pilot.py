@@ -1,4 +1,8 @@
-"""A short trial of a sweep's model on a compute node, so that a fault costs one job and not all."""
+"""A short trial of a sweep's model on a compute node, so that a fault costs one job and not all.
+
+It verifies the data's checksums, trains a few steps, and checks that a saved state resumes bit for
+bit. Then it times training and validation, and saves those speeds for the estimates of the runs.
+"""
 
 import itertools
 import tempfile
@@ -14,8 +18,8 @@ from trunkline.store.entries import SCRATCH
 from trunkline.store.prepared import damaged_shards
 from trunkline.train.device import device_name, synchronize
 from trunkline.train.loop import Trainer
+from trunkline.train.parallel.tensors import read_state, save_tensors
 from trunkline.train.pretrain import Pretraining
-from trunkline.train.tensors import read_state, save_tensors
 
 # Before the save, and again after it.
 RESUME_STEPS = 2

@@ -1,10 +1,18 @@
-"""One run of a horizon sweep: take the latest state, train to the fork, save, decay, evaluate."""
+"""One run of a horizon sweep: take the latest state, train to the fork, save, decay, evaluate.
+
+`Pretraining` assembles the model (`networks.py`), the optimizer, the loss and the batches that a
+recipe names, whether ours or the user's, for the loop of `loop.py`. `pretrain` takes it from the
+resumed state to the stored record. A decentralized method trains packed workers, and is validated
+on their mean.
+"""
 
 import copy
 import functools
+import itertools
 import platform
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,19 +22,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trunkline.base.errors import InputError
 from trunkline.base.progress import Progress, say
+from trunkline.data.mixing import Mixed
 from trunkline.data.stream import windows
+from trunkline.plan.architecture import mfu
 from trunkline.plan.tuning import Tuning, sweep_tuning
-from trunkline.plan.utilization import mfu
-from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.methods import Method
-from trunkline.spec.parts import PretrainModel
+from trunkline.spec.recipes import PretrainRecipe
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.store.entries import check_entry
 from trunkline.store.rates import card_key, save_rate
-from trunkline.store.store import HISTORY_FILE, WEIGHTS_FILE
-from trunkline.train import softmax, user_code
-from trunkline.train.compiling import compiled
+from trunkline.store.store import HISTORY_FILE
+from trunkline.train import user_code
 from trunkline.train.device import (
     autocast,
     device_name,
@@ -34,41 +41,73 @@ from trunkline.train.device import (
     host_peak_mb,
     keep_freed_memory,
     synchronize,
+    to_device,
 )
-from trunkline.train.feed import Feed, as_batch, on_device
 from trunkline.train.live_curve import LiveCurve
-from trunkline.train.llama import Llama
 from trunkline.train.loop import Batch, Trainer
-from trunkline.train.loss import chunked_nll, plain_nll, z_term
+from trunkline.train.metrics import Metrics
+from trunkline.train.models.compiling import compiled
+from trunkline.train.networks import network_of
+from trunkline.train.objectives import softmax
+from trunkline.train.objectives.auxiliary import Auxiliary
+from trunkline.train.objectives.loss import chunked_nll, plain_nll, z_term
+from trunkline.train.objectives.softmax import kernel_name
 from trunkline.train.optimizers import Optimizer
 from trunkline.train.optimizers.adapter import TorchOptimizers
 from trunkline.train.optimizers.named import named_optimizer
 from trunkline.train.packed import PackedTrainer
-from trunkline.train.parallel import replicated
+from trunkline.train.parallel.tensors import read_state, save_tensors
+from trunkline.train.parallel.wrapping import leave_whole, replicated, reshard, sharder
 from trunkline.train.ranks import Ranks
-from trunkline.train.softmax import kernel_name
 from trunkline.train.sweep_run import Outcome, Seconds, SweepRun
-from trunkline.train.tensors import read_state, save_tensors
+
+
+def on_device(rows: NDArray[np.int64], device: torch.device) -> Tensor:
+    return to_device(torch.from_numpy(rows), device)
+
+
+def as_batch(tokens: Tensor) -> Batch:
+    return Batch(tokens[:, :-1], tokens[:, 1:], tokens[:, 1:].numel())
+
+
+class Feed:
+    """Gives this rank's micro-batches for a step, on the device. For a GPU it reads ahead."""
+
+    def __init__(
+        self, samples: Mixed, recipe: PretrainRecipe, micro: int, ranks: Ranks, device: torch.device
+    ) -> None:
+        self.samples, self.batch_size, self.device = samples, recipe.batch_size, device
+        share = recipe.batch_size // ranks.count
+        self.first, self.micro = ranks.rank * share, micro
+        # Worker i has rows i, i + workers, and so on. Each micro-batch is sorted by worker.
+        rows = np.arange(share)
+        self.order = np.lexsort((rows, rows % Method.named(recipe.method).workers, rows // micro))
+        # On a CPU, a thread that reads ahead would only take the trainer's core.
+        self.reader = ThreadPoolExecutor(1) if device.type == "cuda" else None
+        self.next: dict[int, Future[NDArray[np.int64]]] = {}
+
+    def _read(self, step: int) -> NDArray[np.int64]:
+        position = (step - 1) * self.batch_size + self.first
+        return self.samples.take(position, len(self.order))[self.order]
+
+    def first_tokens(self, step: int) -> Tensor:
+        """Give the inputs of a step's first micro-batch again."""
+        return self._latest[step][0].inputs
+
+    def __call__(self, step: int) -> list[Batch]:
+        if self.reader is None:
+            rows = self._read(step)
+        else:
+            asked = self.next.get(step) or self.reader.submit(self._read, step)
+            self.next = {step + 1: self.reader.submit(self._read, step + 1)}
+            rows = asked.result()
+        self._latest = {step: list(map(as_batch, on_device(rows, self.device).split(self.micro)))}
+        return self._latest[step]
+
 
 STATE_FILE = "state.safetensors"
 # Validation on the way reads at most this many tokens, and those of this many steps.
 SAMPLE_TOKENS, SAMPLE_STEPS = 2**18, 4
-
-
-def _new_model(job: PretrainJob) -> Any:
-    recipe = job.recipe
-    model: nn.Module
-    if isinstance(recipe.model, PretrainModel):
-        model = Llama(recipe.model, recipe.vocab_size).initialize(recipe.seed)
-    else:
-        model = user_code.make_model(job)
-    built = sum(weight.numel() for weight in model.parameters())
-    if built != recipe.parameters:
-        raise InputError(
-            f"{job.place}: the model has {built:,} parameters, "
-            f'and the recipe says {recipe.parameters:,}. Give it "parameters: {built}".'
-        )
-    return model
 
 
 @contextmanager
@@ -92,7 +131,10 @@ def left_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def choose_tuning(job: PretrainJob, device: torch.device, ranks: Ranks) -> Tuning:
-    """What all ranks train with. Compiling for a GPU needs Triton."""
+    """Choose the micro-batch, the loss chunk and whether to compile, alike on all ranks.
+
+    Compiling for a GPU needs Triton.
+    """
     lacks_triton = ranks.total("compile" in job.choices and not softmax.has_kernel(device))
     return sweep_tuning(job, free_bytes(device, ranks), can_compile=not lacks_triton)
 
@@ -120,21 +162,29 @@ class Pretraining(SweepRun):
         self.device, self.method = device, Method.named(recipe.method)
         if device.type == "cpu":
             keep_freed_memory()
-        self.model: Any = _new_model(job).to(device)
+        self.is_sharded = recipe.parallel == "fsdp2"
+        shard = sharder(device, ranks, recipe.precision) if self.is_sharded else leave_whole
+        self.network = network_of(job, device, ranks, lambda layer: shard(layer, True))
+        self.model: Any = self.network.model
         # What is trained. For decentralized methods, `model` is then the workers' mean.
         self.workers: Any = self.model
         if self.method.kind != "sync":
             self.workers = copy.deepcopy(self.workers).pack(self.method.workers)
-        self.eager = Llama.forward if isinstance(self.model, Llama) else nn.Module.__call__
-        self.forward = self.eager
+        self.forward = self.eager = self.network.forward
+        self.auxiliary = Auxiliary()
         if self.tuning.compile:
             self.forward = compiled(self.eager, f"{job.rate_key} {self.tuning}")
         self.user_loss = user_code.function(job, "loss") if "loss" in recipe.functions else None
         self.scored: nn.Module = _SummedLoss(self.workers, self.summed_loss)
-        if ranks.count > 1:
+        if self.is_sharded:
+            # Backward begins at the head, so resharding it would only add a gather.
+            shard(self.scored, False)
+        elif ranks.count > 1:
             self.scored = replicated(self.scored)
         self.batches = Feed(self.data.samples, recipe, self.tuning.micro_batch, ranks, device)
         self.trainer = self.new_trainer(recipe.rates.steps)
+        self.metrics = Metrics(job, self.trainer, self.batches.first_tokens)
+        self.trainer.around_descent = self.metrics.around_descent
         # The state after the last step, once the model holds other weights than that.
         self._last_state: dict[str, Tensor] | None = None
 
@@ -142,60 +192,75 @@ class Pretraining(SweepRun):
         if "optimizer" in self.recipe.functions:
             return user_code.make_optimizer(self.job, self.workers)
         packed = self.workers is not self.model
-        return named_optimizer(self.recipe, self.workers, packed, self.job.place)
+        recipe = self.recipe
+        return named_optimizer(
+            recipe.optimizer, self.workers, recipe.vocab_size, self.job.place, packed
+        )
 
     def new_trainer(self, steps: int) -> Trainer:
         recipe = self.recipe
         kind: Callable[..., Trainer] = Trainer
-        if recipe.functions:
+        if recipe.functions or recipe.counts:
             kind = functools.partial(user_code.SeededTrainer, recipe.seed)
         elif self.workers is not self.model:
             kind = functools.partial(PackedTrainer, self.method)
         settings = (recipe.optimizer.clip, recipe.precision, steps, self.ranks)
         trainer = kind(self.workers, self.scored, self._new_optimizer(), *settings)
+        trainer.auxiliary = self.auxiliary
         if isinstance(self.scored, nn.parallel.DistributedDataParallel):
             trainer.accumulating = self.scored.no_sync
         return trainer
 
-    def summed_loss(self, model: Any, batch: Batch) -> Tensor:
-        recipe = self.recipe
+    def loss_of_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
+        # Every run is judged by cross-entropy, whatever it was trained on.
+        if not torch.is_grad_enabled():
+            return plain_nll(logits, targets)
+        if self.user_loss:
+            loss = user_code.summed_loss(self.job, self.user_loss, logits, targets)
+        else:
+            loss = plain_nll(logits, targets)
+        return loss + z_term(logits, self.recipe.z_loss) if self.recipe.z_loss else loss
+
+    def summed_loss(self, model: Any, batch: Batch, in_chunks: bool = True) -> Tensor:
+        recipe, head = self.recipe, self.network.head(model)
         # An odd shape at the end of a split is not worth compiling for.
         is_usual = batch.inputs.shape == (self.tuning.micro_batch, recipe.model.context)
         forward = self.forward if is_usual and self.tuning.compile else self.eager
-        output = forward(model, batch.inputs)
-        if recipe.loss == "chunked_nll":
-            head, chunk = model.head.weight, self.tuning.loss_chunk
-            return chunked_nll(
-                output, head, batch.targets, chunk, count=batch.count, z_loss=recipe.z_loss
+        output, added = self.network.unpacked(forward(model, batch.inputs), batch)
+        if in_chunks and head and recipe.loss == "chunked_nll":
+            given = (
+                head.weight,
+                batch.targets,
+                self.tuning.loss_chunk,
+                getattr(head, "bias", None),
             )
-        if "model" in recipe.functions:
-            logits = user_code.logits_of(self.job, output, batch)
+            loss = chunked_nll(output, *given, count=batch.count, z_loss=recipe.z_loss)
         else:
-            logits = model.head(output)
-        # Every run is judged by cross-entropy, whatever it was trained on.
-        if not torch.is_grad_enabled():
-            return plain_nll(logits, batch.targets)
-        if self.user_loss:
-            loss = user_code.summed_loss(self.job, self.user_loss, logits, batch.targets)
-        else:
-            loss = plain_nll(logits, batch.targets)
-        return loss + z_term(logits, recipe.z_loss) if recipe.z_loss else loss
+            loss = self.loss_of_logits(head(output) if head else output, batch.targets)
+        return self.auxiliary.added(loss, added, batch.count)
+
+    @property
+    def _state_file(self) -> str:
+        return f"rank-{self.ranks.rank}-{STATE_FILE}" if self.is_sharded else STATE_FILE
 
     def _write_state(self, folder: Path) -> None:
-        """Every rank has the same state, so the first saves it."""
+        """Save the state from the first rank, or under FSDP2 each rank's part of it."""
         if self.ranks.first:
             self.data.check_files()
-            save_tensors(self._last_state or self.trainer.state(), folder / STATE_FILE)
+            self.metrics.write(folder)
+        if self.ranks.first or self.is_sharded:
+            save_tensors(self._last_state or self.trainer.state(), folder / self._state_file)
 
-    def _read_state(self, folder: Path) -> dict[str, Tensor]:
-        if self.ranks.first:
-            check_entry(folder)
-        return read_state(folder / STATE_FILE)
+    def _read_state(self, folder: Path) -> tuple[dict[str, Tensor], Any]:
+        if self.ranks.first or self.is_sharded:
+            check_entry(folder, *[self._state_file] * self.is_sharded)
+        return read_state(folder / self._state_file), self.metrics.read(folder)
 
     def resume(self) -> None:
         state = self.checkpoints.resume(self._read_state)
         if state:
-            self.trainer.load(state)
+            self.trainer.load(state[0])
+            self.metrics.values = state[1]
 
     def checkpoint(self) -> None:
         self.checkpoints.after_step(self.trainer.step, self._write_state, self.trainer.diverged_at)
@@ -217,16 +282,25 @@ class Pretraining(SweepRun):
 
     def _held_out_loss(self, rows: NDArray[np.int64]) -> Tensor:
         with torch.no_grad(), autocast(self.device, self.recipe.precision):
-            return self.summed_loss(self.model, as_batch(on_device(rows, self.device)))
+            batch = as_batch(on_device(rows, self.device))
+            if not self.is_sharded:
+                return self.summed_loss(self.model, batch)
+            loss = self.scored(batch)
+        reshard(self.scored)
+        return loss
 
     def validation(self) -> Iterator[tuple[Tensor | None, int]]:
-        """For each micro-batch of the split: its summed loss if it is this rank's, and its size."""
-        for number, rows in enumerate(self._held_out_rows(self.data.validation_targets)):
-            is_ours = number % self.ranks.count == self.ranks.rank
-            yield self._held_out_loss(rows) if is_ours else None, rows[:, 1:].size
+        """Yield each validation batch's summed loss (None if another rank's) and its size."""
+        batches, rank = self._held_out_rows(self.data.validation_targets), self.ranks.rank
+        while group := list(itertools.islice(batches, self.ranks.count)):
+            # Under FSDP2 a rank that has no batch still has to lend the others its shards.
+            takes_part = rank < len(group) or self.is_sharded
+            loss = self._held_out_loss(group[rank % len(group)]) if takes_part else None
+            for number, rows in enumerate(group):
+                yield loss if number == rank else None, rows[:, 1:].size
 
     def sample_loss(self) -> float:
-        """The loss on the start of the validation split. Training can go on as if it never ran.
+        """Compute the loss on the start of the validation split, without affecting training.
 
         Every rank takes all of it, so that none waits for another that has failed.
         """
@@ -240,7 +314,7 @@ class Pretraining(SweepRun):
         return SAMPLE_STEPS * self.recipe.batch_tokens // self.ranks.count
 
     def evaluate(self) -> tuple[float, int]:
-        """Mean cross-entropy in nats over the validation split, and its number of targets."""
+        """Return the mean validation loss in nats, and the number of its targets."""
         progress = Progress("validation tokens", self.data.validation_targets)
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         count = 0
@@ -265,6 +339,7 @@ class Pretraining(SweepRun):
         optimizer.swap_in_averages()
 
     def outcome(self) -> Outcome:
+        """Evaluate the trained model, or report the step at which it diverged."""
         step = self.trainer.diverged_at()
         if step:
             # The loop notices a few steps late, and how many depends on when it looked.
@@ -272,6 +347,9 @@ class Pretraining(SweepRun):
             outcome = Outcome(status="diverged", loss=None, diverged_at=step)
         else:
             self._swap_in_averages()
+            if not self.is_sharded:
+                # A part whose output starts at zero shows only now what it sees.
+                self.network.check()
             outcome = self.judged(*self.evaluate())
         if self.recipe.loss == "chunked_nll":
             outcome["loss_kernel"] = kernel_name(self.device)
@@ -279,12 +357,14 @@ class Pretraining(SweepRun):
             outcome["used"] = self.tuning._asdict()
         return outcome
 
-    def write_weights(self, folder: Path) -> None:
-        save_tensors(self.model.state_dict(), folder / WEIGHTS_FILE)
+    def final_weights(self) -> dict[str, Tensor]:
+        """Gather the weights for the first rank. All ranks call this."""
+        named = (item for item in self.network.weights() if self.ranks.first)
+        return {name: weight.cpu() if self.is_sharded else weight for name, weight in named}
 
     def write_history(self, folder: Path) -> None:
-        loss, norm = self.trainer.history.T
-        save_tensors({"loss": loss, "grad_norm": norm}, folder / HISTORY_FILE)
+        save_tensors(self.trainer.histories, folder / HISTORY_FILE)
+        self.metrics.write(folder)
 
     def measured(self, steps_per_second: float, evaluation_seconds: float, by: str) -> None:
         """Save the speed that a run or a pilot has measured here."""
@@ -303,10 +383,14 @@ class Pretraining(SweepRun):
 def pretrain(run: Pretraining, folder: Path | None = None) -> None:
     """Train the recipe and store it. The caller holds the run's lock.
 
-    With the attempt's `folder`, its curve is handed over there while it trains.
+    With the attempt's `folder`, its curve is logged there for the dashboards while it trains.
     """
     run.resume()
-    curve = LiveCurve(run.recipe, run.trainer, run.sample_loss, folder) if folder else None
+    curve = (
+        LiveCurve(run.recipe, run.trainer, run.sample_loss, folder, run.metrics.values)
+        if folder
+        else None
+    )
     began = time.monotonic()
     run.train(curve)
     synchronize(run.device)
@@ -316,10 +400,11 @@ def pretrain(run: Pretraining, folder: Path | None = None) -> None:
     if curve:
         seconds["train_seconds"] -= curve.seconds
         curve.close(outcome["loss"])
+    weights = run.final_weights()
     if not run.ranks.first:
         return
     completed = outcome["status"] == "completed"
-    write_weights = run.write_weights if completed else None
+    write_weights = functools.partial(run.network.write, weights) if completed else None
     run.keep(outcome, seconds, write_weights, run.write_history)
     if not completed:
         say(f"diverged at step {outcome['diverged_at']}")

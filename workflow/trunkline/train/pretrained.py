@@ -6,9 +6,9 @@ ranks and are handed to `keep`, which may shard them.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +29,15 @@ from trunkline.base.errors import InfrastructureError, InputError, TrunklineErro
 from trunkline.data.documents import check_unchanged
 from trunkline.data.tokenizer import located
 from trunkline.spec.combinations import dropouts
+from trunkline.spec.configs import fresh_config, llama_config
 from trunkline.spec.files import Folder
 from trunkline.spec.parts import FreshModel, Lora, PretrainModel
 from trunkline.spec.recipes import Pretrained, PretrainRecipe, RunSource
 from trunkline.store.entries import check_entry
 from trunkline.store.store import WEIGHTS_FILE, Store
-from trunkline.train import frozen, grouped_keys
-from trunkline.train import lora as adapters
-from trunkline.train.as_transformers import transformers_config, transformers_weights
+from trunkline.train import grouped_keys
+from trunkline.train.models import lora as adapters
+from trunkline.train.models.as_transformers import transformers_weights
 from trunkline.train.ranks import Ranks
 
 HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -46,7 +47,7 @@ HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 class Origin:
     """Where a model's first weights come from."""
 
-    model: FreshModel | Pretrained | RunSource
+    model: FreshModel | Pretrained | RunSource | None
     folder: Folder | None
     place: str
     # For random weights.
@@ -55,6 +56,10 @@ class Origin:
     positions: int = 0
     # For those of a sweep's run.
     store: Store | None = None
+    # For those of any other run: where that has been exported.
+    exported: Path | None = None
+    # Fields of its config. Without a `model` they are all that it has, and its weights are random.
+    fields: Mapping[str, Any] = field(default_factory=dict)
 
     def _stored_run(self) -> tuple[PretrainRecipe, Path]:
         assert isinstance(self.model, RunSource) and self.store
@@ -73,12 +78,14 @@ class Origin:
 
     @property
     def pretrained(self) -> bool:
-        return isinstance(self.model, Pretrained)
+        """Whether it is read from files that Transformers has written."""
+        return isinstance(self.model, Pretrained) or bool(self.exported)
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        assert isinstance(self.model, Pretrained)
-        name, options = located(self.model, self.folder)
+        name, options = str(self.exported), dict[str, Any](trust_remote_code=False)
+        if isinstance(self.model, Pretrained):
+            name, options = located(self.model, self.folder)
         try:
             yield name, options
         except TrunklineError:
@@ -91,31 +98,16 @@ class Origin:
             raise kind(f"{self.place}: cannot load {name}: {first_line(error)}") from None
 
     def config(self) -> Any:
-        shape = self.model
-        if isinstance(shape, RunSource):
-            return AutoConfig.for_model(**transformers_config(self._stored_run()[0], eos=None))
-        if not isinstance(shape, FreshModel):
-            with self._reading() as (name, options):
-                return AutoConfig.from_pretrained(name, **options)
-        sizes = {
-            "vocab_size": self.vocab_size,
-            "num_hidden_layers": shape.layers,
-            "hidden_size": shape.width,
-            "num_attention_heads": shape.heads,
-            "max_position_embeddings": self.positions,
-            "tie_word_embeddings": True,
-        }
-        if shape.architecture == "gpt2":
-            absent = {"bos_token_id": None, "eos_token_id": None}
-            config = AutoConfig.for_model("gpt2", n_inner=shape.ffn_width, **sizes, **absent)
-            return without_dropout(config)
-        return AutoConfig.for_model(
-            shape.architecture,
-            num_key_value_heads=shape.kv_heads or shape.heads,
-            head_dim=shape.width // shape.heads,
-            intermediate_size=shape.ffn_width,
-            **sizes,
-        )
+        model = self.model
+        if model is None:
+            return AutoConfig.for_model(**copy.deepcopy(dict(self.fields)))
+        if isinstance(model, FreshModel):
+            return AutoConfig.for_model(**fresh_config(model, self.vocab_size, self.positions))
+        if not self.pretrained:
+            return AutoConfig.for_model(**llama_config(self._stored_run()[0], eos=None))
+        with self._reading() as (name, options):
+            config = AutoConfig.from_pretrained(name, **options)
+            return AutoConfig.for_model(**config.to_dict() | self.fields) if self.fields else config
 
     def _files(self) -> Path:
         with self._reading() as (name, options):
@@ -129,18 +121,19 @@ class Origin:
             (folder / path.name).write_bytes(path.read_bytes())
 
     def open(self, attention: str) -> PreTrainedModel:
-        """The model with its first weights, on the host. Its attention is `eager` or the usual."""
+        """Load the model with its first weights on the host, with eager or usual attention."""
         attention = attention if attention == "eager" else usual_attention(self.config())
         options = {"dtype": torch.float32, "attn_implementation": attention}
-        if isinstance(self.model, RunSource):
+        if isinstance(self.model, RunSource) and not self.exported:
             return self._open_stored_run(options)
-        if isinstance(self.model, FreshModel):
+        if not self.pretrained:
             torch.manual_seed(self.seed)
             return AutoModelForCausalLM.from_config(self.config(), **options).eval()
         logging.disable_progress_bar()
         folder = self._files()
         with self._reading() as (name, options):
             options |= {"use_safetensors": True, "attn_implementation": attention}
+            options |= {"config": self.config()} if self.fields else {}
             model, report = AutoModelForCausalLM.from_pretrained(
                 name, dtype=_stored_type(folder), output_loading_info=True, **options
             )
@@ -154,7 +147,7 @@ class Origin:
 
 
 def _stored_type(folder: Path) -> torch.dtype:
-    """A type that holds every weight of a checkpoint exactly. Its config can name a wrong one."""
+    """Find a type that holds a checkpoint's weights exactly. Its config can be wrong."""
     kinds = set()
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
@@ -170,13 +163,13 @@ def without_dropout(config: Any) -> Any:
 
 
 def usual_attention(config: Any) -> str:
-    """`sdpa`, or `eager` for a model that does more in its attention than torch's kernels can."""
+    """Choose `sdpa`, or `eager` for a model whose attention torch's kernels cannot compute."""
     kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     return "sdpa" if getattr(kind, "_supports_sdpa", True) else "eager"
 
 
 def skeleton(config: Any, attention: str, place: str) -> PreTrainedModel:
-    """A model without weights. Its buffers are real, since only its code can compute them."""
+    """Build a model without weights. Its buffers are real, as only its code can make them."""
 
     def emptied(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
@@ -194,6 +187,7 @@ def skeleton(config: Any, attention: str, place: str) -> PreTrainedModel:
 
 
 def layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Find the decoder's layers, as the list of modules that has the most weights."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return list(
         max(lists, key=lambda found: sum(w.numel() for w in found.parameters()), default=[])
@@ -243,7 +237,7 @@ class Loading:
         """Hold frozen weights in bf16 wherever a run at that precision gets the same numbers."""
         stored = {weight.dtype for weight in self.source.parameters()} if self.source else ()
         is_exact = bool(self.ranks.total(stored == {torch.bfloat16}))
-        self._narrow = frozen.narrowed(self.model, is_exact, are_gathered_narrow)
+        self._narrow = adapters.narrowed(self.model, is_exact, are_gathered_narrow)
 
     def add_checkpointing(self) -> None:
         if not self.model.supports_gradient_checkpointing:

@@ -1,4 +1,8 @@
-"""What a run's processes tell each other. `process_group` has this for more than one."""
+"""The collective operations that training uses, in their trivial form for one process.
+
+Training code calls these however many ranks there are. `process_group.py` overrides them for more
+than one.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -26,15 +30,15 @@ class Ranks:
         """Make the tensor the first rank's."""
 
     def gathered(self, values: Sequence[float]) -> NDArray[np.float64]:
-        """Every rank's values, as [ranks, values]."""
+        """Gather every rank's values, as [ranks, values]."""
         return np.array([values], dtype=np.float64)
 
     def from_first(self, text: str) -> str:
-        """The first rank's text."""
+        """Return the first rank's text on every rank."""
         return text
 
     def total(self, number: int) -> int:
-        """The sum of all ranks' numbers. It is taken on the host, so no GPU is made to wait."""
+        """Sum all ranks' numbers. That is done on the host, so no GPU is made to wait."""
         return int(self.gathered([number]).sum())
 
     def wait(self) -> None:

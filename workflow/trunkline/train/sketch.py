@@ -1,8 +1,8 @@
 """A count sketch: a few signed sums of a vector, whose distances are those of the whole vectors.
 
-It lets two processes compare their gradients, to about 10% of the gap, at any model size. The signs
-and places come from a hash of each element's index, so they are computed on the vector's own device
-and are the same under every version of torch.
+It lets two processes compare their gradients, to about 10% of the gap, at any model size. The
+signs and places come from a hash of each element's index, so they are computed on the vector's
+own device and are the same under every version of torch.
 """
 
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ def _hashed(indices: Tensor) -> Tensor:
 
 
 def _sketch_part(part: Tensor, start: int) -> Tensor:
-    """The sums for the elements from index `start` on."""
+    """Sketch one part of the vector, whose first element has the index `start`."""
     rows = functional.pad(part, (0, -len(part) % SIZE)).view(-1, SIZE)
     draws = _hashed(torch.arange(start, start + rows.numel(), device=part.device)).view(-1, SIZE)
     # Each row is turned by its own amount, or one column of a matrix would fall into one sum.
@@ -39,7 +39,7 @@ def _sketch_part(part: Tensor, start: int) -> Tensor:
 
 
 def sketch(tensors: Iterable[Tensor]) -> list[float]:
-    """The sketch of all the tensors' elements, as one vector."""
+    """Compute the count sketch of all the tensors' elements, taken as one vector."""
     sums, start = torch.zeros(SIZE, dtype=torch.float64), 1
     for tensor in tensors:
         of_parts = []

@@ -1,11 +1,15 @@
-"""What every run of a sweep has, whichever trainer trains it: its data, states and record."""
+"""What every run of a sweep has, whichever trainer trains it: its data, states and record.
+
+Our own trainer (`pretrain.py`) and a user's command both build on `SweepRun`. It judges the final
+loss, stores the weights and the record, and removes the states that no run needs any more.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
 from trunkline.data.run_data import RunData
-from trunkline.spec.jobs import PretrainJob
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.store.entries import new_entry
 from trunkline.store.rates import STEPS_FOR_A_RATE, save_rate
 from trunkline.store.roots import Wanted
@@ -43,7 +47,7 @@ class SweepRun:
         self.checkpoints = Checkpoints(job, ranks, device_name)
 
     def judged(self, loss: float, validation_tokens: int) -> Outcome:
-        """The outcome of a run that has reached its last step."""
+        """Judge a run that has reached its last step. Too high a loss counts as diverged."""
         if self.recipe.is_sound(loss):
             return Outcome(status="completed", loss=loss, validation_tokens=validation_tokens)
         return Outcome(status="diverged", loss=None, diverged_at=self.recipe.rates.steps)
@@ -70,7 +74,7 @@ class SweepRun:
         self.checkpoints.states.finish(job.keep.states, job.ends_chain, job.kept_forks, others)
 
     def steps_per_second(self, seconds: Seconds) -> float | None:
-        """This attempt's speed, unless it had too few steps to tell."""
+        """Compute this attempt's speed, unless it had too few steps to tell."""
         steps = self.recipe.rates.steps - self.checkpoints.start
         return steps / seconds["train_seconds"] if steps >= STEPS_FOR_A_RATE else None
 

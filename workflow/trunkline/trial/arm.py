@@ -1,4 +1,10 @@
-"""One rank of a trial: `python -m trunkline.trial.arm FOLDER RANK LOCAL_RANK`."""
+"""One rank of a trial: `python -m trunkline.trial.arm FOLDER RANK LOCAL_RANK`.
+
+It reads the trial from the folder, joins the other ranks, and runs a fine-tune (`finetune_arm.py`),
+one of TRL's objectives, or an OOM trial's GRPO (`grpo_arm.py`). The first rank writes the result
+into the folder. A rank that runs out of memory raises `RanOutError`, whose message carries the
+result.
+"""
 
 import importlib
 import json
@@ -11,6 +17,7 @@ from trunkline.base.processes import child_process, silence
 from trunkline.base.spawn import RENDEZVOUS
 from trunkline.base.startup import large_imports
 from trunkline.spec.recipes import ArmRecipe, CommandRecipe, FinetuneRecipe, GrpoRecipe
+from trunkline.spec.training_jobs import FinetuneJob
 from trunkline.store.entries import write_json
 from trunkline.trial.folder import RESULT, Trial, read_trial
 
@@ -31,12 +38,14 @@ def preload(folder: Path) -> Trial:
     """Import what a trial needs. Transformers takes seconds, which our own Llama is spared."""
     trial = read_trial(folder)
     names = [f"trunkline.trial.{trial.recipe.kind}_arm"]
+    if getattr(trial.recipe, "trl", None):
+        names = ["trunkline.train.trl_run"]
     if getattr(trial.recipe, "lora", None):
         names.append("peft")
     if _sharded(trial.recipe):
         names.append("torch.distributed.fsdp")
     if isinstance(trial.recipe, GrpoRecipe) and not trial.recipe.is_our_llama:
-        names.append("trunkline.train.pretrained_policy")
+        names.append("trunkline.train.rl.pretrained_policy")
     with large_imports():
         for name in names:
             importlib.import_module(name)
@@ -44,9 +53,10 @@ def preload(folder: Path) -> Trial:
 
 
 def run_rank(trial: Trial, folder: Path, rank: int, local_rank: int) -> None:
+    """Train one rank of an arm in this process, and write its result."""
     from trunkline.train.device import device_name, open_device
-    from trunkline.train.process_group import joined
-    from trunkline.train.softmax import kernel_name
+    from trunkline.train.objectives.softmax import kernel_name
+    from trunkline.train.parallel.process_group import joined
 
     job, recipe = trial.job, trial.recipe
     assert not isinstance(recipe, CommandRecipe)
@@ -67,6 +77,10 @@ def run_rank(trial: Trial, folder: Path, rank: int, local_rank: int) -> None:
                 arm = GrpoArm(job, recipe, device, ranks)
                 shown = folder if job.is_shown_live and ranks.first else None
                 result = arm.measure(open_memory(device, job.place), shown)
+            elif recipe.trl and isinstance(job, FinetuneJob):
+                from trunkline.train.trl_run import run_trl
+
+                result = run_trl(job, device, ranks, folder)
             else:
                 from trunkline.trial.finetune_arm import run_finetune
 

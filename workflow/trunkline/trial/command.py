@@ -1,7 +1,8 @@
 """One trial of an outside command: `python -m trunkline.trial.command FOLDER`.
 
-This process adopts the command's orphans and outlives a killed job for a moment, so nothing that
-the command started is ever left behind.
+This process starts the command under a memory cap and polls its memory. It follows the command's
+output and phase markers, to learn which phase it is in and why it ended. It adopts the command's
+orphans and outlives a killed job for a moment, so nothing that the command started is left behind.
 """
 
 import ctypes
@@ -23,9 +24,9 @@ from trunkline.base.tail import Tail
 from trunkline.data.documents import check_unchanged
 from trunkline.data.fetch import pinned_cache
 from trunkline.live import points
-from trunkline.spec.jobs import PairJob
-from trunkline.spec.placeholders import fill, values_of
+from trunkline.spec.arms import fill, values_of
 from trunkline.spec.recipes import CommandRecipe
+from trunkline.spec.training_jobs import PairJob
 from trunkline.store.entries import check_entry, write_json
 from trunkline.store.provenance import cpu_name
 from trunkline.trial.failures import Diagnosis, Ending, plain
@@ -87,12 +88,15 @@ class CommandTrial:
             self.diagnosis.moved_on()
 
     def _show_peak(self) -> None:
-        """Hand over the peak of the phase that has just ended. A command tells us no steps."""
+        """Log the peak of the phase that has just ended. A command tells us no steps."""
         visits = self.phases.visits
         points.append(self.folder, [{"step": len(visits), "peak_mib": visits[-1].peak_mib}])
 
     def _read(self, pids: list[int], last: bool = False) -> bool:
-        """Whether there was news. The log is fetched first, so its phases are already marked."""
+        """Handle new markers and output, and say whether there were any.
+
+        The output is read first, so that the markers of its phases have already been written.
+        """
         lines, markers = self.output.lines(last), self.markers.lines(last)
         for marker in filter(None, map(str.strip, markers)):
             if marker == DECLARED_OOM:

@@ -1,4 +1,9 @@
-"""Reading why another program ended. Only a device that ran out of memory is a result."""
+"""Reading why another program ended. Only a device that ran out of memory is a result.
+
+`Diagnosis` matches each line of output against the messages of torch, CUDA, vLLM and Slurm, and
+then weighs what it saw against the exit code. A host that ran out, a kill or any other error is a
+failure of the trial, and is not stored.
+"""
 
 import re
 import signal
@@ -84,7 +89,7 @@ class Diagnosis:
         self.fatal |= raised
 
     def ending(self, code: int | None) -> Ending:
-        """What an exit code comes to. There is none if the program hung after it had run out."""
+        """Judge the trial by its exit code, which is None if it hung after running out."""
         if code == 0 and not self.declared:
             return Ending("completed", "")
         if self.fault:

@@ -1,4 +1,9 @@
-"""A fine-tune's trials: an arm of a variant, a try of one length, or a single run."""
+"""A fine-tune in a trial's process: an arm of a variant, a try of one length, or a single run.
+
+`Arm.measure` trains one arm of a pair, and records its losses, step times, peak memory and first
+gradient. `Arm.fit` only tries whether rows of the full length fit the cap. A single run is not
+capped, and goes on to `train/finetune_run.py`.
+"""
 
 import json
 import os
@@ -13,15 +18,15 @@ from trunkline.base.errors import RanOutError
 from trunkline.base.progress import say
 from trunkline.data.rows import FullRows
 from trunkline.spec.combinations import dropouts, model_sizes
-from trunkline.spec.jobs import ArmsJob, FinetuneJob, PairJob
 from trunkline.spec.recipes import FinetuneRecipe
+from trunkline.spec.training_jobs import ArmsJob, FinetuneJob, PairJob
 from trunkline.store import steplog
 from trunkline.store.prepared import require_prepared, shard_path
 from trunkline.store.store import Store
 from trunkline.train.finetune import Finetuning
+from trunkline.train.finetune_run import run_single
 from trunkline.train.loop import Batch, Trainer, finite
 from trunkline.train.ranks import Ranks
-from trunkline.train.single import run_single
 from trunkline.trial.memory import Memory, open_memory
 
 # The optimizer's moments are there from the second step on.
@@ -35,9 +40,8 @@ def open_run(
     data, _ = require_prepared(Store(job.store), recipe.data.identity)
     folder = job.folders.get(getattr(recipe.model, "identity", ""))
     own = job if isinstance(job, FinetuneJob) else None
-    return Finetuning(
-        recipe, shard_path(data, 0), device, job.place, ranks, folder, Store(job.store), own
-    )
+    rows = (own.rows_folder if own else None) or shard_path(data, 0)
+    return Finetuning(recipe, rows, device, job.place, ranks, folder, Store(job.store), own)
 
 
 def run_finetune(
@@ -68,7 +72,7 @@ class Arm:
     def _metered(
         self, steps: int, cap: int | None = None, reads_rows: bool = False
     ) -> Iterator[Trainer]:
-        """A trainer for a new model, under the cap.
+        """Yield a trainer for a new model, under the cap. Running out raises `RanOutError`.
 
         Loading the model can take more memory than training does, and is left out of the peak.
         """
@@ -95,9 +99,9 @@ class Arm:
             raise RanOutError(json.dumps(self.facts | outcome)) from None
 
     def _full_rows(self, size: int, length: int) -> list[Batch]:
-        """A step of rows that are as long as they can be, with at most two micro-batches.
+        """Make a step of rows that are as long as they can be, in at most two micro-batches.
 
-        The second meets the gradient of the first, and later ones add nothing to the peak.
+        The second runs beside the gradient of the first, and later ones add nothing to the peak.
         """
         batch = self.run.batch(FullRows(length, self.run.vocab_size), 0, size)
         return [batch] * min(2, self.run.recipe.accumulation)
@@ -128,7 +132,7 @@ class Arm:
         return steps
 
     def fit(self) -> dict[str, Any]:
-        """Whether rows of the full length fit."""
+        """Train on rows of the full length, and return the peak or raise `RanOutError`."""
         recipe = self.run.recipe
         if self.run.origin.pretrained:
             sizes = model_sizes(self.run.origin.config().to_dict())

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from trunkline.spec.base import Spec
-from trunkline.spec.jobs import FinetuneJob, PairJob
 from trunkline.spec.recipes import ArmRecipe
+from trunkline.spec.training_jobs import FinetuneJob, PairJob
 
 TRIAL, RESULT = "trial.json", "result.json"
 

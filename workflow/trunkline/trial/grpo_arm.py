@@ -1,4 +1,9 @@
-"""One arm of an OOM trial: GRPO under a memory cap, with a peak for each phase."""
+"""One arm of an OOM trial: GRPO under a memory cap, with a peak for each phase.
+
+A small rehearsal first puts imports and threads into the memory's baseline. Then the policy is
+loaded, the cap is set, and `train/rl/grpo.py` trains. Running out of memory is a result, whose
+status names the phase.
+"""
 
 import contextlib
 import io
@@ -13,14 +18,14 @@ from trunkline.base.progress import say
 from trunkline.data.arithmetic import Sums
 from trunkline.data.problems import WordProblems
 from trunkline.spec.cases import POOL_TOO_SMALL
-from trunkline.spec.jobs import ArmsJob
 from trunkline.spec.parts import Arithmetic, Shape
 from trunkline.spec.recipes import GrpoRecipe
+from trunkline.spec.training_jobs import ArmsJob
 from trunkline.store.store import Store
-from trunkline.train.engine import PoolTooSmallError
-from trunkline.train.grpo import Grpo, Task
-from trunkline.train.policy import LlamaPolicy, Policy
 from trunkline.train.ranks import Ranks
+from trunkline.train.rl.engine import PoolTooSmallError
+from trunkline.train.rl.grpo import Grpo, Task
+from trunkline.train.rl.policy import LlamaPolicy, Policy
 from trunkline.trial.memory import CudaMemory, Memory
 from trunkline.trial.phases import Phases
 
@@ -49,7 +54,7 @@ class GrpoArm:
         if recipe.is_our_llama:
             return LlamaPolicy(recipe, self.device)
         from trunkline.train.pretrained import Origin
-        from trunkline.train.pretrained_policy import PretrainedPolicy
+        from trunkline.train.rl.pretrained_policy import PretrainedPolicy
 
         folder = self.job.folders.get(getattr(recipe.model, "identity", ""))
         sizes = (self.task.vocab_size, self.task.prompt_length + self.recipe.response_length)
@@ -71,7 +76,7 @@ class GrpoArm:
             Grpo(self.policy(steps=1, **small), self.task, rehearsal=True).run(lambda _: None)
 
     def measure(self, memory: Memory, folder: Path | None = None) -> dict[str, Any]:
-        """Run the trial. With a `folder`, its steps are handed over there."""
+        """Run the trial. With a `folder`, its steps are logged there for the dashboards."""
         if self.task.too_long:
             say(f"left out {self.task.too_long:,} problems that are over prompt_length")
         self.rehearse()

@@ -1,4 +1,8 @@
-"""What an OOM trial's figures say: its room under the cap, its speed, and whether it is safe."""
+"""What an OOM trial's figures say: its room under the cap, its speed, and whether it is safe.
+
+Settings are safe if their trial completed, left a given share of the cap free, and did not grow in
+memory from step to step. These functions read stored results, and run nothing.
+"""
 
 import itertools
 import statistics
@@ -15,7 +19,7 @@ def peak_mib(trial: TrialResult) -> float:
 
 
 def fits(trial: TrialResult) -> bool:
-    """Whether a trial stayed under its cap. One that diverges has gone through every phase."""
+    """Say whether a trial stayed under its cap. One that diverged went through every phase."""
     return trial["status"] in ("completed", "diverged")
 
 
@@ -26,18 +30,22 @@ def failed_phase(status: str) -> str:
 
 
 def step_seconds(trial: TrialResult) -> float:
-    """The median time of a step after the first. A command that marks no steps counts as one."""
+    """Take the median time of the steps after the first.
+
+    A command that marks no steps counts as one step.
+    """
     steps = trial.get("step_seconds") or [trial["seconds"]]
     return float(statistics.median(steps[1:] or steps))
 
 
 def growth_mib(trial: TrialResult) -> float | None:
-    """How much the peak rises in a step, from the second on. The first has no optimizer state."""
+    """Compute the peak's mean rise in a step, less the first, which has no optimizer state."""
     peaks = trial.get("step_peaks_mib", [])[1:]
     return (peaks[-1] - peaks[0]) / (len(peaks) - 1) if len(peaks) > 1 else None
 
 
 def is_growing(trial: TrialResult) -> bool | None:
+    """Say whether the peak rises at every step by more than noise. None with too few steps."""
     growth = growth_mib(trial)
     if growth is None:
         return None
@@ -46,7 +54,7 @@ def is_growing(trial: TrialResult) -> bool | None:
 
 
 def figures(trial: TrialResult, cap_mib: float | None) -> dict[str, Any]:
-    """A trial's cells in a table. A failed trial has few, since its peak is only a lower bound."""
+    """Make a trial's cells in a table. A failed one has few, as its peak is a lower bound."""
     cap = trial.get("cap_mib", cap_mib)
     row = {"status": trial["status"], "failed_phase": failed_phase(trial["status"])}
     row |= {"failed_step": trial.get("failed_step"), "cap_mib": cap}
@@ -64,7 +72,7 @@ def figures(trial: TrialResult, cap_mib: float | None) -> dict[str, Any]:
 def judged(
     recipe: Mapping[str, Any], result: Mapping[str, Any], percent: float
 ) -> list[dict[str, Any]]:
-    """The cases of a search over settings, each with whether it is safe and the fastest such."""
+    """Tabulate the cases of a search over settings, and mark the safe ones and their fastest."""
     rows: list[dict[str, Any]] = []
     for trial in result["cases"]:
         row: dict[str, Any] = {
@@ -91,7 +99,7 @@ def settings_words(case: Mapping[str, Any]) -> str:
 
 
 def advice(rows: Iterable[Mapping[Any, Any]]) -> str:
-    """The fastest safe settings among the rows of `judged`, in words."""
+    """Say in words which of the rows of `judged` has the fastest safe settings."""
     for row in rows:
         if row["fastest_safe"]:
             return (

@@ -1,4 +1,9 @@
-"""The jobs that run arms. What a job finds is stored whole, or not at all."""
+"""The jobs that run arms: a pair, a search for each arm's limits, or a single fine-tune.
+
+Each runs its trials in child processes through a `Launcher`, and then stores what it found whole,
+or not at all. It also saves the time that it took, for later estimates. The search for the longest
+rows is here, and those of an OOM study are in `searches.py`.
+"""
 
 import platform
 import time
@@ -7,16 +12,18 @@ from typing import Any, TypedDict
 
 from trunkline.base.progress import say
 from trunkline.base.startup import release_memory
-from trunkline.spec.jobs import FinetuneJob, PairJob
-from trunkline.spec.recipes import Boundary, Longest, Pair, Settings
+from trunkline.spec.parts import PretrainModel
+from trunkline.spec.recipes import Boundary, Longest, Pair, Settings, run_recipe
+from trunkline.spec.training_jobs import FinetuneJob, PairJob
+from trunkline.store.prepared import require_prepared, shard_path
 from trunkline.store.rates import card_key, save_rate
 from trunkline.store.roots import Wanted
 from trunkline.store.states import RunStates
-from trunkline.store.stopped import cut_short, longer_run
+from trunkline.store.steplog import cut_short, longer_run
 from trunkline.store.store import Store
 from trunkline.trial.launcher import Launcher, check_libraries, launching
-from trunkline.trial.oom_searches import find_boundary, find_settings
-from trunkline.trial.search import last_true
+from trunkline.trial.searches import find_boundary, find_settings, last_true
+from trunkline.trial.starts import start_folder
 
 
 def _run_arm(launcher: Launcher, arm: str) -> dict[str, Any]:
@@ -36,6 +43,7 @@ class LongestFound(TypedDict):
 
 
 def _longest(launcher: Launcher, search: Longest, arm: str) -> LongestFound:
+    """Search for the longest rows that an arm fits, in multiples of `search.step`."""
     trials: list[dict[str, Any]] = []
 
     def fits(steps: int) -> bool:
@@ -46,7 +54,7 @@ def _longest(launcher: Launcher, search: Longest, arm: str) -> LongestFound:
         return bool(trials[-1]["status"] == "completed")
 
     def limit() -> int:
-        """The longest row to try. The first trial tells how many positions the model has."""
+        """Give the longest row to try. The first trial tells the model's most positions."""
         return min(search.up_to, (trials[0].get("positions") if trials else 0) or search.up_to)
 
     longest = search.step * last_true(fits, lambda: limit() // search.step)
@@ -85,7 +93,26 @@ def run_pair(job: PairJob, folder: Path, nodes: int) -> None:
     save_rate(store, job.rate_key, measured)
 
 
+def _with_its_start(job: FinetuneJob, scratch: Path) -> FinetuneJob:
+    """Lay out what a run needs of the one that it starts from. Our own Llama is read in place."""
+    recipe, store = job.recipe, Store(job.store)
+    parents = (run_recipe(store.read(parent).recipe) for parent in recipe.made_from)
+    if not recipe.trl and all(isinstance(parent.model, PretrainModel) for parent in parents):
+        return job
+    folders = {"start_folder": start_folder(job, scratch)}
+    if folders["start_folder"] and not recipe.tokenizer:
+        from trunkline.data.chat import tokenize_late
+
+        shard = shard_path(require_prepared(store, recipe.data.identity)[0], 0)
+        folders["rows_folder"] = tokenize_late(shard, folders["start_folder"], scratch, job.place)
+    return job.model_copy(update=folders)
+
+
 def run_finetune(job: FinetuneJob, folder: Path, nodes: int) -> None:
+    """Train one fine-tune and store it, with smaller micro-batches if it runs out of memory.
+
+    A run that pruning stops early is cut from a longer stored one, if no weights are wanted.
+    """
     recipe, store = job.recipe, Store(job.store)
     if Wanted.by_others(store, job.root).weights_of(job.identity):
         job = job.model_copy(update={"keep": job.keep.model_copy(update={"weights": "all"})})
@@ -95,8 +122,9 @@ def run_finetune(job: FinetuneJob, folder: Path, nodes: int) -> None:
         with store.new_run(job.identity, recipe.plain(), result, result["device_name"]):
             say(f"taken from {longer.identity[:12]}, which went further")
         return
-    check_libraries(job, {})
+    check_libraries(job, recipe.trl.libraries if recipe.trl and not job.pythons else {})
     with launching(job, folder, nodes) as launcher:
+        launcher.job = job = _with_its_start(job, launcher.folder)
         while "most_rows" in (result := launcher.run(job.ARM) | {"base": job.base}):
             launcher.job = job.model_copy(update={"most_rows": result["most_rows"]})
             say(f"out of memory, so trying again with at most {result['most_rows']} rows in a pass")
@@ -109,6 +137,6 @@ def run_finetune(job: FinetuneJob, folder: Path, nodes: int) -> None:
     if job.device == "cuda":
         save_rate(store, card_key(job.hardware), {"name": name})
     # For each token of the planner's bound, which counts every row as full.
-    bound = len(result["losses"]) * recipe.step_rows * recipe.max_length
+    bound = len(result["losses"]) * recipe.step_tokens
     rate = sum(result["step_seconds"]) / bound
     save_rate(store, job.rate_key, {"seconds_per_token": rate, "source": _source("a run", name)})

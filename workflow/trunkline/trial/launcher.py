@@ -1,4 +1,10 @@
-"""Running trials. A trial is one recipe in fresh processes, under its arm's interpreter."""
+"""Running trials. A trial is one recipe in fresh processes, under its arm's interpreter.
+
+`Launcher.run` writes the trial into a new folder, starts its ranks (`arm.py`) or the monitor of its
+command (`command.py`), and reads the result back. On a Linux CPU, a pair's ranks are forked from a
+process that has the libraries imported (`host.py`). An arm's own interpreter finds Trunkline
+through a link on its PYTHONPATH.
+"""
 
 import json
 import os
@@ -21,8 +27,8 @@ from trunkline.data.fetch import fetch_models
 from trunkline.inputs.interpreters import check_environment
 from trunkline.live import points
 from trunkline.live.following import following
-from trunkline.spec.jobs import ArmsJob, FinetuneJob, PairJob
 from trunkline.spec.recipes import ArmRecipe
+from trunkline.spec.training_jobs import ArmsJob, FinetuneJob, PairJob
 from trunkline.store import steplog
 from trunkline.store.provenance import check_versions, versions
 from trunkline.trial.folder import RESULT, Trial, write_trial
@@ -55,13 +61,17 @@ class Launcher:
         job, python = self.job, self.job.pythons.get(arm)
         variables = dict(PINNED_ALLOCATOR) if job.kind == "pair" and job.device == "cpu" else {}
         variables |= recipe.environment.variables if recipe.environment else {}
-        # Trunkline alone is lent to the arm, and none of the libraries that lie beside it.
+        # The arm's path gets Trunkline alone, and none of the libraries that lie beside it.
         paths = [str(self.folder / "lent"), variables.get("PYTHONPATH", os.getenv("PYTHONPATH"))]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         # So that no file in the working directory can pass for a library.
         variables["PYTHONSAFEPATH"] = "1"
         nodes = -(-recipe.world_size * self.nodes // job.ranks)
-        command = [str(python or sys.executable), "-m", "trunkline.trial.arm", str(folder)]
+        if getattr(recipe, "trl", None):
+            # TRL would otherwise report each run to the Hub.
+            variables["HF_HUB_DISABLE_TELEMETRY"] = "1"
+        module = "watched_arm" if job.kind == "finetune" and job.snapshot else "arm"
+        command = [str(python or sys.executable), "-m", f"trunkline.trial.{module}", str(folder)]
         name = f"arm {arm}" if job.kind == "pair" else ""
         return Spawn(command, recipe.world_size, job.threads, variables, job.place, nodes, name)
 
@@ -103,7 +113,7 @@ class Launcher:
             label += f" trial {self._trials[trial.arm]}"
         identity = job.identity
         if job.kind == "finetune" and job.recipe.stop_after:
-            # The stages of a pruned fine-tune make one curve.
+            # The stops of a pruned fine-tune make one curve.
             identity, label = job.recipe.whole.identity, label.rpartition(" to ")[0]
         source = folder / (steplog.FILE if trial.recipe.kind == "finetune" else points.FILE)
         return following(job, label, identity, trial.recipe.plain(), source)
@@ -127,7 +137,7 @@ class Launcher:
 
 @contextmanager
 def launching(job: PairJob | FinetuneJob, shared: Path, nodes: int) -> Iterator[Launcher]:
-    """A launcher for the job's trials. `shared` is a folder that all the job's nodes see."""
+    """Yield a launcher for the job's trials. `shared` is a folder that all its nodes see."""
     fetch_models(job)
     with ExitStack() as stack:
         lent = shared.absolute() / "trials" / "lent"

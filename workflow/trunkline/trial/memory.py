@@ -1,6 +1,8 @@
 """Capping and metering memory: the process's own on a Linux CPU, the allocator's on CUDA.
 
-Figures count from a baseline, which is taken after imports and a warm-up.
+On a CPU the cap is RLIMIT_DATA, and the peak is the kernel's high-water mark of resident memory. On
+CUDA both go through torch's caching allocator. Figures count from a baseline, which `settle` takes
+after imports and a warm-up.
 """
 
 import ctypes
@@ -44,7 +46,7 @@ class _Meter:
 
 
 class CpuMemory(_Meter):
-    """This process's own memory. It repeats only under `launcher.PINNED_ALLOCATOR`."""
+    """This process's own memory. It repeats only under `steering.PINNED_ALLOCATOR`."""
 
     def __init__(self, place: str) -> None:
         self.place = place
@@ -124,11 +126,11 @@ class CudaMemory(_Meter):
         return (torch.cuda.max_memory_allocated(self.device) - self.baseline) / MIB
 
     def reserved_peak_mib(self) -> float:
-        """The peak with the allocator's cache, which is what the cap limits."""
+        """Read the peak with the allocator's cache, which is what the cap limits."""
         return (torch.cuda.max_memory_reserved(self.device) - self.reserved) / MIB
 
     def _room(self) -> tuple[int, int]:
-        """What this process could have, and what the card has."""
+        """Return the bytes that this process could have, and those that the card has."""
         free, total = torch.cuda.mem_get_info(self.device)
         return free + torch.cuda.memory_reserved(self.device), total
 
@@ -157,7 +159,7 @@ class CudaMemory(_Meter):
         """CUDA's allocator is metered as it is, so there is nothing to undo."""
 
     def ran_out(self, error: BaseException, cap: int | None) -> bool:
-        """Whether the card ran out. The host running out, or another tenant, is no result."""
+        """Say whether the card ran out of memory. Raise if another process is the cause."""
         if not CUDA_EXHAUSTED.search(str(error)):
             return False
         within_reach, total = self._room()

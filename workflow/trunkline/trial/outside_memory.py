@@ -1,4 +1,9 @@
-"""Capping and metering another program's memory, from outside it."""
+"""Capping and metering another program's memory, from outside it.
+
+On a CPU, each of its processes gets RLIMIT_DATA, and their memory is sampled from /proc. A GPU has
+no such limit, so this process allocates all of the card beyond the cap as ballast, and samples the
+card's use through NVML.
+"""
 
 import re
 import resource
@@ -12,13 +17,13 @@ from trunkline.base.errors import InfrastructureError, InputError
 from trunkline.spec.recipes import CommandRecipe
 
 MIB = 2**20
-# A GPU on which more than this is in use, beside what we hold ourselves, has another tenant.
+# If more than this is in use on a GPU, beside what we hold ourselves, another process uses it.
 TENANT_MIB = 1536
 FREEING_SECONDS = 20
 
 
 def _mib(path: str) -> dict[str, float]:
-    """The figures of a file in /proc. A process that has just ended has none."""
+    """Read the sizes in a file of /proc, in MiB. A process that has just ended has none."""
     with suppress(OSError):
         found = re.findall(r"^(\w+):\s+(\d+) kB", Path(path).read_text(), re.MULTILINE)
         return {name: int(size) / 1024 for name, size in found}
@@ -43,7 +48,10 @@ class TreeMemory:
         resource.setrlimit(resource.RLIMIT_DATA, (self.cap * MIB, self.hard))
 
     def sample(self, pids: list[int]) -> bool:
-        """Whether the processes together are over the cap, which the kernel holds each one to."""
+        """Update the peak, and say whether the processes together are over the cap.
+
+        The kernel holds only each single process to the cap.
+        """
         self._pids = pids
         statuses = (_mib(f"/proc/{pid}/status") for pid in pids)
         alive = [status for status in statuses if "VmHWM" in status]
@@ -68,12 +76,12 @@ class TreeMemory:
         return peak
 
     def facts(self) -> dict[str, Any]:
-        """The cap, and how much of it went to memory never touched, such as threads' stacks."""
+        """Report the cap, and how much of it went to untouched memory, such as stacks."""
         later = self._untouched[len(self._untouched) // 2 :] or [0.0]
         return {"cap_mib": self.cap, "untouched_mib": statistics.median(later)}
 
     def check_alone(self) -> None:
-        """No other process can take from a process's own limit."""
+        """Do nothing, since no other process can take from a process's own limit."""
 
 
 class GpuMemory:
@@ -110,7 +118,7 @@ class GpuMemory:
         )
 
     def limit(self) -> None:
-        """The ballast is there already."""
+        """Do nothing, since the ballast already enforces the cap."""
 
     def sample(self, pids: list[int]) -> bool:
         self.peak = max(self.peak, *self._used())

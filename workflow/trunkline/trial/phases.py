@@ -1,4 +1,8 @@
-"""The phases that an OOM trial goes through, each visit with its peak and its time."""
+"""The phases that an OOM trial goes through, such as `rollout`, with their peaks and times.
+
+Each stay in a phase is a `Visit`. The result has the highest peak of each phase, and groups the
+visits into training steps, so that memory which grows from step to step can be seen.
+"""
 
 import time
 from collections.abc import Callable
@@ -30,7 +34,7 @@ class Phases:
             self.current = name
 
     def _steps(self) -> list[list[Visit]]:
-        """The visits of each step, which opens with a rollout or the first phase that recurs."""
+        """Group the visits into steps. A rollout opens one, or else the first phase to recur."""
         names = [visit.phase for visit in self.visits[1:]]
         recurring = (name for name in dict.fromkeys(names) if names.count(name) > 1)
         opener = STEP_OPENER if STEP_OPENER in names else next(recurring, "".join(names[:1]))
@@ -43,7 +47,7 @@ class Phases:
         return steps
 
     def result(self, status: str) -> dict[str, Any]:
-        """The trial's figures, once the last visit is closed."""
+        """Summarize the trial's peaks and times, once the last visit is closed."""
         peaks: dict[str, float] = {}
         for phase, peak, _ in self.visits:
             peaks[phase] = max(peaks.get(phase, 0.0), peak)

@@ -15,10 +15,14 @@ Kind = Literal[
     # Making a folder, and removing a name or giving a file a new one.
     "make",
     "change",
-    # Only from Python: a pattern, a listing that is on behalf of one or of an import, an address.
+    # A connection as the kernel sees it. Its path is the address.
+    "dial",
+    # Only from Python: a pattern, and a listing that is on behalf of one or of an import.
     "glob",
     "search",
+    # Also from Python, just before it dials: whether for the user's code, or for a library's sake.
     "connect",
+    "talk",
 ]
 
 
@@ -50,7 +54,7 @@ class Call:
             return ""
 
     def ask(self, address: str) -> int:
-        """The error, or 0, with which the watcher at this address answers."""
+        """Ask the watcher at this address, and return its error or 0."""
         with socket.socket(socket.AF_UNIX) as watcher:
             watcher.connect(address)
             words = (self.kind, self.pid, self.flags, self.path)

@@ -18,24 +18,25 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-import psutil
-
 from trunkline.base.errors import InputError
 from trunkline.base.folders import WORK
 from trunkline.spec.files import PlannedFile, Snapshot
-from trunkline.spec.jobs import BaseJob
+from trunkline.spec.jobs import Job
 from trunkline.store.entries import file_digest, stamp
 from trunkline.store.installed import UNCOUNTED, is_from_source
 from trunkline.store.store import Store
 from trunkline.watch.calls import GO_AHEAD, Answer, Call
 from trunkline.watch.looks import Looks
 from trunkline.watch.mirror import Mirror
+from trunkline.watch.network import Connections
 from trunkline.watch.observed import Observer
 from trunkline.watch.places import PACKAGES, SHARED_MEMORY, Places
 
 # File systems and their servers keep coarse clocks.
 CLOCK_SLACK_SECONDS = 2
 HUB_MODEL = re.compile(r"/models--([^/]+)(?:/snapshots/([0-9a-f]{40}))?")
+# The Hub's client keeps a file for each branch or tag that it has resolved, and none for a commit.
+HUB_DATASET_BRANCH = re.compile(r"/datasets--([^/]+)/refs/[^/]")
 # What these start has files of its own, or is no child of the job's.
 OUT_OF_SIGHT = {"docker", "podman", "apptainer", "singularity", "enroot", "ssh", "srun", "sbatch"}
 NETWORK, DOWNLOADERS = "network", {"curl", "wget"}
@@ -59,20 +60,11 @@ def _plain_name(library: str) -> str:
     return library.lower().replace("_", "-")
 
 
-def _listens_here(port: int) -> bool:
-    """Whether a port of this machine is one of the job's own, or is not open yet."""
-    own = {process.pid for process in psutil.Process().children(recursive=True)}
-    with suppress(psutil.Error):
-        servers = (c for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN)
-        return all(server.pid in own for server in servers if server.laddr[1:] == (port,))
-    return True
-
-
 class Judge:
     def __init__(
         self,
         snapshot: Snapshot,
-        job: BaseJob,
+        job: Job,
         ours: Sequence[Path] = (),
         variables: Mapping[str, str] | None = None,
     ) -> None:
@@ -95,6 +87,7 @@ class Judge:
         self._observer = Observer(self.places, self._store)
         known = [*self._planned, *self._inputs]
         self._looks = Looks(self._observer, known, is_one_of_several=job.ranks > 1)
+        self._connections = Connections(job.ranks > 1 and not job.runs_a_command)
         self._special = {path.parent for path in known}
         # Where a trainer runs, and the last read-only file that the code tried to write to.
         self.mirror: Mirror | None = None
@@ -119,10 +112,8 @@ class Judge:
         return True
 
     def answer(self, call: Call) -> Answer:
-        if call.kind == "connect":
-            host, _, port = str(call.path).rpartition(":")
-            is_local = host in ("localhost", "::1", "0.0.0.0", "") or host.startswith("127.")
-            if not (is_local and _listens_here(int(port))):
+        if call.kind in ("dial", "connect", "talk"):
+            if self._connections.counts(call):
                 self._check_ignored(NETWORK, f"connects to {call.path}")
             return GO_AHEAD
         if (
@@ -133,6 +124,7 @@ class Judge:
             name = call.path.name
             self._check_ignored(NETWORK if name in DOWNLOADERS else name, f"starts {name}")
         self._check_model(call)
+        self._check_dataset(call)
         is_mirrored = self.mirror and call.path.is_relative_to(self.mirror.top)
         if not is_mirrored and self._is_a_librarys(call):
             return GO_AHEAD
@@ -180,12 +172,24 @@ class Judge:
                 f'hub_models: ["{name}"]'
             )
 
+    def _check_dataset(self, call: Call) -> None:
+        """Refuse a dataset of the Hub that is loaded by a name whose commit can change."""
+        found = call.kind in ("open", "look") and HUB_DATASET_BRANCH.search(str(call.path))
+        name = found[1].replace("--", "/") if found else None
+        if name and name not in self.snapshot.ignored:
+            raise InputError(
+                f'{self.snapshot.place}: the code loads the dataset "{name}" at whichever commit '
+                "the Hub has, which is not in its identity, so nothing was stored. Give a commit "
+                'as "revision" in the code. If it never changes, add this line: '
+                f"{self._line('ignored', name)}"
+            )
+
     def _is_a_listed_folder(self, name: str) -> bool:
         """Whether the study names files in the cache of this model, which then count by content."""
         return any(f"/models--{name}/" in str(path) for path in (*self._planned, *self._inputs))
 
     def _real(self, call: Call, place: Path | None) -> Path | None:
-        """The user's path that a call is about, unless it is about one of the job's own."""
+        """Find the user's path that a call is about, unless it is about one of the job's own."""
         if place and self.mirror:
             return self.mirror.real(place)
         path = call.path.parent.resolve() / call.path.name
@@ -258,7 +262,7 @@ class Judge:
         return is_older and self.places.holds_caches(path) and self._observer.counts(path)
 
     def _is_the_stores(self, path: Path) -> bool:
-        """Another run's weights are not: they can be dropped and trained again to other values."""
+        """Say whether a path is the store's own. Other runs' weights can change, and are not."""
         name = self._observer.in_store(path)
         if name is None or not self._store.owns(self._store.root / name):
             return False
@@ -330,7 +334,7 @@ class Judge:
         return f"{key}: {json.dumps([*getattr(self.snapshot, key), name], ensure_ascii=False)}"
 
     def unplanned(self, path: Path) -> InputError:
-        """The error for a file that the code needs and its identity lacks."""
+        """Make the error for a file that the code needs and its identity lacks."""
         name = self._short(path)
         return InputError(
             f'{self.snapshot.place}: the code reads "{name}", which is not in its identity, so '

@@ -1,4 +1,4 @@
-"""Hearing from Linux of every file that a tree of processes opens or looks for, in any language.
+"""Hearing from Linux of every file and connection that a tree of processes opens, in any language.
 
 A seccomp filter holds each such call until we have answered it; see seccomp_unotify(2). That takes
 no privileges. It guards against slips, and not against code that means to get round it.
@@ -10,6 +10,7 @@ import fcntl
 import os
 import platform
 import re
+import socket
 import struct
 import sys
 from collections.abc import Callable, Iterator
@@ -35,6 +36,7 @@ X86_CALLS = {
     4: "stat",
     6: "stat",
     21: "access",
+    42: "connect",
     59: "execve",
     80: "chdir",
     82: "rename",
@@ -62,6 +64,7 @@ ARM_CALLS = {
     61: "getdents",
     78: "readlinkat",
     79: "fstatat",
+    203: "connect",
     221: "execve",
     276: "renameat",
     291: "statx",
@@ -110,7 +113,7 @@ def is_new_enough() -> bool:
 
 
 def _program(machine: Machine, action: int) -> list[tuple[int, int, int, int]]:
-    """The filter, in BPF: take the action for the machine's calls, and allow all others."""
+    """Write the filter in BPF: take the action for the machine's calls, and allow all others."""
     allow, act = (RETURN, 0, 0, RET_ALLOW), (RETURN, 0, 0, action)
     program = [(LOAD, 0, 0, 4), (JUMP_IF_EQUAL, 1, 0, machine.architecture), allow, (LOAD, 0, 0, 0)]
     for number, name in machine.calls.items():
@@ -163,7 +166,22 @@ def _path(pid: int, name: str, arguments: list[int]) -> str:
     return str(start / path)
 
 
+def _connection(pid: int, file: int, address: int) -> Iterator[Call]:
+    """Report a connection over TCP. One over UDP only asks for a name or a route."""
+    start = _read(pid, address, 8)
+    family, port = int.from_bytes(start[:2], sys.byteorder), int.from_bytes(start[2:4], "big")
+    if family not in (socket.AF_INET, socket.AF_INET6):
+        return
+    if os.getxattr(f"/proc/{pid}/fd/{file}", "system.sockprotoname").startswith(b"TCP"):
+        host = start[4:] if family == socket.AF_INET else _read(pid, address + 8, 16)
+        words = socket.inet_ntop(family, host).removeprefix("::ffff:")
+        yield Call("dial", pid, Path(f"{words}:{port}"))
+
+
 def _calls(pid: int, name: str, arguments: list[int]) -> Iterator[Call]:
+    if name == "connect":
+        yield from _connection(pid, *arguments[:2])
+        return
     path = _path(pid, name, arguments)
     kind = KINDS.get(name.removesuffix("2").removesuffix("at"), "look")
     # Most calls of all are an import's looks at libraries.
@@ -178,7 +196,7 @@ def _calls(pid: int, name: str, arguments: list[int]) -> Iterator[Call]:
 
 
 def calls_of(pid: int, number: int, arguments: list[int]) -> list[Call]:
-    """What a system call comes to. A renaming is of two names."""
+    """Translate a system call. A renaming gives two calls, one for each name."""
     try:
         return list(_calls(pid, MACHINES[platform.machine()].calls[number], arguments))
     except (OSError, OverflowError):  # A process can hide its memory, as ssh does.

@@ -45,7 +45,7 @@ class Looks:
             note(key, self._observer.value(fact, self._observer.name(path), keep=True))
 
     def changed(self, path: Path, is_a_new_folder: bool = False) -> None:
-        """The code has written a path, so what was there before is no input."""
+        """Note that the code has written a path, so that what was there before is no input."""
         if is_a_new_folder:
             self._made.add(path)
         places = [place for place in (path, *path.parents) if place not in self._plain]

@@ -49,7 +49,7 @@ class Mirror:
                 place.symlink_to(file.path)
 
     def real(self, place: Path) -> Path:
-        """What a place stands for. Code from another folder lies here too, and so do its files."""
+        """Find the user's path behind a place in the mirror, also for code from another folder."""
         plain = "/" / place.relative_to(self.top)
         others = self._snapshot.roots[1:] if self.directory in place.parents else []
         paths = (plain, *(root / place.relative_to(self.directory) for root in others))
@@ -67,7 +67,7 @@ class Mirror:
             place.mkdir() if is_own else place.symlink_to(real)
 
     def _is_shared(self, real: Path) -> bool:
-        """Whether the trainer writes to it where it lies."""
+        """Say whether the trainer writes to a path in the project itself."""
         return self._places.is_ignored(real) or self._places.holds_libraries(real)
 
     def _stands_in(self, link: Path) -> bool:

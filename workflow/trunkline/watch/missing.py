@@ -14,7 +14,7 @@ MOST_FOLDERS = 5000
 
 
 def _folders(judge: Judge) -> Iterator[Path]:
-    """The user's folders under the snapshot's roots, the nearest first."""
+    """List the user's folders under the snapshot's roots, the nearest first."""
     queue = list(judge.snapshot.roots)
     for folder in queue:
         yield folder
@@ -25,7 +25,7 @@ def _folders(judge: Judge) -> Iterator[Path]:
 
 
 def missing_module(judge: Judge, message: str) -> InputError | None:
-    """The error that names the file for an import's message, if the user has such a file."""
+    """Make the error that names the file of a failed import, if the user has such a file."""
     found = NO_MODULE.search(message)
     if not found:
         return None

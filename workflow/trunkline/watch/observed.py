@@ -17,7 +17,7 @@ from trunkline.base.errors import TrunklineError, naming_os_errors
 from trunkline.base.folders import OUTPUTS, OWN, RESERVED, RESULTS, typed_path
 from trunkline.spec.base import digest
 from trunkline.store.entries import file_digest
-from trunkline.store.provenance import ATTEMPT_VARIABLE
+from trunkline.store.provenance import ATTEMPT_VARIABLE, observed_so_far
 from trunkline.store.store import Store
 from trunkline.watch.places import Places
 
@@ -41,6 +41,15 @@ def note(key: str, value: str | None) -> None:
             print(json.dumps([key, value]), file=file)
 
 
+def drop_notes() -> None:
+    """Drop the notes so far, before other code begins whose result does not rest on them."""
+    folder, is_unverified = os.environ.get(ATTEMPT_VARIABLE), WATCH_VARIABLE in observed_so_far()
+    for path in Path(folder).glob("observed-*.jsonl") if folder else ():
+        path.unlink()
+    if is_unverified:
+        note(WATCH_VARIABLE, UNVERIFIED)
+
+
 class Observer:
     """Finds facts as they are now, for a job to note them and for a plan to compare them."""
 
@@ -52,7 +61,7 @@ class Observer:
         self._now: dict[str, str] = {}
 
     def name(self, path: Path) -> str:
-        """A path as a colleague's copy of the project, or their home, would have it too."""
+        """Name a path as a colleague's copy of the project, or their home, would have it too."""
         for folder, start in ((self.places.directory, "."), (Path.home().resolve(), "~")):
             if path.is_relative_to(folder):
                 return str(start / path.relative_to(folder))
@@ -62,7 +71,7 @@ class Observer:
         return self.places.directory / typed_path(name)
 
     def in_store(self, path: Path) -> Path | None:
-        """The name in the store of a path without links, if it lies in one of the store's parts."""
+        """Name a path without links within the store, if it lies in one of the store's parts."""
         part = next((place for place in (path, *path.parents) if place in self._parts), None)
         return part and self._parts[part] / path.relative_to(part)
 
@@ -92,7 +101,7 @@ class Observer:
         return self._counted(self.name(directory / each) for each in found)
 
     def value(self, fact: str, name: str, keep: bool = False) -> str:
-        """With `keep`, the store gets the names behind a digest, so that a change can be named."""
+        """Find a fact as it is now. With `keep`, the store gets the names behind its digest."""
         path = self._path(name)
         if fact in ("listing", "matches"):
             names = self._names(fact, name)
@@ -112,7 +121,7 @@ class Observer:
         return f"{status.st_size}-{status.st_mtime_ns}" if is_large else file_digest(path)
 
     def _change(self, key: str, then: str) -> tuple[str, str] | None:
-        """What has changed, as a name to list and in words."""
+        """Say what has changed, as a name to list and in words."""
         fact, _, name = key.partition(" ")
         path = self._path(name)
         # A node can have disks that this machine lacks.
@@ -140,7 +149,7 @@ class Observer:
         return None
 
     def first_change(self, observed: Mapping[str, str]) -> str | None:
-        """Words for the first of a result's notes that is no longer true, with what to do."""
+        """Describe the first of a result's notes that is no longer true, with what to do."""
         if WATCH_VARIABLE in observed and os.getenv(WATCH_VARIABLE) != UNVERIFIED:
             return (
                 "a stored result was made where not all of its files could be seen. To use it all "

@@ -175,7 +175,7 @@ class Places:
         )
 
     def may_count(self, path: Path) -> bool:
-        """Whether it could decide a result what is at a path without links, or that nothing is."""
+        """Say whether what is at a path without links, or its absence, could decide a result."""
         is_a_tools = path.name in TOOLS_FILES or TOOLS_FOLDER.fullmatch(path.name)
         if is_a_tools or self.holds_libraries(path.parent) or self._is_exempt(path):
             return False

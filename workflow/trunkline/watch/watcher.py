@@ -1,4 +1,8 @@
-"""Starting a user's code so that each of its calls about a file comes before a judge."""
+"""Starting a user's code so that each of its calls about a file comes before a judge.
+
+A `Watcher` is a thread in the job. It hears of calls from the kernel's filter, from the tracer on
+an older kernel, and from Python's hook, and holds each caller until the judge has answered.
+"""
 
 import errno
 import functools
@@ -45,7 +49,7 @@ def _works(way: Way) -> bool:
 
 
 def best_way() -> Way | None:
-    """How this machine watches. The hook alone is not enough, unless the user has said so."""
+    """Pick how this machine watches. The hook alone is not enough, unless the user has said so."""
     asked = os.environ.get(WATCH_VARIABLE)
     if asked == UNVERIFIED:
         return "hook"
@@ -108,7 +112,7 @@ class Watcher:
             raise self._refusal from None
 
     def variables(self, given: Mapping[str, str]) -> dict[str, str]:
-        """A child's variables: those given, with those that the watch needs."""
+        """Add the variables that the watch needs to those of a child."""
         paths = [str(HOOK), given.get("PYTHONPATH", os.getenv("PYTHONPATH"))]
         return {
             **given,

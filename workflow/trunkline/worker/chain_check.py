@@ -1,4 +1,9 @@
-"""Whether a sweep's trainer really chains: short runs, in stores that are thrown away."""
+"""Checking that a user's trainer really chains, with short runs in temporary stores.
+
+A run of 12 steps has to save a state at its fork. A run of 24 steps is then trained once from that
+state and twice from scratch. The chained run has to end at the same loss as one from scratch, or
+within a few times the difference between those two.
+"""
 
 import tempfile
 from collections.abc import Iterator
@@ -7,9 +12,11 @@ from typing import Any, NamedTuple
 
 from trunkline.base.errors import TrunklineError
 from trunkline.base.folders import WORK
-from trunkline.spec.jobs import DataJob, Job, PretrainJob, samples_to_prepare, write_job
+from trunkline.spec.data_jobs import DataJob, samples_to_prepare
+from trunkline.spec.jobs import Job, write_job
 from trunkline.spec.options import Keep
 from trunkline.spec.parts import Wsd
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.store.states import saved_states
 from trunkline.store.store import Store
 from trunkline.worker.runner import run_job
@@ -53,7 +60,8 @@ def _checks(job: PretrainJob, folder: Path) -> Iterator[Check]:
     stores = [folder / name for name in ("chained", "scratch", "again")]
     for store in stores:
         store.mkdir()
-        (store / "data").symlink_to(job.store / "data")
+        for name in ("data", "tokenizers"):
+            (store / name).symlink_to(job.store / name)
     short = _shortened(job, SHORT, stores[0])
     _run(short, folder)
     fork = short.recipe.rates.fork

@@ -1,58 +1,65 @@
-"""Charging an attempt to its sweep's budget, and stopping it when that is used up."""
+"""Charging an attempt to its sweep's budget, and stopping it when that is used up.
+
+Each attempt has a file in the budget's ledger, which a thread rewrites with the steps and hours so
+far. So an attempt that is killed is still charged, up to its last heartbeat.
+"""
 
 import json
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trunkline.base import deadline
 from trunkline.base.errors import OutOfTimeError, TrunklineError
-from trunkline.spec.jobs import Job, PretrainJob, ScoringJob
+from trunkline.spec.scoring_jobs import ScoringJob
+from trunkline.spec.training_jobs import RunJob
 from trunkline.store.attempts import HEARTBEAT_SECONDS
 from trunkline.store.entries import write_json
 from trunkline.store.ledger import LedgerEntry, entries, ledger_path
-from trunkline.store.states import RunStates
 from trunkline.store.store import Store
-from trunkline.worker.divergence import diverged_on_trunk
 
 
 class Charge:
-    def __init__(self, job: PretrainJob, progress: Path) -> None:
+    """One attempt's entry in the ledger."""
+
+    def __init__(
+        self,
+        job: RunJob,
+        attempt: Path,
+        saved_step: Callable[[], int],
+        last_step: Callable[[], int],
+    ) -> None:
         assert job.allowance
-        self.job, self.allowance, self.progress = job, job.allowance, progress
+        self.job, self.allowance, self.progress = job, job.allowance, attempt / "progress.json"
         self.store, self.began = Store(job.store), time.monotonic()
         self.path = ledger_path(self.store, job.allowance.ledger) / f"{uuid.uuid4().hex}.json"
-        self.start = self.reached = self._saved_step()
-        trains = not (job.pilot or diverged_on_trunk(job))
-        self.steps = job.recipe.rates.steps if trains else self.start
-
-    def _saved_step(self) -> int:
-        return max(
-            (state.step for state in RunStates(self.store, self.job.recipe).usable()), default=0
-        )
+        self._saved_step, self._last_step = saved_step, last_step
+        self.start = self.reached = saved_step()
+        self.steps = max(self.start, last_step())
 
     def spent(self) -> float:
         unit = self.allowance.budget.unit
         return float(sum(entry[unit] for entry in entries(self.store, self.allowance.ledger)))
 
     def write(self, failed: bool | None = None, finished: bool = False) -> None:
+        """Rewrite the entry with the tokens and hours so far. `failed` is None while it runs."""
         with suppress(OSError, ValueError):
             at = json.loads(self.progress.read_text())
             self.reached = max(self.reached, at["done"] if at["unit"] == "step" else self.steps)
-        self.reached = min(
-            self.steps, self.steps if finished else max(self.reached, self._saved_step())
-        )
+        self.reached = min(self.steps, max(self.reached, self._saved_step()))
+        if finished:
+            self.reached = max(self.start, min(self.steps, self._last_step()))
         entry = {"identity": self.job.identity, "pilot": self.job.pilot, "failed": failed}
-        tokens = (self.reached - self.start) * self.job.recipe.batch_tokens
+        tokens = (self.reached - self.start) * self.job.step_tokens
         hours = self.job.devices * (time.monotonic() - self.began) / 3600
         write_json(self.path, entry | {"tokens": tokens, "gpu_hours": hours})
 
 
 @contextmanager
-def _charging_hours(job: ScoringJob) -> Iterator[None]:
+def charging_hours(job: ScoringJob) -> Iterator[None]:
     """Charge the time of scoring. It is never stopped, since its run has been paid for."""
     assert job.allowance
     began, failed = time.monotonic(), True
@@ -68,20 +75,14 @@ def _charging_hours(job: ScoringJob) -> Iterator[None]:
 
 
 @contextmanager
-def charging(job: Job, attempt: Path) -> Iterator[None]:
-    if isinstance(job, ScoringJob) and job.allowance:
-        with _charging_hours(job):
-            yield
-        return
-    if not (isinstance(job, PretrainJob) and job.allowance):
-        yield
-        return
-    charge = Charge(job, attempt / "progress.json")
-    budget, ended = job.allowance.budget, threading.Event()
-    needed = (charge.steps - charge.start) * job.recipe.batch_tokens if budget.tokens else 0
+def charging_steps(charge: Charge) -> Iterator[None]:
+    """Charge the steps and the time of training, and stop it once the budget is spent."""
+    job, allowance = charge.job, charge.allowance
+    budget, ended = allowance.budget, threading.Event()
+    needed = (charge.steps - charge.start) * job.step_tokens if budget.tokens else 0
     spent = charge.spent()
     if spent + needed > budget.amount:
-        raise job.allowance.used_up(job.place, spent)
+        raise allowance.used_up(job.place, spent)
 
     def beat() -> None:
         while not ended.wait(HEARTBEAT_SECONDS):
@@ -102,7 +103,7 @@ def charging(job: Job, attempt: Path) -> Iterator[None]:
         failed = False
         spent = charge.spent()
         if spent > budget.amount:
-            raise job.allowance.used_up(job.place, spent) from None
+            raise allowance.used_up(job.place, spent) from None
         raise
     finally:
         ended.set()

@@ -1,5 +1,9 @@
 """The job of `trunkline doctor`: it looks at its node, and leaves what it finds in a folder.
 
+It checks Python's libraries, the store's locks and renames, the watch on users' code, Slurm's time
+limit and the device. Where the study needs them, it also tries Triton, `torch.compile` and a sum
+over several ranks.
+
 Its ranks start as `python -m trunkline.worker.probe FOLDER RANK LOCAL_RANK`.
 """
 
@@ -113,8 +117,8 @@ def _watch(_: Request) -> Finding:
 def _triton(_: Request) -> Finding:
     import torch
 
-    from trunkline.train import softmax
-    from trunkline.train.tensors import padded_width
+    from trunkline.train.objectives import softmax
+    from trunkline.train.parallel.tensors import padded_width
 
     device = torch.device("cuda", 0)
     failure = softmax.triton_failure(device)
@@ -131,7 +135,7 @@ def _triton(_: Request) -> Finding:
 def _compiler(request: Request) -> Finding:
     import torch
 
-    from trunkline.train.compiling import compiled, share_kernels
+    from trunkline.train.models.compiling import compiled, share_kernels
 
     share_kernels()
     try:
@@ -158,7 +162,7 @@ def _be_a_rank(folder: Path, rank: int, local_rank: int) -> None:
     import torch
 
     from trunkline.train.device import open_device
-    from trunkline.train.process_group import joined
+    from trunkline.train.parallel.process_group import joined
 
     request = _read_request(folder)
     name: Device = "cuda" if request.device == "cuda" else "cpu"
@@ -171,7 +175,7 @@ def _be_a_rank(folder: Path, rank: int, local_rank: int) -> None:
 
 
 def _signal(began: float) -> Finding:
-    """Whether a job learns in time that it has to save: from its end, or else from the warning."""
+    """Check that a job learns in time to save: from its end time, or else from Slurm's warning."""
     left = deadline.slurm_seconds_left()
     if left is not None:
         return Finding("signal", "ok", f"the job knows that Slurm will end it in {left:,.0f} s")
@@ -189,7 +193,7 @@ def _read_request(folder: Path) -> Request:
 
 
 def probe(folder: Path) -> None:
-    """Write the findings after each check, since the next may end the job."""
+    """Run the checks, and write the findings after each, since the next may end the job."""
     began = time.monotonic()
     deadline.heed_warnings()
     request = _read_request(folder)

@@ -1,4 +1,9 @@
-"""One rank's process: `python -m trunkline.worker.rank JOB_FILE FOLDER RANK LOCAL_RANK`."""
+"""One rank's process: `python -m trunkline.worker.rank JOB_FILE FOLDER RANK LOCAL_RANK`.
+
+A rank of a pretraining job opens its device, joins the others, chooses its micro-batch, and trains.
+If the GPU runs out of memory, it tells `pretraining.py` with how many rows to start again. A job
+with one rank and no code of the user's calls `train_here` in its own process.
+"""
 
 import json
 import sys
@@ -11,13 +16,14 @@ from trunkline.base.processes import child_process, silence
 from trunkline.base.progress import say
 from trunkline.base.spawn import RENDEZVOUS
 from trunkline.plan.tuning import smaller
-from trunkline.spec.jobs import PretrainJob, read_job
-from trunkline.train.compiling import share_kernels
+from trunkline.spec.jobs import read_job
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.train.device import open_device
 from trunkline.train.fast_path import settle_fast_path
+from trunkline.train.models.compiling import share_kernels
+from trunkline.train.parallel.process_group import joined
 from trunkline.train.pilot import pilot
 from trunkline.train.pretrain import Pretraining, choose_tuning, pretrain
-from trunkline.train.process_group import joined
 from trunkline.train.ranks import Ranks
 from trunkline.train.user_code import from_snapshot
 

@@ -1,4 +1,9 @@
-"""The body of a cluster job: its runs in turn, for as long as its time lasts."""
+"""The body of a cluster job: its runs in turn, for as long as its time lasts.
+
+A task is the list of jobs that one Slurm job does. When its time is nearly up, the run saves its
+state and the task requeues itself. A failure that no retry can mend goes into the task's receipt,
+and `confirm_task` raises it on the login node.
+"""
 
 import json
 import os
@@ -24,7 +29,8 @@ from trunkline.base.errors import (
 from trunkline.base.progress import say
 from trunkline.spec.jobs import read_job
 from trunkline.store.store import Store
-from trunkline.worker.runner import is_stored, run_job
+from trunkline.worker.runner import run_job
+from trunkline.worker.runners import runner_of
 
 # Slurm ends a job within moments of requeueing it.
 REQUEUE_WAIT_SECONDS = 120
@@ -106,7 +112,7 @@ def confirm_task(task_file: Path, receipt: Path) -> None:
     give_up = time.monotonic() + LATENCY_SECONDS
     for name in json.loads(task_file.read_text())["jobs"]:
         job = read_job(task_file.with_name(name))
-        while not is_stored(job):
+        while not runner_of(job).is_stored():
             if time.monotonic() > give_up:
                 raise InfrastructureError(
                     f"{job.place}: {job.label} has run, and this machine does not see it in "

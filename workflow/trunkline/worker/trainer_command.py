@@ -1,16 +1,19 @@
-"""One run of a sweep, trained by a user's command. `docs/own-code.md` has the contract."""
+"""One run of a sweep, trained by a user's command. `docs/own-code.md` has the contract.
+
+The command gets a JSON request with the settings, the token files, the schedule and any state to
+resume from, and runs with its files watched. Meanwhile `CommandRun` follows its log, moves the
+states that it saves into the store, and stops it when the job's time is up. At the end its result
+and its weights are stored like those of any run.
+"""
 
 import functools
 import json
 import math
 import os
-import resource
 import shutil
 import signal
 import subprocess
-import sys
 import time
-from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,27 +22,21 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
 
-from trunkline.base import assets
 from trunkline.base.deadline import time_is_up
 from trunkline.base.errors import (
-    InfrastructureError,
     InputError,
     OutOfTimeError,
     StalledError,
-    TrunklineError,
     warn,
 )
-from trunkline.base.folders import OUTPUTS
-from trunkline.base.processes import POLL_SECONDS, thread_limits
+from trunkline.base.processes import POLL_SECONDS
 from trunkline.base.progress import Progress, say
 from trunkline.base.tail import Tail
-from trunkline.data.fetch import fetch_models, pinned_cache
 from trunkline.data.stream import Stream
-from trunkline.inputs.interpreters import check_environment
 from trunkline.live import points
 from trunkline.live.following import following
-from trunkline.spec.jobs import PretrainJob
 from trunkline.spec.recipes import UserSizes
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.store.entries import (
     DamagedEntryError,
     check_entry,
@@ -52,19 +49,91 @@ from trunkline.train.ranks import Ranks
 from trunkline.train.sweep_run import Outcome, Seconds, SweepRun
 from trunkline.trainer import VARIABLE
 from trunkline.watch.calls import Answer, Call
-from trunkline.watch.judge import Judge
-from trunkline.watch.mirror import Mirror
-from trunkline.watch.missing import missing_module
 from trunkline.watch.watcher import Watcher
-from trunkline.worker.trainer_log import TrainerLog
+from trunkline.worker.watched_command import WatchedCommand, children_peak_mb
 
-# Inside a state's entry, beside our history.
+# The longest line that is read from a trainer's log.
+
+LONGEST_LINE = 2**24
+
+
+class TrainerLog:
+    """The losses that a trainer logs. Its log is optional, so a fault in it is only a warning."""
+
+    def __init__(self, path: Path, steps: int, place: str) -> None:
+        self.path, self._place = path, place
+        self._tail = Tail(path, LONGEST_LINE)
+        self.losses = np.full(steps, math.nan, np.float32)
+        self._logged = np.zeros(steps, bool)
+        self._start = 0
+        self._warned: set[str] = set()
+        self.started_over = False
+        # The highest step that this job has logged.
+        self.last_step = 0
+
+    def continue_from(self, earlier: NDArray[np.float32], step: int) -> None:
+        self.losses[: len(earlier)] = earlier
+        self._logged[: len(earlier)] = True
+        self._start = step
+
+    def _leave_out(self, cause: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warn(f"{self._place}: {cause}. Such lines are left out of the curves.")
+
+    def _take(self, line: str) -> int:
+        """Take in one line, and return its step, or 0 if it has no loss of this job's."""
+        try:
+            entry = json.loads(line)
+            if "loss" not in entry:
+                return 0
+            step = int(entry["step"])
+            loss = math.nan if entry["loss"] is None else float(entry["loss"])
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            self._leave_out('a line of its log is no JSON with a "step" and a "loss"')
+            return 0
+        if not self._start < step <= len(self.losses):
+            self.started_over |= 0 < step < self._start
+            self._leave_out(f"it logged a step outside {self._start + 1} to {len(self.losses)}")
+            return 0
+        with np.errstate(over="ignore"):
+            self.losses[step - 1] = loss
+        self._logged[step - 1] = True
+        self.last_step = max(self.last_step, step)
+        return step
+
+    def read(self, last: bool = False) -> int:
+        """Take in the new lines, and return the highest step among them, or 0."""
+        try:
+            return max(map(self._take, self._tail.lines(last)), default=0)
+        except OSError as error:
+            self._leave_out(f"its log cannot be read ({error.strerror})")
+            return 0
+
+    def history(self, steps: int) -> NDArray[np.float32]:
+        """Give the losses up to a step. A step that was not logged gets the next logged loss."""
+        logged = np.flatnonzero(self._logged[:steps])
+        if not len(logged):
+            return self.losses[:0]
+        following = np.searchsorted(logged, np.arange(steps)).clip(max=len(logged) - 1)
+        return self.losses[logged[following]]
+
+    def diverged_at(self) -> int | None:
+        """Find the first logged step from which no loss is finite. Mixed precision can recover."""
+        logged = np.flatnonzero(self._logged)
+        last_finite = logged[np.isfinite(self.losses[logged])].max(initial=-1)
+        after = logged[logged > last_finite]
+        return int(after[0]) + 1 if len(after) else None
+
+
+# The folder of the trainer's own files in a state's entry, beside our history of losses.
 THEIRS = "trainer"
 REQUEST = "request.json"
+READ_ONLY = 'Tokens are read-only: give np.memmap mode="r", and copy a batch to change it.'
 
 
 def _parts(stream: Stream) -> list[dict[str, Any]]:
-    """Where a stream's tokens lie, as JSON."""
+    """Describe where a stream's tokens lie, as JSON."""
     return [
         part._asdict() | {"path": str(part.path), "dtype": part.dtype.str} for part in stream.parts
     ]
@@ -74,17 +143,12 @@ class CommandRun(SweepRun):
     def __init__(self, job: PretrainJob, folder: Path) -> None:
         assert job.recipe.trainer and job.snapshot
         super().__init__(job, Ranks(), cpu_name() if job.device == "cpu" else job.hardware)
-        self.trainer, self.snapshot = job.recipe.trainer, job.snapshot
+        self.trainer = job.recipe.trainer
         self.folder, self.place = folder, f"{job.place}.trainer"
         self.steps = self.recipe.rates.steps
         self.log = TrainerLog(folder / points.FILE, self.steps, self.place)
-        self.errors = Tail(folder / "stderr.txt")
-        self.last_errors: deque[str] = deque(maxlen=20)
         self.saved_steps: list[int] = []
-        variables = self.trainer.environment.variables
-        self.judge = Judge(self.snapshot, job, [folder], variables)
-        self.mirror = Mirror(folder / "mirror", self.snapshot, self.judge.places, self.store)
-        self.judge.mirror = self.mirror
+        self.command = WatchedCommand(job, self.trainer, job.snapshot, folder)
         # Whether the trainer has read its request.
         self.has_begun = False
 
@@ -102,18 +166,14 @@ class CommandRun(SweepRun):
             shutil.rmtree(self.folder / "resume", ignore_errors=True)
             raise DamagedEntryError(str(error)) from None
 
-    def _check_editable(self) -> None:
-        if self.trainer.environment.can_be_edited:
-            check_environment(self.trainer.environment, self.snapshot.python, self.place)
-
     def _write_state(self, step: int, folder: Path) -> None:
         self.data.check_files()
-        self._check_editable()
+        self.command.check_editable()
         (self.folder / "states" / str(step)).rename(folder / THEIRS)
         self._write_history(step, folder)
 
     def _resume(self) -> str | None:
-        """The folder that the trainer is to resume from, if there is a state."""
+        """Copy out the state to resume from, if there is one, and return its folder."""
         earlier = self.checkpoints.resume(self._read_state)
         if earlier is None:
             return None
@@ -121,6 +181,7 @@ class CommandRun(SweepRun):
         return str(self.folder / "resume")
 
     def _request(self) -> dict[str, Any]:
+        """Build the request, which tells the trainer what to train and where to write."""
         recipe, rates, data = self.recipe, self.recipe.rates, self.data
         assert isinstance(recipe.model, UserSizes)
         keys = (
@@ -160,35 +221,15 @@ class CommandRun(SweepRun):
 
     def _answer(self, call: Call) -> Answer:
         self.has_begun |= call.kind == "open" and call.path == self.folder / REQUEST
-        return self.judge.answer(call)
+        return self.command.judge.answer(call)
 
     def _start(self, watcher: Watcher) -> subprocess.Popen[bytes]:
-        planned, python = self.trainer.environment, str(self.snapshot.python or sys.executable)
-        check_environment(planned, self.snapshot.python, self.place)
-        fetch_models(self.job)
-        self.mirror.create()
-        if watcher.way == "hook":
-            self.mirror.fill_ahead()
-        code = self.mirror.directory
-        for name in ("states", "weights", "lent"):
+        self.command.prepare(watcher)
+        for name in ("states", "weights"):
             (self.folder / name).mkdir()
-        (self.folder / "lent" / "trunkline").symlink_to(assets.PACKAGE)
-        request = self.folder / REQUEST
-        write_json(request, self._request())
-        variables = thread_limits(self.job.threads) | {VARIABLE: str(request)} | planned.variables
-        paths = [code, self.folder / "lent", variables.get("PYTHONPATH", os.getenv("PYTHONPATH"))]
-        variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
-        variables["PATH"] = os.pathsep.join([str(Path(python).parent), os.getenv("PATH", "")])
-        words = [word.replace("{python}", python) for word in self.trainer.command]
-        variables |= pinned_cache(self.job.hub_models, self.folder / "hub")
-        variables["PWD"] = str(code)
-        with self.errors.path.open("ab") as errors:
-            return watcher.start(words, variables, self.place, cwd=code, stderr=errors)
-
-    def _pass_on_errors(self, last: bool = False) -> None:
-        for line in self.errors.lines(last):
-            print(line, file=sys.stderr, flush=True)
-            self.last_errors.append(line)
+        write_json(self.folder / REQUEST, self._request())
+        words = [word.replace("{python}", self.command.python) for word in self.trainer.command]
+        return self.command.start(watcher, words, {VARIABLE: str(self.folder / REQUEST)})
 
     def _write_history(self, steps: int, folder: Path) -> None:
         (folder / HISTORY_FILE).write_bytes(save({"loss": self.log.history(steps)}))
@@ -207,9 +248,10 @@ class CommandRun(SweepRun):
             self.saved_steps.append(step)
 
     def _follow(self, process: subprocess.Popen[bytes], watcher: Watcher) -> None:
+        """Relay the trainer's progress and store its states, until it ends or time is up."""
         progress = Progress("step", self.steps, self.start)
         while process.poll() is None:
-            self._pass_on_errors()
+            self.command.pass_on()
             step = self.log.read()
             if step:
                 progress.report(step, f"loss {self.log.losses[step - 1]:.4f}")
@@ -221,24 +263,14 @@ class CommandRun(SweepRun):
                     f"the job's time is nearly up: saved at step {self.saved_steps[-1]:,}"
                 )
             time.sleep(POLL_SECONDS)
-        self._pass_on_errors(last=True)
+        self.command.pass_on(last=True)
         self.log.read(last=True)
         self._adopt_states(watcher)
         if process.returncode:
             # A budget charges the steps that it got through. Without a log, that may be all.
             if self.has_begun:
                 progress.publish(self.log.last_step or self.steps)
-            raise self._failure(process.returncode)
-
-    def _failure(self, code: int) -> TrunklineError:
-        how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
-        if self.judge.denied and code > 0:
-            return InputError(
-                f"{self.place}: it {how}, after it tried to write to {self.judge.denied}. "
-                'Tokens are read-only: give np.memmap mode="r", and copy a batch to change it.'
-            )
-        left_out = missing_module(self.judge, "\n".join(self.last_errors))
-        return left_out or InfrastructureError(f"{self.place}: it {how}. That is no result.")
+            raise self.command.failure(process.returncode, READ_ONLY)
 
     def _outcome(self) -> Outcome:
         try:
@@ -270,7 +302,7 @@ class CommandRun(SweepRun):
                     os.killpg(process.pid, signal.SIGKILL)
         seconds = Seconds(train_seconds=time.monotonic() - began, evaluation_seconds=0.0)
         outcome = self._outcome()
-        self._check_editable()
+        self.command.check_editable()
         weights = self.folder / "weights"
         copy_weights = functools.partial(shutil.copytree, weights, dirs_exist_ok=True)
         self.keep(
@@ -287,18 +319,6 @@ class CommandRun(SweepRun):
         say("diverged" if outcome["loss"] is None else f"loss {outcome['loss']:.6f}")
 
 
-def children_peak_mb() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit / 2**20
-
-
-def _keep_outputs(run: CommandRun, attempt: Path) -> None:
-    name = f"{run.job.identity[:12]}-{time.strftime('%Y%m%d-%H%M%S')}-{attempt.name[-4:]}"
-    count = run.mirror.move_outputs(run.snapshot.directory / OUTPUTS / name)
-    if count:
-        say(f"the trainer wrote {count:,} file(s) under relative paths: see {OUTPUTS / name}")
-
-
 def run_command(job: PretrainJob, attempt: Path) -> None:
     folder = attempt.resolve() / "trainer"
     folder.mkdir()
@@ -307,5 +327,5 @@ def run_command(job: PretrainJob, attempt: Path) -> None:
         with following(job, job.label, job.identity, job.recipe.plain(), run.log.path):
             run.run()
     finally:
-        _keep_outputs(run, attempt)
+        run.command.keep_outputs()
         shutil.rmtree(folder, ignore_errors=True)

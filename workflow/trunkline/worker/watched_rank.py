@@ -10,7 +10,8 @@ from pathlib import Path
 
 from trunkline.base.processes import child_process, module_command, supervise, thread_limits
 from trunkline.data.fetch import pinned_cache
-from trunkline.spec.jobs import PretrainJob, read_job
+from trunkline.spec.jobs import read_job
+from trunkline.spec.training_jobs import PretrainJob
 from trunkline.watch.judge import Judge
 from trunkline.watch.watcher import Watcher
 
@@ -19,7 +20,8 @@ def train_watched(
     job: PretrainJob, job_file: Path, folder: Path, rank: int = 0, local_rank: int = 0
 ) -> None:
     assert job.snapshot
-    judge = Judge(job.snapshot, job, [job_file])
+    metrics = job.metrics_snapshot.path if job.metrics_snapshot else None
+    judge = Judge(job.snapshot, job, [job_file, *filter(None, [job.start_folder, metrics])])
     command = module_command("trunkline.worker.rank", job_file.absolute(), folder, rank, local_rank)
     name = f"rank {rank}" if job.ranks > 1 else "the run"
     with Watcher(judge.answer) as watcher:

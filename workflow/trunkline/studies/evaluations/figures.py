@@ -1,4 +1,9 @@
-"""Each evaluation against tokens, and beside it the gaps between lines."""
+"""The evaluations' figures: the lines' scores, and what fine-tunes gain against what they forget.
+
+A sweep with several budgets has a row of panels for each metric: its scores against tokens, and
+each line's gap to one other. With one budget, and for fine-tunes, there is no axis of tokens. Each
+line then has a row, and each evaluation a panel.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,11 +14,25 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
+from trunkline.analysis.columns import in_unit
 from trunkline.report import venue
-from trunkline.report.axes import facets, legend, say, symbol
-from trunkline.report.looks import GREY, SIZE, Look, Names, Palette, distinct_looks
+from trunkline.report.axes import (
+    Part,
+    columns,
+    facets,
+    legend,
+    name_rows,
+    row_labels,
+    rows_height,
+    say,
+    stacked,
+    symbol,
+)
+from trunkline.report.looks import GREY, SIZE, Look, Names, Palette, distinct_looks, joined
 from trunkline.report.marks import (
+    INTERVAL,
     SEED,
+    WINNER,
     dodge,
     draw_intervals,
     draw_lines,
@@ -22,17 +41,28 @@ from trunkline.report.marks import (
 )
 from trunkline.report.style import figure
 from trunkline.report.ticks import token_axis
-from trunkline.studies.evaluations.shown import against_first_rivals, of_metric, shown_metrics
-from trunkline.studies.horizon.columns import compared_columns
+from trunkline.studies.evaluations.comparison import (
+    against_first_rivals,
+    main_metrics,
+    of_metric,
+    short_names,
+    shown_metrics,
+)
+from trunkline.studies.evaluations.scored_runs import START, part_columns
+from trunkline.sweep.measure import TITLES
 from trunkline.tables.folder import TableFolder
 
-LABELS = {
-    "bits_per_byte": "Bits per byte",
-    "loss": "Loss (nats)",
-    "acc": "Accuracy",
-    "acc_norm": "Accuracy, by length",
-}
+BEFORE: dict[str, Any] = {"marker": "D", "markersize": 4}
+START_LEVEL: dict[str, Any] = {"color": GREY, "linewidth": 0.9, "linestyle": "--"}
 CHANCE: dict[str, Any] = {"color": "black", "linewidth": 0.8, "linestyle": ":"}
+
+
+def metric_label(rows: pd.DataFrame) -> str:
+    metric, unit = rows["metric"].iloc[0], rows["unit"].iloc[0]
+    title = TITLES.get(metric, metric)
+    return in_unit(
+        title.capitalize() if metric in (*TITLES, "loss") else title, "" if unit == title else unit
+    )
 
 
 class Lines:
@@ -42,38 +72,27 @@ class Lines:
         firsts = best.drop_duplicates("line").set_index("line")
         swept = firsts[firsts["horizon"].notna()]
         self.swept: dict[str, Names] = {
-            str(line): {kind: str(row[kind]) for kind in compared_columns(best)}
+            str(line): {kind: str(row[kind]) for kind in part_columns(best)}
             for line, row in swept.iterrows()
         }
         self.palette = Palette(list(self.swept.values()))
         self.looks = {line: self.palette.shaded(names) for line, names in self.swept.items()}
+        others = firsts.drop(index=swept.index)
         taken = map(self.palette.look, self.palette.rivals)
-        self.tuned = distinct_looks(firsts.index.difference(swept.index, sort=False), taken)
-        self.looks |= self.tuned
-
-    def entries(self) -> list[Artist]:
-        tuned = [look.entry(venue.shown(line)) for line, look in self.tuned.items()]
-        swept = [*self.palette.entries(), *self.palette.shade_entries()]
-        if tuned and not swept:
-            swept = [self.looks[line].entry(venue.shown(line)) for line in self.swept]
-        return [*swept, *tuned]
+        self.looks |= distinct_looks(others.index[others["tokens"] != 0], taken)
+        self.looks |= dict.fromkeys(others.index[others["tokens"] == 0], Look(GREY))
 
     def shown_gaps(self, gaps: pd.DataFrame) -> pd.DataFrame:
-        """Each line's gaps to one rival, which is of its own size if the study compares such."""
+        """Keep each line's gaps to one other, of its own size if the study compares such."""
         if self.palette.compared:
             size_of = {line: names.get(SIZE) or "" for line, names in self.swept.items()}
             gaps = gaps[gaps["a"].map(size_of).fillna("") == gaps["b"].map(size_of).fillna("")]
         return against_first_rivals(gaps)
 
     def against(self, gaps: pd.DataFrame) -> tuple[str, list[str]]:
-        """The name of what the gaps are to, and notes if that varies."""
+        """Name what the gaps are to, with a note if that varies."""
         pairs = list(dict.fromkeys(zip(gaps["a"], gaps["b"], strict=True)))
-        if all(b in self.swept for _, b in pairs):
-            return self.palette.against([(self.swept[a], self.swept[b]) for a, b in pairs])
-        if gaps["a"].nunique() == 1:
-            return venue.shown(pairs[0][0]), []
-        each = (f"{venue.shown(b)} against {venue.shown(a)}" for a, b in pairs)
-        return "its rival", [f"Rivals: {'; '.join(each)}."]
+        return self.palette.against([(self.swept[a], self.swept[b]) for a, b in pairs])
 
 
 def _dodged(rows: pd.DataFrame, column: str, looks: Mapping[str, Look]) -> pd.DataFrame:
@@ -85,11 +104,7 @@ def _dodged(rows: pd.DataFrame, column: str, looks: Mapping[str, Look]) -> pd.Da
 def _draw_levels(
     panel: Axes, best: pd.DataFrame, seeds: pd.DataFrame, looks: Mapping[str, Look]
 ) -> None:
-    # A base model has no tokens of this study.
-    for base in best[best["tokens"] == 0].to_dict("records"):
-        panel.axhline(base["mean"], **looks[base["line"]].stroke)
     chance = best["chance"].max()
-    best, seeds = best[best["tokens"] > 0], seeds[seeds["tokens"] > 0]
     # Other metrics differ so much from item to item that only their gaps have a telling interval.
     if not np.isnan(chance):
         best, seeds = _dodged(best, "line", looks), _dodged(seeds, "line", looks)
@@ -119,30 +134,102 @@ def _key(best: pd.DataFrame, gaps: pd.DataFrame) -> list[Artist]:
     return key
 
 
+def _over_tokens(
+    part: Part, best: pd.DataFrame, seeds: pd.DataFrame, gaps: pd.DataFrame, lines: Lines
+) -> None:
+    starts, best = best[best["horizon"].isna()], best[best["horizon"].notna()]
+    gaps = gaps[gaps["a"].isin(lines.swept)]
+    metrics, across = shown_metrics(best), 2 if len(gaps) else 1
+    titles = [venue.shown(evaluation) for evaluation, _ in metrics for _ in range(across)]
+    panels = facets(part, titles, across, x="Training tokens", row_inches=1.5)
+    notes: list[str] = []
+    for row, (evaluation, metric) in enumerate(metrics):
+        levels, runs, apart = (of_metric(t, evaluation, metric) for t in (best, seeds, gaps))
+        _draw_levels(panels[row * across], levels, runs, lines.looks)
+        for level in of_metric(starts, evaluation, metric)["mean"]:
+            panels[row * across].axhline(level, **START_LEVEL)
+        panels[row * across].set_ylabel(metric_label(levels))
+        apart = lines.shown_gaps(apart)
+        if len(apart):
+            base, rivals = lines.against(apart)
+            _draw_gaps(panels[row * across + 1], apart, lines.looks)
+            panels[row * across + 1].set_ylabel(f"Gap to {base}")
+            notes += rivals
+        elif len(gaps):
+            panels[row * across + 1].set_visible(False)
+    for panel in panels:
+        token_axis(panel, best["tokens"])
+    legend(part, [*lines.palette.entries(), *lines.palette.shade_entries()], "upper")
+    key = [symbol("before training", **START_LEVEL)] if len(starts) else []
+    legend(part, [*_key(best, gaps), *key], notes=list(dict.fromkeys(notes)))
+
+
+def _side_by_side(part: Part, best: pd.DataFrame, seeds: pd.DataFrame, lines: Lines) -> None:
+    metrics, names = main_metrics(best), short_names(best)
+    labels = row_labels(joined(name.split(", ")) for name in names.values())
+    titles = [venue.shown(evaluation) for evaluation, _ in metrics]
+    across, inches = columns(len(metrics), 1.7), rows_height(labels) + 0.7
+    panels = facets(part, titles, across, share_y=True, row_inches=inches)
+    for panel, measure in zip(panels, metrics, strict=True):
+        levels, runs = of_metric(best, *measure), of_metric(seeds, *measure)
+        for row in levels.to_dict("records"):
+            place, look = list(names).index(row["line"]), lines.looks[row["line"]]
+            own = runs.loc[runs["line"] == row["line"], "value"]
+            draw_seeds(panel, own, np.full(len(own), place), look)
+            panel.plot(row["mean"], place, **look.points)
+            if not np.isnan(row["chance"]):
+                panel.hlines(place, row["low"], row["high"], color=look.colour, **INTERVAL)
+        if levels["chance"].notna().any():
+            panel.axvline(levels["chance"].max(), **CHANCE)
+        panel.margins(x=0.12)
+        panel.set_xlabel(metric_label(levels))
+        name_rows(panel, labels)
+    shown = pd.concat(of_metric(best, *measure) for measure in metrics)
+    legend(part, _key(shown, shown.iloc[:0].assign(gap_low=0.0)))
+
+
 def evaluations_figure(tables: TableFolder, stem: Path) -> None:
     best, seeds, gaps = (tables(f"evaluations_{name}") for name in ("best", "seeds", "gaps"))
     with figure(stem, table=best) as canvas:
         if best.empty:
             say(canvas, "No winner has been scored.")
             return
-        lines, metrics = Lines(best), shown_metrics(best)
-        across = 2 if len(gaps) else 1
-        titles = [venue.shown(evaluation) for evaluation, _ in metrics for _ in range(across)]
-        panels = facets(canvas, titles, across, x="Training tokens", row_inches=1.5)
-        notes: list[str] = []
-        for row, (evaluation, metric) in enumerate(metrics):
-            levels, runs, apart = (of_metric(t, evaluation, metric) for t in (best, seeds, gaps))
-            _draw_levels(panels[row * across], levels, runs, lines.looks)
-            panels[row * across].set_ylabel(LABELS.get(metric, metric))
-            apart = lines.shown_gaps(apart)
-            if len(apart):
-                base, rivals = lines.against(apart)
-                _draw_gaps(panels[row * across + 1], apart, lines.looks)
-                panels[row * across + 1].set_ylabel(f"Gap to {base}")
-                notes += rivals
-            elif len(gaps):
-                panels[row * across + 1].set_visible(False)
-        for panel in panels:
-            token_axis(panel, best["tokens"])
-        legend(canvas, lines.entries(), "upper")
-        legend(canvas, _key(best, gaps), notes=list(dict.fromkeys(notes)))
+        lines = Lines(best)
+        is_swept = best["horizon"].notna() | best["line"].astype(str).str.match(f"{START}( |$)")
+        has_a_curve = is_swept & (best["horizon"].nunique() > 1)
+        parts = stacked(canvas, 2) if has_a_curve.nunique() > 1 else [canvas]
+        if has_a_curve.any():
+            swept = (table.dropna(subset="horizon") for table in (seeds, gaps))
+            _over_tokens(parts[0], best[has_a_curve], next(swept), next(swept), lines)
+        if not has_a_curve.all():
+            _side_by_side(parts[-1], best[~has_a_curve], seeds, lines)
+
+
+def forgetting_figure(tables: TableFolder, stem: Path) -> None:
+    """Draw each fine-tune's gain on its own rows against the change in each evaluation."""
+    best, changes = tables("evaluations_best"), tables("evaluations_changes").dropna(subset="gain")
+    metrics = [pair for pair in main_metrics(best) if len(of_metric(changes, *pair))]
+    with figure(stem, table=changes) as canvas:
+        if not metrics:
+            say(canvas, "This needs a pretrained model to start from, and rows to validate on.")
+            return
+        looks = distinct_looks(changes["line"])
+        titles = [venue.shown(evaluation) for evaluation, _ in metrics]
+        panels = facets(canvas, titles, columns(len(titles), 2), x="Gain on held-out rows (nats)")
+        for panel, measure in zip(panels, metrics, strict=True):
+            panel.axhline(0, color=GREY, linewidth=0.6)
+            panel.plot(0, 0, color=GREY, **BEFORE)
+            for (line, _), runs in of_metric(changes, *measure).groupby(["line", "configuration"]):
+                look, mean = looks[str(line)], runs[["gain", "change"]].mean()
+                draw_seeds(panel, runs["gain"], runs["change"], look)
+                panel.plot(*mean, **look.points)
+                if runs["winner"].any():
+                    panel.plot(*mean, **WINNER)
+            panel.margins(0.08)
+            label = metric_label(of_metric(best, *measure))
+            panel.set_ylabel(f"Change in {label[0].lower()}{label[1:]}")
+        named = [symbol(venue.shown(name), **look.points) for name, look in looks.items() if name]
+        legend(canvas, named, "upper")
+        key = [symbol("before training", **BEFORE), symbol("a configuration", marker="o")]
+        key += [symbol("one seed", **SEED)] if changes["seed"].nunique() > 1 else []
+        legend(canvas, [*key, symbol("winner", **WINNER)])

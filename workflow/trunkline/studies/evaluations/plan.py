@@ -4,14 +4,13 @@ from trunkline.data.items import checked_items, file_rows
 from trunkline.plan.context import Context
 from trunkline.plan.evaluations import planned_evaluations
 from trunkline.plan.section import Section
-from trunkline.spec.evaluations import EvaluationsStudy
 from trunkline.store.prepared import prepared_meta
 
 # Up to this size, bad items are refused while planning. The job that stores them finds the others.
 QUICK_BYTES = 2**25
 
 
-def plan_evaluations(context: Context, study: EvaluationsStudy) -> Section:
+def plan_evaluations(context: Context, study: object, section: str = "") -> Section:
     evaluations = planned_evaluations(context)
     for evaluation in evaluations.values():
         job = evaluation.items
@@ -21,4 +20,5 @@ def plan_evaluations(context: Context, study: EvaluationsStudy) -> Section:
             checked_items(
                 job.recipe.kind, file_rows(job.files, fields.text_field), fields, job.place
             )
-    return Section(runs=[], data={}, rows=[], inputs=list(evaluations))
+    inputs = [[name, *each.directions] for name, each in evaluations.items()]
+    return Section(runs=[], data={}, rows=[], inputs=inputs)

@@ -1,4 +1,9 @@
-"""The figures of a paper's claims: the token speed-up against scale, and IsoFLOP curves."""
+"""The figures of a paper's claims: the token speed-up against scale, and IsoFLOP curves.
+
+The speed-up figure has a panel for each model size, against the baseline's tokens, and one that
+pools all horizons. The IsoFLOP figure shows the loss against size at each budget of compute, and
+beside it the best size against compute with its power law.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,29 +13,35 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.path import Path as Outline
 
+from trunkline.analysis import isoflop
+from trunkline.analysis.columns import line_label, ranked
+from trunkline.analysis.comparison import against_the_baseline
+from trunkline.analysis.isoflop import IsoFlop, Profile, isoflops
 from trunkline.report import venue
 from trunkline.report.axes import columns, facets, legend, say, symbol
+from trunkline.report.fits import interval
 from trunkline.report.lettering import SMALL, wrap
 from trunkline.report.looks import GREY, SIZE, Look, Palette, shades
 from trunkline.report.marks import dodge, draw_intervals, draw_lines, draw_seeds, interval_entry
 from trunkline.report.style import figure
 from trunkline.report.ticks import counts, log_axis, power_words, round_ticks
-from trunkline.stats import isoflop
-from trunkline.stats.isoflop import Profile
-from trunkline.studies.horizon.analysis.comparison import against_the_baseline
-from trunkline.studies.horizon.analysis.isoflop import IsoFlop, isoflops
-from trunkline.studies.horizon.columns import line_label, ranked
-from trunkline.studies.horizon.figures_lines import (
+from trunkline.studies.horizon.figures import (
     loss_label,
     measure_notes,
     palette_of,
     size_title,
 )
-from trunkline.studies.horizon.fit_words import interval
 from trunkline.tables.folder import TableFolder
 
 SPEEDUP = ["token_speedup", "token_speedup_low", "token_speedup_high"]
+# An arrow that rises or falls from a bar, which lies at the bound.
+ARROW = np.array([(-0.4, 0), (0.4, 0), (0, 0), (0, 1), (-0.25, 0.65), (0, 1), (0.25, 0.65)])
+BOUNDS: dict[str, dict[str, Any]] = {
+    column: {"marker": Outline(sign * ARROW), "markersize": 16, "mfc": "none", "mew": 1}
+    for column, sign in (("speedup_over", 1), ("speedup_under", -1))
+}
 STAR: dict[str, Any] = {"marker": "*", "markersize": 9, "mew": 0.7, "zorder": 3}
 POWER_LAW: dict[str, Any] = {"linestyle": "--", "linewidth": 0.9}
 # With more lines than this, each budget of compute has a panel in place of a shade.
@@ -38,7 +49,7 @@ MOST_SHADED_LINES = 2
 
 
 def _shown_speedups(runs: pd.DataFrame, rows: pd.DataFrame, palette: Palette) -> pd.DataFrame:
-    """Each line's rows against one rival, which is of its own size if the study compares such."""
+    """Keep each line's rows against one other, of its own size if the study compares such."""
     size_of = {line_label(dict(names)): names.get(SIZE, "") for names in palette.lines}
     rows = against_the_baseline(runs, rows)
     rows = rows.assign(size=rows["b"].map(size_of))
@@ -48,8 +59,11 @@ def _shown_speedups(runs: pd.DataFrame, rows: pd.DataFrame, palette: Palette) ->
 
 
 def _draw_speedups(panel: Axes, rows: pd.DataFrame, looks: dict[str, Look], joined: bool) -> None:
-    """Draw speed-ups at their places `x`. One that has no interval is hollow."""
+    """Draw speed-ups at their places `x`. One with no interval is hollow, and a bound an arrow."""
     panel.axhline(1, color=GREY, linewidth=0.6)
+    for column, mark in BOUNDS.items():
+        for line, own in rows.dropna(subset=column).groupby("b") if column in rows else ():
+            panel.plot(own["x"], own[column], ls="", color=looks[str(line)].colour, **mark)
     if joined:
         draw_lines(panel, rows, "x", "token_speedup", looks, by="b", markers=False)
     for line, own in rows.groupby("b"):
@@ -75,10 +89,14 @@ def _draw_pooled(panel: Axes, rows: pd.DataFrame, looks: dict[str, Look], sizes:
 
 
 def speedup_figure(tables: TableFolder, stem: Path) -> None:
+    """Draw each line's token speed-up at each budget, and pooled over them."""
     runs = tables("horizon_runs")
     palette = palette_of(runs)
     compared = _shown_speedups(runs, tables("horizon_comparison"), palette)
-    rows = compared.dropna(subset="token_speedup")
+    # Where the losses give a bound, an estimate could only come from beyond them.
+    is_bound = compared[list(BOUNDS)].notna().any(axis=1)
+    rows = compared.assign(token_speedup=compared["token_speedup"].mask(is_bound))
+    rows = rows[is_bound | rows["token_speedup"].notna()]
     with figure(stem, table=runs) as canvas:
         if rows.empty:
             say(canvas, "The ranges of the losses do not overlap enough to measure a speed-up.")
@@ -119,8 +137,10 @@ def speedup_figure(tables: TableFolder, stem: Path) -> None:
         key = []
         if rows["token_speedup_low"].notna().any():
             key.append(interval_entry("95% interval over seeds"))
-        if rows["token_speedup_low"].isna().any():
+        if (rows["token_speedup_low"].isna() & rows["token_speedup"].notna()).any():
             key.append(symbol("no interval", marker="o", mfc="white"))
+        for (column, mark), words in zip(BOUNDS.items(), ("at least", "at most"), strict=True):
+            key += [symbol(words, **mark)] if rows[column].notna().any() else []
         legend(canvas, key, notes=notes)
 
 

@@ -1,4 +1,9 @@
-"""Loss against tokens for each model size, and against compute with the best split's frontier."""
+"""Loss against tokens for each model size, and against compute with the best split's frontier.
+
+Both panels show the winners with the fit over sizes of `analysis/sizes.py`. The frontier is the
+loss that the fit predicts for the compute-optimal model. `trunkline fit` draws the same figure for
+anyone's table. The figure of a forecast has the panel of compute, with the prediction in it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,15 +18,16 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from trunkline.analysis.columns import by_active_size, by_line, matching
+from trunkline.analysis.power_law import Array
+from trunkline.analysis.sizes import Sizes, sizes
+from trunkline.analysis.winners import as_reported
 from trunkline.report.axes import columns, facets, legend, say, symbol
-from trunkline.report.looks import Look, Palette, shades
+from trunkline.report.looks import SIZE, Look, Palette, shades
+from trunkline.report.marks import draw_intervals, interval_entry
 from trunkline.report.style import figure
 from trunkline.report.ticks import count_words, log_axis, token_axis
-from trunkline.stats.fit import Array
-from trunkline.studies.horizon.analysis.sizes import Sizes, sizes
-from trunkline.studies.horizon.columns import matching
-from trunkline.studies.horizon.figures_fits import HELD_OUT
-from trunkline.studies.horizon.figures_lines import loss_label, measure_notes, palette_of
+from trunkline.studies.horizon.figures import HELD_OUT, loss_label, measure_notes, palette_of
 from trunkline.tables.folder import TableFolder
 
 FRONTIER: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
@@ -62,14 +68,14 @@ def draw_sizes(lines: Sequence[Sizes], stem: Path, table: pd.DataFrame | None = 
 
 
 def _size_entries(palette: Palette, all_params: Array) -> list[Line2D]:
-    """The legend's entries for sizes that have no names. Of many, it has an even selection."""
+    """Make the legend's entries for sizes that have no names, or an even selection of many."""
     entries = palette.shade_entries([f"N = {count_words(float(f'{n:.2g}'))}" for n in all_params])
     return entries[:: math.ceil(len(all_params) / MOST_NAMED_SIZES)]
 
 
 def _model_shades(line: Sizes, runs: pd.DataFrame, palette: Palette) -> dict[float, str]:
-    """For each of a line's counts of parameters, the shade of the model that has it."""
-    models = matching(runs, line.names).drop_duplicates("params")
+    """Map each of a line's counts of parameters to the shade of the model that has it."""
+    models = matching(by_active_size(runs), line.names).drop_duplicates("params")
     return {
         params: palette.shaded(line.names | {"model": model}).colour
         for params, model in zip(models["params"], models["model"], strict=True)
@@ -105,8 +111,9 @@ def _draw_fit(
         stroke = replace(look, colour=by_params[params]).stroke
         by_tokens.plot(grid, surface(params, grid), linewidth=0.8, **stroke)
     budgets = np.geomspace(line.flops.min(), line.flops.max(), 40)
-    frontier = [surface(*surface.optimal(flops)) for flops in budgets]
-    by_compute.plot(budgets, frontier, color=look.colour, **FRONTIER)
+    if line.gives_advice:
+        frontier = [surface(*surface.optimal(flops)) for flops in budgets]
+        by_compute.plot(budgets, frontier, color=look.colour, **FRONTIER)
     predicted = line.losses[line.costliest].mean() + line.holdout_error
     by_compute.plot(line.flops.max(), predicted, color=look.colour, **HELD_OUT)
 
@@ -115,6 +122,7 @@ def _key(lines: Sequence[Sizes]) -> list[Artist]:
     key: list[Artist] = [symbol("measured", marker="o")]
     if any(line.fit for line in lines):
         key.append(symbol("fit of E + A / N^α + B / D^β", linestyle="-"))  # noqa: RUF001
+    if any(line.gives_advice for line in lines):
         key.append(symbol("best split of the compute", **FRONTIER))
     if any(line.fit and np.isfinite(line.holdout_error) for line in lines):
         key.append(symbol("predicted when held out", **HELD_OUT))
@@ -132,3 +140,40 @@ def _fit_notes(lines: Sequence[Sizes], palette: Palette) -> list[str]:
         if found:
             notes.append(f"{kind}: {names}." if names else f"{kind}.")
     return notes
+
+
+FORECAST: dict[str, Any] = {"marker": "_", "markersize": 9, "markeredgewidth": 1.5, "linestyle": ""}
+
+
+def _flops(rows: pd.DataFrame) -> "pd.Series[float]":
+    return 6 * rows["params"].astype(float) * rows["tokens"]
+
+
+def forecast_figure(tables: TableFolder, stem: Path) -> None:
+    """Draw a panel for each forecast, with its ladder, its back-tests and what was measured."""
+    runs, forecasts = tables("horizon_runs"), list(by_line(tables("horizon_forecast")))
+    best, tests = by_active_size(as_reported(tables("horizon_best"))), tables("horizon_back_tests")
+    with figure(stem, table=runs) as canvas:
+        if not forecasts:
+            say(canvas, "Nothing is forecast until the smaller models have winners.")
+            return
+        palette = palette_of(runs)
+        titles = [palette.label(names) if len(forecasts) > 1 else "" for names, _ in forecasts]
+        labels = {"x": "Compute, 6 N D (FLOPs)", "y": loss_label(runs)}
+        panels = facets(
+            canvas, titles, columns(len(titles), 2.4), x=labels["x"], y=labels["y"], share_y=True
+        )
+        for panel, (names, made) in zip(panels, forecasts, strict=True):
+            ladder = matching(best, {part: name for part, name in names.items() if part != SIZE})
+            for own, rows in by_line(ladder):
+                panel.plot(
+                    _flops(rows), rows["loss_mean"], linewidth=0.8, **palette.shaded(own).line
+                )
+            look, tested = palette.look(names), matching(tests, names | {"of": "loss"})
+            panel.plot(_flops(tested), tested["predicted"], ls="", color=look.colour, **HELD_OUT)
+            draw_intervals(panel, _flops(made), made["loss_low"], made["loss_high"], look)
+            panel.plot(_flops(made), made["loss"], color=look.colour, **FORECAST)
+            log_axis(panel, [*_flops(ladder), *_flops(made)])
+        legend(canvas, [*palette.entries(), *palette.shade_entries()], "upper")
+        key = [symbol("measured", marker="o"), symbol("back-test", **HELD_OUT)]
+        legend(canvas, [*key, symbol("forecast", **FORECAST), interval_entry()])

@@ -1,67 +1,61 @@
-"""A line is one choice of each thing that is compared. Each has its own grid and winners."""
+"""From the horizon section to its lines, refusing a section whose lines cannot be made.
 
+Each entry of `lines` is first made into a section of its own. The short forms of a section
+(`methods`, `models`, `optimizers`, `mixes`, `tokenizers` and `architectures`) then multiply: there
+is a line for each way to take one entry of each. A line has a value for every setting in
+`spec/settings.py`, which its grids replace with lists.
+"""
+
+import copy
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, Self
 
 from trunkline.base.errors import InputError
-from trunkline.spec.base import unknown_key, unknown_name
+from trunkline.plan.section import WinningLine
+from trunkline.spec.base import leaves, unknown_key, unknown_name
+from trunkline.spec.data_jobs import DataJob
 from trunkline.spec.functions import OPTION
+from trunkline.spec.load import validate
 from trunkline.spec.optimizers import OPTIMIZERS, optimizer_named
+from trunkline.spec.recipes import Pretrained, RunSource
 from trunkline.spec.settings import BY_NAME, MODEL_SIZES, in_order
-from trunkline.studies.horizon.scales import lattice, scale_of
 from trunkline.studies.horizon.spec import (
+    BY_PLACE,
+    START,
     Budgets,
     Compared,
     HorizonStudy,
-    NamedMix,
     NamedModel,
     NamedOptimizer,
+    SearchedMix,
+    flat_grids,
     grids_of,
     tuned_by_any,
+    whole_weights,
 )
-from trunkline.studies.horizon.used_settings import ignored_by, refuse_unused
-from trunkline.studies.horizon.weights import whole_weights
+from trunkline.studies.horizon.used_settings import check_all_are_used, ignored_by
+from trunkline.sweep.keys import Entry, entries_of, with_values
+from trunkline.sweep.lines import (
+    ENTRIES,
+    Axes,
+    Config,
+    Line,
+    Values,
+    axes_in,
+    check_extend,
+    lattices_of,
+)
+from trunkline.sweep.scales import lattice
+from trunkline.sweep.starts import Starts
 
 MOST_RUNS = 100_000
-# What a sweep can compare, with the key that holds the entries.
-ENTRIES = {
-    "method": "methods",
-    "model": "models",
-    "optimizer": "optimizers",
-    "mix": "mixes",
-    "tokenizer": "tokenizers",
-    "architecture": "architectures",
-}
-
+SHORT_FORMS = [part for part in ENTRIES if part not in ("line", "parent_line")]
 # What a horizon counts.
 Unit = Literal["tokens per parameter", "tokens", "flops"]
-# A value for each axis of the grid.
-Config = tuple[Any, ...]
-# A value for every setting and option, by name.
-Values = dict[str, Any]
-# The values that each of some settings takes.
-Axes = dict[str, list[Any]]
-
-
-class Candidate(NamedTuple):
-    """A run that a line could have."""
-
-    config: Config
-    seed: int
-    horizon: float
-
-
-def config_order(config: Config) -> list[tuple[bool, bool, Any]]:
-    """The key that sorts configurations: numbers before words, and no value last."""
-    return [(value is None, isinstance(value, str), value) for value in config]
-
-
-def candidate_order(run: Candidate) -> tuple[Any, ...]:
-    return config_order(run.config), run.seed, run.horizon
 
 
 def _averages(optimizer: str) -> bool:
@@ -70,15 +64,40 @@ def _averages(optimizer: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Line:
-    # Its method, and its name for each other of `ENTRIES` that the study has.
-    names: dict[str, str]
-    fixed: Values
-    # Its configurations are those of any of these. What one leaves out has its fixed value.
-    grids: list[Axes]
-    # For each setting that may leave the grid, all the values that it may take.
-    lattices: Axes
-    horizons: list[float]
+class Setup:
+    """An entry of `lines` as a section of its own. A section without `lines` is its only one."""
+
+    study: HorizonStudy
+    entry: Entry
+
+    @property
+    def name(self) -> str:
+        """What tells it from the section's others, also if an earlier stage has several lines."""
+        return repr([self.entry.keys, *self.entry.names.values()])
+
+    def keys_of(self, key: str) -> str:
+        """Say where one of its keys is written, for a message: in the entry, or beside `lines`."""
+        is_own = any(f"{name}.".startswith(f"{key.partition('.')[0]}.") for name in self.entry.own)
+        return f"{self.entry.keys if is_own else self.entry.section}.{key}"
+
+
+@dataclass(frozen=True)
+class LineStart:
+    """The model that a line continues."""
+
+    # The study's name for it.
+    name: str
+    weights: Pretrained | RunSource
+    tokenizer: DataJob | Pretrained
+    config: dict[str, Any]
+    # If it is an earlier stage's winner, whose run with each seed goes on with that seed.
+    parent: WinningLine | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainLine(Line):
+    setup: Setup
+    # What its horizons count.
     unit: Unit
     # The whole weight of each corpus by its name, and those of the decay where they differ.
     weights: dict[str, int]
@@ -89,44 +108,45 @@ class Line:
     ranks: int
     # The settings of a run that the study gives a value or a grid, for this line.
     named: frozenset[str]
-    start_from: str | None
-    # How a message names it.
-    place: str
+    start: LineStart | None = None
+    # If its weights follow from a search. Until they are known, others stand in.
+    searched: SearchedMix | None = None
+    # Whether its settings are forecast from the smaller models'.
+    is_forecast: bool = False
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        mixes = (tuple(each.items()) for each in (self.weights, self.decay_weights or {}))
+        return (*self.names.values(), *self.axes, *mixes)
 
     @property
-    def name(self) -> str:
-        return " ".join(self.names.values())
+    def beyond(self) -> Axes:
+        """The values that its runs may take beyond its grid: by `extend`, or by a forecast."""
+        batches = self.axes.get("batch_size", [])
+        if self.is_forecast and len(batches) > 1:
+            return self.lattices | {"batch_size": list(lattice("batch_size", batches))}
+        return self.lattices
 
     @property
     def tokenizer(self) -> str:
         """The name of its tokenizer, which is empty unless several are compared."""
-        return self.names.get("tokenizer", "")
+        return self.start.name if self.start else self.parts.get("tokenizer", "")
 
     @functools.cached_property
     def axes(self) -> Axes:
         """The values of each tuned setting, always with "lr" first."""
         return _all_values(self.grids, self.fixed)
 
-    @property
-    def most_configs(self) -> int:
-        return sum(math.prod(map(len, grid.values())) for grid in self.grids)
-
     @functools.cached_property
     def configs(self) -> list[Config]:
         """The grids' configurations, without those that differ only in what they ignore."""
         distinct: dict[tuple[Any, ...], Config] = {}
-        lists = ([_values(grid, self.fixed, name) for name in self.axes] for grid in self.grids)
-        for config in (config for each in lists for config in itertools.product(*each)):
+        for config in self.combinations():
             settings = self.settings(config)
             ignored = ignored_by(settings)
             used = tuple(item for item in settings.items() if item[0] not in ignored)
             distinct.setdefault(used, config)
         return list(distinct.values())
-
-    def candidates(self, seeds: Iterable[int]) -> list[Candidate]:
-        """Every configuration with every seed at every horizon."""
-        grid = itertools.product(self.configs, sorted(seeds), self.horizons)
-        return list(itertools.starmap(Candidate, grid))
 
     def settings(self, config: Config) -> Values:
         tuned = zip(self.axes, config, strict=True)
@@ -135,7 +155,13 @@ class Line:
             settings["decay_percent"] = 0
         return settings
 
-    def around(self, smaller: "Line", winner: Config, kept: set[str]) -> "Line":
+    def only(self, settings: Values) -> Self:
+        """This line with one configuration: its first, with these settings."""
+        first = dict(zip(self.axes, self.configs[0], strict=True))
+        grid = {name: [value] for name, value in (first | settings).items()}
+        return replace(self, grids=[grid], lattices={})
+
+    def around(self, smaller: Line, winner: Config, kept: set[str]) -> Self:
         """This line with a smaller model's winning settings, and three rates around the winner's.
 
         The settings in `kept` are this model's own, and stay.
@@ -147,7 +173,7 @@ class Line:
 
 
 def _with_neighbours(lr: float, rates: list[float]) -> list[float]:
-    """A rate and the one on each side. Past the grid's end, that is one more step of its ratio."""
+    """List a rate and its neighbours. Past the grid's end, that is one more step of its ratio."""
     below = max((rate for rate in rates if rate < lr), default=None)
     above = min((rate for rate in rates if rate > lr), default=None)
     if above:
@@ -159,20 +185,12 @@ def _with_neighbours(lr: float, rates: list[float]) -> list[float]:
     return sorted({below or float(f"{lr / ratio:.3g}"), lr, above or float(f"{lr * ratio:.3g}")})
 
 
-def _values(grid: Axes, fixed: Values, name: str) -> list[Any]:
-    return grid.get(name, [fixed.get(name)])
-
-
 def _all_values(grids: Sequence[Axes], fixed: Values) -> Axes:
-    axes = {}
-    for name in in_order({"lr"}.union(*grids)):
-        values = {value for grid in grids for value in _values(grid, fixed, name)}
-        axes[name] = sorted(values, key=lambda value: config_order((value,)))
-    return axes
+    return axes_in(grids, fixed, in_order({"lr"}.union(*grids)))
 
 
 def _grids(study: HorizonStudy, entries: Iterable[Compared]) -> list[Axes]:
-    """A line's grids: each of the section's, as each grid of its entries changes it."""
+    """Make a line's grids: each of the section's, as each grid of its entries changes it."""
     grids = grids_of(study.grid)
     for entry in entries:
         left = [{n: values for n, values in g.items() if n not in entry.fixed} for g in grids]
@@ -180,32 +198,9 @@ def _grids(study: HorizonStudy, entries: Iterable[Compared]) -> list[Axes]:
     return grids
 
 
-def _extended(name: str) -> str:
-    return name if name in BY_NAME or name.startswith(OPTION) else OPTION + name
-
-
-def _lattices(study: HorizonStudy, axes: Axes, place: str) -> Axes:
-    lattices = {}
-    for written in study.extend:
-        name = _extended(written)
-        values = [value for value in axes.get(name, ()) if value is not None]
-        if len(values) < 2:
-            continue
-        if scale_of(name, values) == "choice":
-            raise InputError(f'{place}.extend: "{written}" is no number, so it has no next value')
-        lattices[name] = lattice(name, values)
-    return lattices
-
-
-def _check_extend(study: HorizonStudy, lines: Sequence[Line], place: str) -> None:
-    tuned = {name for line in lines for name, values in line.axes.items() if len(values) > 1}
-    for written in study.extend:
-        if _extended(written) not in tuned:
-            known = ", ".join(name.removeprefix(OPTION) for name in in_order(tuned)) or "nothing"
-            raise InputError(
-                f'{place}.extend: "{written}" needs two values in a grid to give its spacing. '
-                f"The grids tune {known}."
-            )
+def _extended(study: HorizonStudy) -> dict[str, str]:
+    """Map each word of `extend` to the setting or option that it means."""
+    return {w: w if w in BY_NAME or w.startswith(OPTION) else OPTION + w for w in study.extend}
 
 
 def _check_starts(models: dict[str, NamedModel], place: str) -> None:
@@ -217,14 +212,24 @@ def _check_starts(models: dict[str, NamedModel], place: str) -> None:
             if model.start_from not in models:
                 cause = unknown_key(model.start_from, models)
             raise InputError(f"{place}.models.{name}.start_from: {cause}")
+        if model.start_from and models[model.start_from].forecast:
+            raise InputError(f'{place}.models.{name}.start_from: a "forecast" model has no search')
         if model.start_from and "lr" in model.setting_names:
             raise InputError(f'{place}.models.{name}: "start_from" chooses the lr, so give none')
         earlier.append(name)
 
 
-def _check_set_once(entries: dict[str, Compared], place: str) -> None:
+def _own_settings(entry: Entry) -> set[str]:
+    """List the settings and options that an entry of `lines` fixes or tunes."""
+    options = {
+        OPTION + key.removeprefix("options.") for key in entry.own if key.startswith("options.")
+    }
+    return options | {BY_PLACE[key].name for key in entry.own if key in BY_PLACE}
+
+
+def _check_set_once(own: Entry, entries: dict[str, Compared], place: str) -> None:
     """Check that no two of a line's entries, which are given by their keys, set the same thing."""
-    setters: dict[str, str] = {}
+    setters = dict.fromkeys(_own_settings(own), own.keys.partition("horizon.")[2] or own.keys)
     for keys, entry in entries.items():
         for name in sorted(entry.setting_names):
             if name in setters:
@@ -238,18 +243,18 @@ def _check_sizes(
     study: HorizonStudy, fixed: Values, axes: dict[str, list[Any]], place: str
 ) -> None:
     functions = axes.get("model_function", [fixed["model_function"]])
-    trains_our_llama = "llama" in functions and not study.trainer
-    # A user's own model needs only the sizes that it asks for.
+    is_theirs = fixed.get(START) or all(axes.get("model_type", [fixed["model_type"]]))
+    trains_our_llama = "llama" in functions and not (study.trainer or is_theirs)
+    # Any other model needs only the sizes that it asks for.
     needed = MODEL_SIZES if trains_our_llama else ["context"]
     for size in needed:
         if None in axes.get(size, [fixed[size]]):
             raise InputError(f'{place}: the key "{size}" is missing')
 
 
-def _vocab_size(study: HorizonStudy, tokenizer: str, mix: NamedMix, place: str) -> int:
-    """The vocabulary of a line's corpora, which must all have the same."""
+def _vocab_size(study: HorizonStudy, tokenizer: str, read: Iterable[str], place: str) -> int:
+    """Find the vocabulary of a line's corpora, which must all have the same."""
     chosen = study.named_tokenizers[tokenizer]
-    read = {**whole_weights(mix.weights), **whole_weights(mix.decay_weights or {})}
     sources = {name: study.named_corpora[name] for name in read}
     sizes = {name: source.vocab_size or chosen.vocab_size for name, source in sources.items()}
     if len({bool(source.tokens) for source in sources.values()}) > 1 and not chosen.hub:
@@ -264,7 +269,7 @@ def _vocab_size(study: HorizonStudy, tokenizer: str, mix: NamedMix, place: str) 
 
 
 def _check_mixes(study: HorizonStudy, place: str) -> None:
-    for name, mix in study.named_mixes.items():
+    for name, mix in (study.mixes or {}).items():
         for key, weights in (("weights", mix.weights), ("decay_weights", mix.decay_weights)):
             for corpus in weights or ():
                 if corpus not in study.named_corpora:
@@ -278,25 +283,16 @@ def _budgets(horizons: list[float] | Budgets) -> tuple[Unit, Sequence[float]]:
     return ("tokens", horizons.tokens) if horizons.tokens else ("flops", horizons.flops or [])
 
 
-def baseline_part(study: HorizonStudy, lines: list[Line], place: str) -> str | None:
-    """Which of the things that are compared has the entry that `baseline` names."""
-    if study.baseline is None:
-        return None
-    named = dict.fromkeys(pair for line in lines for pair in line.names.items())
-    parts = [part for part, name in named if name == study.baseline]
-    if not parts:
-        cause = unknown_name("method or entry", study.baseline, (name for _, name in named))
-        raise InputError(f"{place}.baseline: {cause}")
-    if len(parts) > 1:
-        keys = " and ".join(f'"{ENTRIES[part]}"' for part in parts)
-        raise InputError(f'{place}.baseline: "{study.baseline}" is in both {keys}. Rename one.')
-    return parts[0]
+def stand_in(corpora: Iterable[str], number: int) -> dict[str, int]:
+    """Make weights to price a mix by until it is known. Each number gives other ones."""
+    return {name: 1001 + number if at else 1000 for at, name in enumerate(corpora)}
 
 
-def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) -> Line:
-    """The line of these parts: the name and the entry that it has for each of `ENTRIES`."""
+def _line(setup: Setup, parts: dict[str, tuple[str, Any]], place: str) -> PretrainLine:
+    """Make the line of these parts: the name and the entry that it has of each short form."""
+    study = setup.study
     entries = {f"{ENTRIES[part]}.{name}": entry for part, (name, entry) in parts.items()}
-    _check_set_once(entries, place)
+    _check_set_once(setup.entry, entries, place)
     fixed, grids = study.fixed, _grids(study, entries.values())
     for entry in entries.values():
         fixed |= entry.fixed
@@ -310,17 +306,24 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
     if not (names_a_function or study.trainer):
         fixed["optimizer_function"] = optimizer_named(parts["optimizer"][0]) or "adamw"
     axes = _all_values(grids, fixed)
-    lattices = _lattices(study, axes, place)
+    lattices = lattices_of(_extended(study), axes, place)
     mix_name, mix = parts["mix"]
-    mix_place = f"{place}.mixes.{mix_name}"
-    weights, decay_weights = whole_weights(mix.weights), whole_weights(mix.decay_weights or {})
+    searched = study.searched_mixes.get(mix_name)
+    mix_place = f"{place}.mixes.{searched.entry if searched else mix_name}"
+    weights, decay_weights = (whole_weights(w or {}) for w in (mix.weights, mix.decay_weights))
+    if searched:
+        number = list(study.searched_mixes).index(mix_name)
+        (decay_weights if mix.decay_search else weights).update(
+            stand_in(study.named_corpora, number)
+        )
+    key = f'{mix_place}: "{"decay_search" if searched else "decay_weights"}"'
     if decay_weights and "cosine" in axes.get("schedule", [fixed["schedule"]]):
-        raise InputError(f'{mix_place}: "decay_weights" needs the schedule wsd, and not cosine')
+        raise InputError(f"{key} needs the schedule wsd, and not cosine")
     if decay_weights and not any(axes.get("decay_percent", [fixed["decay_percent"]])):
-        raise InputError(f'{mix_place}: "decay_weights" needs a decay, and decay_percent is 0')
+        raise InputError(f"{key} needs a decay, and decay_percent is 0")
     optimizers = axes.get("optimizer_function", [fixed["optimizer_function"]])
     if decay_weights and any(map(_averages, optimizers)):
-        raise InputError(f'{mix_place}: "decay_weights" needs a decay, and schedule_free has none')
+        raise InputError(f"{key} needs a decay, and schedule_free has none")
     model_name, model = parts["model"]
     if model_name:
         place += f".models.{model_name}"
@@ -334,8 +337,22 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
             f"{place}.horizons: a vocabulary changes the number of parameters, so with "
             '"tokenizers" give them in tokens, as in "horizons: {tokens: [1M, 2M]}"'
         )
-    return Line(
-        names={part: name for part, (name, _) in parts.items() if name},
+    named = {part: name for part, (name, _) in parts.items() if name} | setup.entry.names
+    # Lines are searched together if they have one model and the same horizons.
+    owner = setup.keys_of("models")
+
+    def group(name: str) -> str:
+        its = (study.models or {}).get(name, model).horizons or study.horizons or []
+        return repr((owner, name, _budgets(its)[0], sorted(_budgets(its)[1])))
+
+    earlier = [model.start_from] if model.start_from else []
+    if model.forecast:
+        earlier = [name for name, other in (study.models or {}).items() if not other.forecast]
+    return PretrainLine(
+        parts=named,
+        names={part: named[part] for part in ENTRIES if part in named},
+        setup=setup,
+        group=group(model_name),
         fixed=fixed,
         grids=grids,
         lattices=lattices,
@@ -343,31 +360,48 @@ def _line(study: HorizonStudy, parts: dict[str, tuple[str, Any]], place: str) ->
         unit=unit,
         weights=weights,
         decay_weights=decay_weights if decay_weights not in ({}, weights) else None,
-        vocab_size=_vocab_size(study, parts["tokenizer"][0], mix, mix_place),
+        # That of a model to continue is known only once its config has been read.
+        vocab_size=0
+        if START in fixed
+        else _vocab_size(study, parts["tokenizer"][0], weights | decay_weights, mix_place),
         plain={name: study.fixed.get(name) for name in parts["architecture"][1].setting_names},
         ranks=model.ranks or study.ranks,
         named=frozenset(study.model_fields_set).union(
             axes, *(entry.setting_names for entry in entries.values())
         ),
-        start_from=model.start_from,
+        waits_for=list(map(group, earlier)),
+        is_given=model.forecast,
+        is_forecast=model.forecast,
+        searched=searched,
         place=place,
     )
 
 
-def _check_settings_are_used(study: HorizonStudy, lines: list[Line], place: str) -> None:
-    def configs(of: Iterable[Line]) -> Iterator[Values]:
-        return (line.settings(config) for line in of for config in line.configs)
-
+def _check_settings_are_used(study: HorizonStudy, lines: list[PretrainLine], origin: str) -> None:
+    """Refuse a setting that is written for some lines, if none of those has a use for it."""
+    written: dict[str, tuple[set[str], list[PretrainLine]]] = {}
     shared = {*study.optimizer.model_fields_set, *tuned_by_any(study.grid)}
-    refuse_unused(shared.union(study.model.chosen if study.model else ()), configs(lines), place)
-    for part, key in ENTRIES.items():
-        for name, entry in (getattr(study, key) or {}).items():
-            its_lines = (line for line in lines if line.names[part] == name)
-            refuse_unused(entry.setting_names, configs(its_lines), f"{place}.{key}.{name}")
+    written[lines[0].setup.entry.section] = (
+        shared.union(study.model.chosen if study.model else ()),
+        lines,
+    )
+    for line in lines:
+        setup = line.setup
+        if "line" in setup.entry.names:
+            written.setdefault(setup.entry.keys, (_own_settings(setup.entry), []))[1].append(line)
+        for part in SHORT_FORMS:
+            entry = (getattr(setup.study, ENTRIES[part]) or {}).get(line.parts.get(part))
+            if entry:
+                keys = setup.keys_of(f"{ENTRIES[part]}.{line.parts[part]}")
+                written.setdefault(keys, (entry.setting_names, []))[1].append(line)
+    for keys, (names, its_lines) in written.items():
+        configs = (line.settings(config) for line in its_lines for config in line.configs)
+        check_all_are_used(names, configs, f"{origin}: {keys}")
 
 
-def lines_of(study: HorizonStudy, place: str) -> list[Line]:
-    """A sweep's lines, in an order where a model comes after the one that it starts from."""
+def _lines_of(setup: Setup, place: str) -> list[PretrainLine]:
+    """Make a line for each way to take one entry of each short form."""
+    study = setup.study
     models = study.models or {"": NamedModel()}
     optimizers = study.optimizers or {"": NamedOptimizer()}
     tokenizers: Mapping[str, Compared] = study.tokenizers or {"": Compared()}
@@ -390,13 +424,71 @@ def lines_of(study: HorizonStudy, place: str) -> list[Line]:
         raise InputError(
             f"{place}: the sweep has {count:,} grids, and the limit is {MOST_RUNS:,} runs"
         )
-    lines = [
-        _line(study, dict(zip(ENTRIES, (method, model, *others), strict=True)), place)
+    return [
+        _line(setup, dict(zip(SHORT_FORMS, (method, model, *others), strict=True)), place)
         for model, method, *others in itertools.product(*(entries.items() for entries in compared))
     ]
-    count = sum(line.most_configs * len(line.horizons) for line in lines) * len(study.seeds)
-    if count > MOST_RUNS:
-        raise InputError(f"{place}: the sweep has {count:,} runs, and the limit is {MOST_RUNS:,}")
-    _check_settings_are_used(study, lines, place)
-    _check_extend(study, lines, place)
+
+
+def _setup(study: HorizonStudy, entry: Entry, origin: str) -> Setup:
+    if "line" not in entry.names:
+        return Setup(study, entry)
+    content = copy.deepcopy(entry.content)
+    # A value beside `lines` gives way to a list in the entry's grid.
+    for key in entry.own.keys() & set.intersection(*map(set, entry.grids)):
+        group, _, name = key.partition(".")
+        if group == "optimizer" and key not in leaves((study.lines or {})[entry.names["line"]]):
+            content.get(group, {}).pop(name, None)
+    content["grid"] = [
+        {key: values for key, values in grid.items() if key in BY_PLACE}
+        | with_values({}, {key: values for key, values in grid.items() if key not in BY_PLACE})
+        for grid in entry.grids
+    ]
+    shared = {key: study.written[key] for key in ("prune", "budget") if key in study.written}
+    return Setup(validate(HorizonStudy, content | shared, origin, entry.keys), entry)
+
+
+def _named_apart(lines: list[PretrainLine]) -> list[PretrainLine]:
+    """Move into the name of the line each part that is not the same choice for all of `lines`.
+
+    Two lines are compared if they differ in one name, and such a part would be a second.
+    """
+    choices: dict[str, dict[str, set[str]]] = {}
+    for line, part in itertools.product(lines, SHORT_FORMS):
+        of_entries = choices.setdefault(part, {})
+        of_entries.setdefault(line.parts.get("line", ""), set()).add(line.parts.get(part, ""))
+    own = [part for part in SHORT_FORMS if len(set(map(frozenset, choices[part].values()))) > 1]
+    renamed = []
+    for line in lines if own else ():
+        entry = line.parts["line"]
+        more = [line.parts[part] for part in own if len(choices[part][entry]) > 1]
+        kept = {part: name for part, name in line.names.items() if part not in own}
+        renamed.append(
+            replace(line, names={"method": ""} | kept | {"line": " ".join([entry, *more])})
+        )
+    return renamed or lines
+
+
+def lines_of(study: HorizonStudy, origin: str, section: str, starts: Starts) -> list[PretrainLine]:
+    """Make a sweep's lines, in an order where a model comes after those that it starts from."""
+    place, lines, count = f"{origin}: {section}", [], 0
+    for entry in starts.multiplied(entries_of(study, section, origin, flat_grids)):
+        added = _lines_of(_setup(study, entry, origin), f"{origin}: {entry.keys}")
+        lines += added
+        count += sum(line.most_configs * len(line.horizons) for line in added) * len(study.seeds)
+        if count > MOST_RUNS:
+            raise InputError(
+                f"{place}: the sweep has {count:,} runs, and the limit is {MOST_RUNS:,}"
+            )
+    lines.sort(
+        key=lambda line: [*(line.setup.study.models or [""])].index(line.parts.get("model", ""))
+    )
+    lines.sort(key=lambda line: line.is_forecast)
+    lines = _named_apart(lines)
+    if len({line.name for line in lines}) < len(lines) and study.lines:
+        raise InputError(f"{place}.lines: two lines come to the same name. Rename an entry.")
+    _check_settings_are_used(study, lines, origin)
+    for keys, setup in {line.setup.keys_of("extend"): line.setup for line in lines}.items():
+        its_lines = [line for line in lines if line.setup.keys_of("extend") == keys]
+        check_extend(_extended(setup.study), its_lines, f"{origin}: {keys.removesuffix('.extend')}")
     return lines

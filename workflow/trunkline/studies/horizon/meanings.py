@@ -1,6 +1,17 @@
 """What the columns of a sweep's tables mean."""
 
-from trunkline.report.meanings import ANY_NAME, Meanings, audit_of, ends, some
+from trunkline.report.meanings import (
+    ANY_NAME,
+    DECISION,
+    FRESH,
+    GAP,
+    MEASURE,
+    OF_A_RUN,
+    Meanings,
+    audit_of,
+    ends,
+    some,
+)
 from trunkline.spec.functions import OPTION
 from trunkline.spec.settings import SETTINGS
 
@@ -11,12 +22,17 @@ NAMES = Meanings(
     "that the study names. Where one cell names a whole line, it has these names with commas "
     "between them, as in `sync, small, muon`.",
     {
-        "method": "The training method, which is `sync` unless the study names others.",
+        "method": (
+            "The training method, which is `sync` unless the study names others. It is empty where "
+            "the entries of `lines` differ in it."
+        ),
+        "line": "The entry of `lines`, followed by any names of its own short forms.",
         "model": "The entry of `models`.",
         "optimizer": "The entry of `optimizers`.",
         "mix": "The entry of `mixes`, or of `corpora` where each is trained on alone.",
         "tokenizer": "The entry of `tokenizers`.",
         "architecture": "The entry of `architectures`.",
+        "parent_line": "The line of the earlier stage that it continues.",
     },
 )
 TUNED = Meanings(
@@ -31,13 +47,6 @@ TUNED = Meanings(
 )
 HORIZON = {
     "horizon": "The budget as the study gives it: in tokens per parameter, tokens or FLOPs.",
-}
-MEASURE = {
-    "measure": (
-        "Only under `choose_by`: the evaluation and the metric that rank the runs, as in "
-        "`prose: bits_per_byte`."
-    ),
-    "score": "Only under `choose_by`: the run's value of `measure`, in that metric's unit.",
 }
 RUNS = Meanings(
     "horizon_runs",
@@ -62,6 +71,10 @@ RUNS = Meanings(
         ),
         f"passes_{ANY_NAME}": "The same for each entry of `corpora`.",
         "params": "The model's number of parameters, with the embedding.",
+        "active_params": (
+            "Those less the weights of the experts that a token is not sent to. Fits over sizes "
+            "and IsoFLOP profiles count these."
+        ),
         "fork_tokens": (
             "The tokens before the run's decay starts, which longer runs share. It is 0 under the "
             "cosine schedule."
@@ -75,12 +88,11 @@ RUNS = Meanings(
             "[The share of the GPUs' peak FLOPs](gpu.md#how-much-of-the-card-a-run-uses) that the "
             "run reached, from 0 to 1. It is empty on a CPU, an unknown GPU or your own model."
         ),
-        "winner_seed": "Whether the seed is one of `winner_seeds`, which choose no winner.",
+        **OF_A_RUN,
         "published_recipe": "Whether the run has the recipe of the published horizon study.",
         **MEASURE,
         "flops": "Only with budgets in FLOPs: that budget.",
-        "baseline": "Only if the study names a `baseline`: whether the run's line has that name.",
-        "prune": "Only under `prune: model`: the word `model`.",
+        "forecast": "Only in a study with a forecast: whether the run's settings were forecast.",
         "imported": (
             "Whether the run was trained elsewhere and is listed under `imported`. Such a row has "
             "no identity, and enters no winner, fit or comparison."
@@ -95,7 +107,7 @@ BEST = Meanings(
     "comparisons, a loss is the validation loss in nats per token. Under `choose_by` it is the "
     "`measure`, in that metric's unit. `horizon_best.tex` has the winners for LaTeX.",
     {
-        **some(RUNS.columns, ["horizon", "tokens", "params"]),
+        **some(RUNS.columns, ["horizon", "tokens", "params", "active_params"]),
         "seeds": "The number of seeds with which the winner has a loss, `winner_seeds` included.",
         "loss_mean loss_sd": "The mean and the standard deviation of its loss over those seeds.",
         "at_grid_edge": (
@@ -108,7 +120,11 @@ BEST = Meanings(
             "[The best lr between the grid's points](fitting.md#the-best-lr), from a parabola in "
             "log lr. It is empty unless the rates on both sides of the winner are worse."
         ),
-        "measure": MEASURE["measure"],
+        "runner_up": "The settings of the configuration that came second.",
+        "lead": "Its loss minus the winner's, averaged over the seeds that chose between them.",
+        **ends("lead", "It is paired by seed, and empty with one."),
+        **FRESH,
+        **some(MEASURE, ["measure", "unit"]),
     },
     (NAMES, TUNED),
 )
@@ -157,13 +173,13 @@ JOINT_FIT = Meanings(
         "params_exponent": "The exponent with which the best size grows with compute, by the fit.",
         "flops": "The compute of the costliest run, counted as 6 N D FLOPs.",
         "optimal_params optimal_tokens": "The parameters and tokens that spend `flops` best.",
-        **ends("optimal_params"),
+        **ends("optimal_params", "Like those, it is empty if the runs do not fix the best size."),
         "optimal_loss": "The loss that the fit predicts for those.",
         "note": "Why the fit is doubtful or missing, or lacks an interval. Otherwise it is empty.",
     },
     (NAMES,),
 )
-PAIR = {"a b": "The two lines, by their names. Where one is the baseline, that is `a`."}
+PAIR = some(GAP, ["a b"])
 COMPARISON = Meanings(
     "horizon_comparison",
     "A row for each two lines that differ in one name, and each horizon. It "
@@ -171,10 +187,7 @@ COMPARISON = Meanings(
     {
         **PAIR,
         "horizon": "The horizon of a. That of b is the same, or else has the same tokens.",
-        "tokens_a tokens_b": "The tokens that each winner trained on.",
-        "seeds": "The number of seeds that the gap is taken on.",
-        "gap": "The loss of b minus that of a, averaged over the seeds. Below zero, b is better.",
-        **ends("gap", "It is paired by seed, and empty with one seed."),
+        **GAP,
         "tokens_to_match": "The tokens that b needs to reach the loss that a has here.",
         "token_speedup": "`tokens_a` over `tokens_to_match`. Above 1, b needs fewer tokens.",
         **ends("token_speedup", "It needs two seeds, for each of which b's losses bracket a's."),
@@ -186,6 +199,9 @@ COMPARISON = Meanings(
         "matched_configs": "The number of configurations that both completed with every seed.",
         "matched_a_lower": "In how many of those a has the lower mean loss.",
         "note": "How a speed-up without an interval was estimated, or a bound where there is none.",
+        "speedup_over speedup_under": (
+            "A bound on the speed-up by the mean losses, where a's loss lies beyond all of b's."
+        ),
     },
 )
 SPEEDUP = Meanings(
@@ -241,13 +257,6 @@ TRENDS = Meanings(
     },
     (NAMES,),
 )
-DECISION = {
-    "decision": (
-        "What was decided for the configuration, such as `kept`, `dropped`, `bought`, "
-        "`gets all seeds` or `wins`."
-    ),
-    "reason": "Why, in words.",
-}
 DECISIONS = Meanings(
     "horizon_decisions",
     "A row for each choice that [the search](pruning.md) made about a configuration.",
@@ -266,8 +275,89 @@ CURVES = Meanings(
     },
     (NAMES, TUNED),
 )
+METRICS = Meanings(
+    "horizon_metrics",
+    "A row for each value that the function of `metrics` has returned, and for a model's auxiliary "
+    "loss. It has the longest run of each configuration and seed.",
+    {
+        **some(RUNS.columns, ["identity", "seed", "horizon"]),
+        "winner": "Whether the run is its line's winner at the longest horizon.",
+        "step tokens": "The steps and the tokens trained so far.",
+        "metric": "The value's name. `aux_loss` is what the model added to its training loss.",
+        "value": "The value. That of `aux_loss` is a mean over some steps, on the first rank.",
+    },
+    (NAMES, TUNED),
+)
+FORECAST = Meanings(
+    "horizon_forecast",
+    "A row for each line of a model with [`forecast: true`](fitting.md#forecasts), with the "
+    "settings that were predicted and trained.",
+    {
+        "horizon": "The line's longest horizon, which the forecast is for.",
+        "params tokens": "The active parameters and the tokens of that run.",
+        "loss": "The forecast loss. It is empty if the smaller models vary too little.",
+        **ends("loss", "It is empty if no back-test was possible."),
+        "measured": "The mean loss that the run then had.",
+        "reach": "The factor from the nearest run of the ladder, in size and tokens together.",
+        "against": "The line that its gap is taken to: the baseline, or else the first.",
+        "gap": "The forecast of its loss minus that line's.",
+        **ends("gap"),
+        "verdict margin": "The verdict on that gap, and the `margin` of `winner_seeds` if any.",
+        "measured_gap": "The difference of the mean losses that the two then had.",
+        "params_to_add tokens_to_add": "The rung to add, if an interval or a verdict is lacking.",
+    },
+    (NAMES, TUNED),
+)
+BACK_TESTS = Meanings(
+    "horizon_back_tests",
+    "A row for each run of a ladder that a forecast's back-tests left out and predicted.",
+    {
+        "of": "`loss` or `gap`.",
+        "params tokens": "The run that was left out.",
+        "reach": "Its factor from the nearest run that was kept.",
+        "predicted measured": "What the rest predicted for it, and what it had.",
+    },
+    (NAMES,),
+)
+MIX = Meanings(
+    "horizon_mix",
+    "A row for each [search for a mix](data.md#finding-the-best-mix). It has the names of the line "
+    "that made the trials. The verdicts are in `horizon_comparison`.",
+    {
+        "horizon": "The horizon of the trials.",
+        "searched": "`all` for a `search`, and `decay` for a `decay_search`.",
+        "trials": "How many trials gave scores.",
+        "held_out_correlation": "Spearman's correlation of their scores with fits without them.",
+        "predicted": "The score of `choose_by` that the mix should have, at that size and horizon.",
+        "measured": "The mean score that it then had there, on the fresh seeds.",
+        f"weight_{ANY_NAME}": "The share of each corpus in the mix that was found.",
+        f"most_{ANY_NAME}": "The largest share that `max_passes` allows it.",
+    },
+    (NAMES,),
+)
+MIX_TRIALS = Meanings(
+    "horizon_mix_trials",
+    "A row for each trial of a search for a mix. `trunkline mix` can read it.",
+    {
+        "trial identity": "Its number, and the hash of its recipe.",
+        f"weight_{ANY_NAME}": "The share of each corpus.",
+        f"score_{ANY_NAME}": "Its score on each evaluation. It is empty if the run diverged.",
+    },
+    (NAMES,),
+)
+MIX_EFFECTS = Meanings(
+    "horizon_mix_effects",
+    "A row for what each corpus does for each evaluation, by the law fitted to a search's trials.",
+    {
+        "evaluation metric corpus": "The names of those.",
+        "worth": "What a token of the corpus is worth to the evaluation, if the best one's is 1.",
+        "effect": "The change in the score if a tenth of an equal mix is given to the corpus.",
+    },
+    (NAMES,),
+)
 AUDIT = audit_of("horizon", "The run or the line that the finding is about.")
 TABLES = (
     *(RUNS, BEST, FIT, JOINT_FIT, COMPARISON, SPEEDUP),
-    *(ISOFLOP, ISOFLOP_FIT, TRENDS, DECISIONS, CURVES, AUDIT),
+    *(ISOFLOP, ISOFLOP_FIT, TRENDS, DECISIONS, CURVES, METRICS),
+    *(FORECAST, BACK_TESTS, MIX, MIX_TRIALS, MIX_EFFECTS, AUDIT),
 )

@@ -1,4 +1,8 @@
-"""The recipe of the published sweep, as far as it decides a loss by more than rounding."""
+"""The recipe of the published sweep, as far as it decides a loss by more than rounding.
+
+A run that has exactly these fields, beside the free ones, is marked `published_recipe` in the table
+of runs, so that it can be set beside the published results.
+"""
 
 from typing import Any
 
@@ -40,6 +44,6 @@ FIXED_FIELDS = leaves(RECIPE)
 
 
 def is_published(recipe: dict[str, Any]) -> bool:
-    """Whether a recipe is one of the published sweep's. A field that is not known here says no."""
+    """Say whether a recipe is one of the published sweep's. With an unknown field it is not."""
     fields = {name: value for name, value in leaves(recipe).items() if name not in FREE_FIELDS}
     return fields == FIXED_FIELDS

@@ -1,4 +1,9 @@
-"""From a line's settings to its recipes, refusing those that cannot be trained as written."""
+"""From a line's settings to its recipes, refusing those that cannot be trained as written.
+
+`check_line` checks a line's batches, steps and warm-up at all its horizons, and returns how much
+its runs may read of each corpus, from which the data is planned. `trunk_recipe` then builds one
+configuration's recipe, to which each run adds its seed and its horizon.
+"""
 
 import contextlib
 import itertools
@@ -8,19 +13,23 @@ from typing import NamedTuple
 
 from trunkline.base import steering
 from trunkline.base.errors import InputError
-from trunkline.plan.utilization import training_flops
+from trunkline.plan.architecture import architecture
+from trunkline.plan.optimizers import built_in_optimizer
 from trunkline.spec.base import Device, Spec
-from trunkline.spec.load import validate
+from trunkline.spec.functions import LLAMA_PARTS
 from trunkline.spec.methods import Method
-from trunkline.spec.parts import PretrainModel
-from trunkline.spec.recipes import DataRecipe, Mix, PretrainRecipe, UserSizes
+from trunkline.spec.optimizers import OF_MATRICES, OPTIMIZERS
+from trunkline.spec.parts import SweepOptimizer
+from trunkline.spec.recipes import DataRecipe, Function, Mix, PretrainRecipe
 from trunkline.spec.schedule import WsdSchedule, steps_for
-from trunkline.spec.settings import MODEL_OPTIONS, MODEL_SIZES, settings_of
+from trunkline.spec.settings import MODEL_OPTIONS, settings_of
 from trunkline.spec.steps import most_samples, stretches_of
-from trunkline.studies.horizon.lines import Config, Line, Values
-from trunkline.studies.horizon.optimizer_recipe import optimizer_recipe
+from trunkline.studies.horizon.lines import PretrainLine
+from trunkline.studies.horizon.models import planned_model
+from trunkline.studies.horizon.spec import CONFIG
 from trunkline.studies.horizon.used_settings import SCHEDULES, ignored_by
-from trunkline.studies.horizon.user_code import UserCode, model_options, options_of
+from trunkline.studies.horizon.user_code import UserCode, options_of
+from trunkline.sweep.lines import Config, Values
 
 # Settings that have a bearing on whether a recipe can be trained at all.
 CHECKED = (
@@ -37,6 +46,8 @@ class Reading(NamedTuple):
     samples: int
     context: int
     horizon: float
+    # It reads up to so many more, by the share that a search gives this corpus.
+    searched: int = 0
 
 
 class LineData(NamedTuple):
@@ -44,44 +55,12 @@ class LineData(NamedTuple):
 
     mix: DataRecipe | Mix
     decay_mix: DataRecipe | Mix | None
+    # Whether two of those corpora have a file in common.
+    shares_a_file: bool
 
 
-def _llama(line: Line, shape: Values) -> PretrainModel:
-    place = line.place if "model" in line.names else f"{line.place}.model"
-    return validate(PretrainModel, shape, place)
-
-
-def _users_parameters(code: UserCode, line: Line, settings: Values, shape: Values) -> int:
-    """The count of a user's model: as it is given, as it is built, or as a Llama of its sizes."""
-    if settings["parameters"] is not None:
-        return int(settings["parameters"])
-    has_every_size = all(name in shape for name in MODEL_SIZES)
-    if not code.study.trainer:
-        try:
-            return code.parameters(settings | {"vocab_size": line.vocab_size}, line.place)
-        except InputError:
-            if not has_every_size:
-                raise
-    if not has_every_size:
-        cause = "fits need its size" if line.unit == "tokens" else f"horizons are {line.unit}"
-        raise InputError(f'{line.place}: {cause}, so give the model\'s "parameters"')
-    return PretrainModel.model_construct(**shape).parameters(line.vocab_size)
-
-
-def _model(code: UserCode, line: Line, settings: Values) -> tuple[PretrainModel | UserSizes, int]:
-    """A recipe's model, and its number of parameters."""
-    sizes = {name: settings[name] for name in MODEL_SIZES if settings[name] is not None}
-    shape = sizes | model_options(settings)
-    if settings["model_function"] == "llama" and not code.study.trainer:
-        model = _llama(line, shape)
-        return model, model.parameters(line.vocab_size)
-    parameters = _users_parameters(code, line, settings, shape)
-    context = shape.pop("context")
-    return UserSizes(context=context, sizes=shape), parameters
-
-
-def tokens_per_horizon(code: UserCode, line: Line, settings: Values) -> Fraction | int:
-    """The tokens that a horizon of 1 stands for.
+def tokens_per_horizon(code: UserCode, line: PretrainLine, settings: Values) -> Fraction | int:
+    """Count the tokens that a horizon of 1 stands for.
 
     Per parameter, those are the parameters of the plain model, which is the one without its
     architecture's changes and without any option. So no change buys tokens by adding weights.
@@ -89,14 +68,16 @@ def tokens_per_horizon(code: UserCode, line: Line, settings: Values) -> Fraction
     if line.unit == "tokens":
         return 1
     if line.unit == "flops":
-        return Fraction(1, training_flops(*_model(code, line, settings), line.vocab_size))
-    replaced = {name: value for name, value in line.plain.items() if name in OF_THE_MODEL}
+        return Fraction(
+            1, architecture(*planned_model(code, line, settings), line.vocab_size).charged_flops
+        )
+    replaced = {k: v for k, v in line.plain.items() if k in OF_THE_MODEL or k.startswith(CONFIG)}
     plain = settings | replaced | {option.name: option.default for option in MODEL_OPTIONS}
-    return _model(code, line, plain)[1]
+    return planned_model(code, line, plain | dict.fromkeys(LLAMA_PARTS, "llama")).parameters
 
 
-def _check_batch(line: Line, batch: int, micro: int | None) -> None:
-    method = line.names["method"]
+def _check_batch(line: PretrainLine, batch: int, micro: int | None) -> None:
+    method = line.parts["method"]
     workers = Method.named(method).workers
     if batch % (line.ranks * workers):
         divisors = []
@@ -120,7 +101,7 @@ def _check_batch(line: Line, batch: int, micro: int | None) -> None:
         )
 
 
-def _check_steps(line: Line, settings: Values, steps: dict[float, int]) -> None:
+def _check_steps(line: PretrainLine, settings: Values, steps: dict[float, int]) -> None:
     shortest, warmup = min(steps), settings["warmup_steps"]
     if not steps[shortest]:
         raise InputError(
@@ -138,25 +119,28 @@ def _check_steps(line: Line, settings: Values, steps: dict[float, int]) -> None:
         last = steps[shortest] - 1
         cause = f"leaves horizon {shortest:g} no time to decay, with a total"
     if warmup > last:
-        key = "warmup_steps" if "model" in line.names else "schedule.warmup_steps"
+        key = "warmup_steps" if "model" in line.parts else "schedule.warmup_steps"
         raise InputError(
             f"{line.place}.{key}: a warm-up of {warmup} steps {cause} of {steps[shortest]}. "
             "Shorten the warm-up or drop that horizon."
         )
 
 
-def _readings(line: Line, settings: Values, steps: dict[float, int]) -> Iterator[Reading]:
+def _readings(line: PretrainLine, settings: Values, steps: dict[float, int]) -> Iterator[Reading]:
     for horizon, count in steps.items():
         rates = WsdSchedule(count, settings["warmup_steps"], settings["decay_percent"])
         stretches = stretches_of(rates, line.weights, line.decay_weights)
-        for corpus, samples in most_samples(stretches, settings["batch_size"]).items():
-            yield Reading(corpus, samples, settings["context"], horizon)
+        batch, context = settings["batch_size"], settings["context"]
+        searched = stretches.pop().steps * batch if line.searched else 0
+        given = most_samples(stretches, batch)
+        for corpus in line.setup.study.named_corpora if line.searched else given:
+            yield Reading(corpus, given.get(corpus, 0), context, horizon, searched)
 
 
-def _checked(code: UserCode, line: Line, settings: Values) -> list[Reading]:
+def _checked(code: UserCode, line: PretrainLine, settings: Values) -> list[Reading]:
     """Refuse settings that cannot be trained, and return what their runs read of each corpus."""
     _check_batch(line, settings["batch_size"], settings["micro_batch"])
-    _model(code, line, settings)
+    planned_model(code, line, settings)
     batch_tokens = settings["batch_size"] * settings["context"]
     unit = tokens_per_horizon(code, line, settings)
     steps = {horizon: steps_for(horizon, unit, batch_tokens) for horizon in line.horizons}
@@ -164,8 +148,8 @@ def _checked(code: UserCode, line: Line, settings: Values) -> list[Reading]:
     return list(_readings(line, settings, steps))
 
 
-def can_train(code: UserCode, line: Line, config: Config) -> bool:
-    """Whether a configuration from beyond the grid can be trained at all of a line's horizons."""
+def can_train(code: UserCode, line: PretrainLine, config: Config) -> bool:
+    """Say whether a configuration beyond the grid can be trained at all of a line's horizons."""
     try:
         _checked(code, line, line.settings(config))
     except InputError:
@@ -173,12 +157,13 @@ def can_train(code: UserCode, line: Line, config: Config) -> bool:
     return True
 
 
-def check_line(code: UserCode, line: Line) -> list[Reading]:
+def check_line(code: UserCode, line: PretrainLine) -> list[Reading]:
     """Refuse a line that cannot be trained, and return what its runs may read of each corpus."""
     distinct = {}
     for settings in map(line.settings, line.configs):
         # A user's options can change the size of their model.
-        options = options_of(settings).items() if settings["model_function"] != "llama" else ()
+        is_ours = all(settings[key] == "llama" for key in ("model_function", *LLAMA_PARTS))
+        options = () if is_ours else options_of(settings).items()
         distinct[(*(settings[name] for name in CHECKED), *options)] = settings
     readings: list[Reading] = []
     for settings in distinct.values():
@@ -187,17 +172,16 @@ def check_line(code: UserCode, line: Line) -> list[Reading]:
     return readings
 
 
-def _readings_beyond(code: UserCode, line: Line, settings: Values) -> Iterator[Reading]:
-    """What runs outside the grid may read. Data is prepared once, and has to serve those too."""
-    extended = [name for name in ("batch_size", "decay_percent") if name in line.lattices]
+def _readings_beyond(code: UserCode, line: PretrainLine, settings: Values) -> Iterator[Reading]:
+    """List what runs outside the grid may read, since data is prepared once for all runs."""
+    lattices = line.beyond
+    extended = [name for name in ("batch_size", "decay_percent") if name in lattices]
     if not extended:
         return
     least = {
-        name: line.lattices[name][0]
-        for name in ("warmup_steps", "micro_batch")
-        if name in line.lattices
+        name: lattices[name][0] for name in ("warmup_steps", "micro_batch") if name in lattices
     }
-    for values in itertools.product(*(line.lattices[name] for name in extended)):
+    for values in itertools.product(*(lattices[name] for name in extended)):
         with contextlib.suppress(InputError):
             yield from _checked(
                 code, line, settings | least | dict(zip(extended, values, strict=True))
@@ -212,24 +196,65 @@ def _schedule(settings: Values) -> Spec:
     return kind(**{key: value for key, value in values.items() if key in kind.model_fields})
 
 
+def _optimizer(
+    code: UserCode, settings: Values, functions: dict[str, Function], place: str
+) -> SweepOptimizer:
+    """Make a recipe's optimizer, and refuse one that cannot train this model or schedule."""
+    name, has_trainer = settings["optimizer_function"], bool(code.study.trainer)
+    known = OPTIMIZERS.get(name)
+    if has_trainer and name != "adamw":
+        raise InputError(f'{place}: a "trainer" brings its own optimizer: do not name {name}')
+    if settings["parametrization"] == "mup" and known and not known.has_mup:
+        raise InputError(f"{place}: the rules of mup are not known for {name}")
+    if known and known.averages and settings["schedule"] != "wsd":
+        raise InputError(
+            f"{place}: {name} trains at a constant rate, so it takes no cosine schedule"
+        )
+    if known:
+        return built_in_optimizer(code.context, name, settings, place)
+    used = {"lr", "clip", *functions["optimizer"].arguments} - ignored_by(settings)
+    return SweepOptimizer(
+        **{s.key: settings[s.name] for s in settings_of("optimizer") if s.name in used}
+    )
+
+
+def _check_memory_savers(line: PretrainLine, settings: Values, is_sharded: bool) -> None:
+    """Refuse FSDP2, checkpointing and `metrics` beside what they do not work with."""
+    study, method, optimizer = (
+        line.setup.study,
+        line.parts["method"],
+        settings["optimizer_function"],
+    )
+    others = {'a "trainer"': study.trainer, method: method != "sync"}
+    of_layers = others | {"a whole model of your own": settings["model_function"] != "llama"}
+    of_shards = {optimizer: optimizer != "adamw", '"compile"': study.compile}
+    for key, is_used, clashes in (
+        ("parallel: fsdp2", is_sharded, of_layers | of_shards | {'"metrics"': study.metrics}),
+        ("gradient_checkpointing", study.gradient_checkpointing, of_layers),
+        ("metrics", study.metrics, others),
+    ):
+        for name in (name for name, is_there in clashes.items() if is_used and is_there):
+            raise InputError(f'{line.place}: "{key}" cannot be used with {name}')
+
+
 def trunk_recipe(
-    code: UserCode, line: Line, config: Config, data: LineData, device: Device
+    code: UserCode, line: PretrainLine, config: Config, data: LineData, device: Device
 ) -> PretrainRecipe:
-    """The recipe of a line's configuration, with a seed and a horizon yet to be put in."""
-    study, settings, method = code.study, line.settings(config), line.names["method"]
-    model, parameters = _model(code, line, settings)
+    """Make the recipe of a line's configuration, with a seed and a horizon yet to be put in."""
+    study, settings, method = code.study, line.settings(config), line.parts["method"]
+    model, parameters, counts = planned_model(code, line, settings)
     functions = code.functions(settings | {"vocab_size": line.vocab_size}, line.place)
     trainer = code.trainer(settings)
     if trainer and functions:
         raise InputError(f'{line.place}: a "trainer" brings its own {min(functions)}: name none')
-    optimizer = optimizer_recipe(code.context, settings, functions, bool(trainer), line.place)
+    optimizer = _optimizer(code, settings, functions, line.place)
     if trainer and settings["z_loss"]:
         raise InputError(f'{line.place}: a "trainer" brings its own loss: remove "z_loss"')
     if optimizer.name != "adamw" and method != "sync":
         raise InputError(
             f"{line.place}: {method} needs adamw, and cannot train with {optimizer.name}"
         )
-    if (functions or trainer) and method != "sync":
+    if (functions or trainer or counts) and method != "sync":
         raise InputError(f"{line.place}: {method} needs our own model, optimizer, loss and trainer")
     fields = {setting.key: settings[setting.name] for setting in settings_of("run")}
     if fields["micro_batch"] is None:
@@ -238,7 +263,18 @@ def trunk_recipe(
         # The chunked loss needs our own head, and a user's loss needs the whole logits.
         fields["loss"] = "nll"
     fields["schedule"] = _schedule(settings)
+    is_sharded = study.parallel == "fsdp2" and line.ranks > 1
+    _check_memory_savers(line, settings, is_sharded)
+    if getattr(model, "document_mask", False) and not data.mix.tokenizer:
+        raise InputError(f'{line.place}: "document_mask" needs text, to know where a document ends')
+    # Up to 9574aa8 such a model of a user's was trained otherwise.
+    has_changed = optimizer.name in OF_MATRICES or settings["precision"] == "bf16"
+    has_experts = counts and (counts.has_auxiliary_loss or (counts.has_stacks and has_changed))
     return PretrainRecipe(
+        counts=counts,
+        trains_experts=bool(has_experts and "model" in functions),
+        parallel="fsdp2" if is_sharded else "ddp",
+        gradient_checkpointing=study.gradient_checkpointing,
         data=data.mix,
         decay_data=data.decay_mix if settings["decay_percent"] else None,
         model=model,
@@ -246,6 +282,7 @@ def trunk_recipe(
         parameters=parameters,
         method=method,
         optimizer=optimizer,
+        holds_out_shared_text=data.shares_a_file,
         evaluates_average=code.is_schedule_free(functions),
         horizon=0.0,
         seed=0,

@@ -3,10 +3,14 @@
 The keys that are settings come from `spec.settings`, through base classes that are built here.
 """
 
+import json
+import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from fractions import Fraction
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     TypeAdapter,
@@ -16,31 +20,72 @@ from pydantic import (
     model_validator,
 )
 
-from trunkline.spec.arms import Interpreter, Program, Words
+from trunkline.spec.arms import TrainerSetup
 from trunkline.spec.base import (
     DISTINCT,
     LISTED,
     Amount,
     Count,
     Names,
+    NonNegative,
     Positive,
     Seeds,
     Spec,
     Text,
+    as_amount,
+    leaves,
     refuse_unknown_keys,
 )
-from trunkline.spec.functions import OPTION, Option, OptionName
+from trunkline.spec.functions import OPTION, FunctionName, NestedOption, Option, OptionName
 from trunkline.spec.methods import Method, MethodName
-from trunkline.spec.options import Budget
-from trunkline.spec.setting import Group, Setting
-from trunkline.spec.settings import BY_NAME, SETTINGS, settings_of
-from trunkline.spec.sources import SweepTokenizer, TextSource
-from trunkline.studies.horizon.weights import Weights
+from trunkline.spec.settings import BY_NAME, SETTINGS, Group, Setting, settings_of
+from trunkline.spec.sources import FolderName, HubName, SweepTokenizer, TextSource, WinnerName
+from trunkline.sweep.keys import (
+    A_CHOICE,
+    NAMES_ALONE,
+    NOT_EMPTY,
+    ChooseBy,
+    FlatGrid,
+    SweepKeys,
+    names_alone,
+)
+
+# The weights of a mix as a study writes them, and as the whole numbers that a recipe holds.
+
+# A mix repeats after as many samples as its whole weights add up to, and each job spells those out.
+LONGEST_PERIOD = 1_000_000
+# Weights that would need a longer one are rounded to so many parts.
+ROUNDED_PERIOD = 100_000
+
+
+def whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
+    """Find the least whole numbers in these proportions. A weight of zero is left out."""
+    exact = {name: Fraction(str(weight)) for name, weight in weights.items() if weight}
+    total = sum(exact.values())
+    period = math.lcm(*((weight / total).denominator for weight in exact.values()))
+    if period > LONGEST_PERIOD:
+        parts = {name: round(weight / total * ROUNDED_PERIOD) for name, weight in exact.items()}
+        return whole_weights({name: max(1, part) for name, part in parts.items()})
+    return {name: int(weight / total * period) for name, weight in exact.items()}
+
+
+def _usable(weights: dict[str, float]) -> dict[str, float]:
+    if not any(weights.values()):
+        raise ValueError("no corpus has a weight above zero")
+    return weights
+
+
+Weights = Annotated[dict[Text, NonNegative], AfterValidator(_usable)]
+
 
 Horizons = Annotated[list[Positive], LISTED, DISTINCT]
 Options = dict[OptionName, Option]
 # The name of the corpus under `data`.
 ONLY_CORPUS = "data"
+# The keys that name a model to continue. Among a line's settings, that is under `START`, and each
+# field of a Transformers config has `CONFIG` before its name.
+STARTS: dict[str, type[Spec]] = {"hub": HubName, "folder": FolderName, "stage": WinnerName}
+START, CONFIG = "start", "config."
 # A grid may name a setting with its place, as in `optimizer.lr`.
 GROUPS = ("optimizer", "schedule", "model")
 BY_PLACE = {setting.place: setting for setting in SETTINGS}
@@ -59,7 +104,7 @@ def _model_with(name: str, fields: dict[str, Any]) -> Any:
 
 
 def _group_model(group: Group) -> Any:
-    """A model with a key for each setting of a group, with its default and its description."""
+    """Make a model with a key for each setting of a group, with its default and its description."""
     fields = {}
     for setting in settings_of(group):
         # In an entry of `models`, a null leaves the setting as the section has it.
@@ -70,7 +115,7 @@ def _group_model(group: Group) -> Any:
 
 
 def _optional_model(name: str, settings: dict[str, Setting]) -> Any:
-    """A model with these keys, each of which may be left out."""
+    """Make a model with these keys, each of which may be left out."""
     return _model_with(name, {key: (item.type | None, None) for key, item in settings.items()})
 
 
@@ -89,14 +134,14 @@ _PerOptimizer: Any = _optional_model("PerOptimizer", PER_OPTIMIZER)
 
 
 def _given(entry: Spec, settings: dict[str, Setting]) -> dict[str, Any]:
-    """The values that an entry gives for these keys, by the names of their settings."""
+    """Read the values that an entry gives for these keys, by the names of their settings."""
     written = (key for key in settings if key in entry.model_fields_set)
     values = {settings[key].name: getattr(entry, key) for key in written}
     return {name: value for name, value in values.items() if value is not None}
 
 
 def _values(holder: Spec, settings: Iterable[Setting]) -> dict[str, Any]:
-    """The value or the default of each of these settings, by name."""
+    """Read the value or the default of each of these settings, by name."""
     return {setting.name: getattr(holder, setting.key) for setting in settings}
 
 
@@ -105,12 +150,12 @@ def _as_settings(options: Options) -> dict[str, Any]:
 
 
 def _grid_name(key: Any) -> Any:
-    """The setting that a key of a grid means, however it is written."""
+    """Find the setting that a key of a grid means, however it is written."""
     if key in BY_PLACE:
         return BY_PLACE[key].name
     group, _, name = str(key).rpartition(".")
     short = name if group in GROUPS else key
-    return "schedule" if short == "kind" else short
+    return {"kind": "schedule", "architecture": "model_type"}.get(short, short)
 
 
 class Budgets(Spec):
@@ -182,9 +227,24 @@ Grids = Annotated[Grid | list[Grid], WrapValidator(_grids_by_form)]
 
 
 def grids_of(grid: Grid | list[Grid]) -> list[dict[str, list[Any]]]:
-    """The axes of a grid, or of each grid of a union."""
+    """List the axes of a grid, or of each grid of a union."""
     grids: list[Any] = grid if isinstance(grid, list) else [grid]
     return [each.axes for each in grids]
+
+
+def flat_grids(written: Any) -> list[FlatGrid]:
+    """Read what stands under a `grid`, with each list under the place of its setting or option."""
+    flat = []
+    for grid in written if isinstance(written, list) and written else [written or {}]:
+        if not isinstance(grid, dict):
+            raise ValueError("expected keys with lists of values, or a list of such grids")
+        names = {key: _grid_name(key) for key in grid}
+        refuse_unknown_keys(names.values(), Grid.model_fields)
+        places = {BY_NAME[n].place if n in BY_NAME else n: grid[key] for key, n in names.items()}
+        if len(places) < len(grid):
+            raise ValueError("a setting is written twice")
+        flat.append({key: values for key, values in leaves(places).items() if values is not None})
+    return flat
 
 
 def tuned_by_any(grid: Grid | list[Grid]) -> set[str]:
@@ -196,7 +256,7 @@ def _tuned_by_all(grid: Grid | list[Grid]) -> set[str]:
 
 
 def _extended_name(key: Any) -> Any:
-    """The setting or option that an item of `extend` means."""
+    """Find the setting or option that an item of `extend` means."""
     name = _grid_name(key) if isinstance(key, str) else key
     if name in BY_NAME and BY_NAME[name].group == "model":
         raise ValueError(f'"{name}" is part of the model, so compare it under "models"')
@@ -235,13 +295,45 @@ class SweepModel(_ModelSettings, Spec):
     """The number of parameters of your own model. Without this key, Trunkline counts those of a
     model that a function builds, and assumes a Llama of these sizes for a `trainer`."""
 
+    config: dict[OptionName, NestedOption] = {}
+    """Fields of a Transformers model's config, as in `{num_experts: 8}`."""
+    hub: Text | None = None
+    """Continue this pretrained model of the Hugging Face Hub, with its own tokenizer."""
+    revision: Text | None = None
+    """With `hub`: a branch, tag or commit. By default it is `main`."""
+    folder: Text | None = None
+    """Continue the model in this folder, which `save_pretrained` wrote."""
+    stage: Text | None = None
+    """Continue the winner of this stage. Its lines and seeds carry on."""
+    winner: Names | None = None
+    """With `stage`: only the line that has these names."""
+    horizon: Annotated[Positive, BeforeValidator(as_amount)] | None = None
+    """With `stage`: the horizon whose winner is taken. By default it is the longest."""
+
+    @model_validator(mode="after")
+    def _one_start(self) -> Self:
+        given = [key for key in (*STARTS, "architecture") if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f'give "{given[0]}" or "{given[1]}", not both')
+        for key, kind in STARTS.items():
+            for other in (name for name in kind.model_fields if getattr(self, name)):
+                if not getattr(self, key):
+                    raise ValueError(f'"{other}" needs "{key}"')
+        return self
+
     @property
     def chosen(self) -> dict[str, Any]:
-        """The settings that it gives, with `parameters` among them."""
+        """The settings that it gives, with `parameters`, its start and its config among them.
+
+        The last two are JSON, since the value of a setting has to be hashable.
+        """
         given = _given(self, {setting.key: setting for setting in settings_of("model")})
         if self.parameters is not None:
             given["parameters"] = self.parameters
-        return given
+        for key, kind in STARTS.items():
+            if getattr(self, key):
+                given[START] = json.dumps([key, self.values(kind)])
+        return given | {CONFIG + name: json.dumps(value) for name, value in self.config.items()}
 
 
 class NamedModel(_PerModel, SweepModel, Compared):
@@ -251,6 +343,16 @@ class NamedModel(_PerModel, SweepModel, Compared):
     start_from: Text | None = None
     """The name of an earlier entry of `models`. This model's search starts from the best settings
     of that one."""
+    forecast: bool = False
+    """Do not tune this model. Predict its settings and its loss from the smaller ones, and then
+    train it with those settings to check."""
+
+    @model_validator(mode="after")
+    def _tuned_or_forecast(self) -> Self:
+        for key in ("grid", "start_from"):
+            if self.forecast and key in self.model_fields_set:
+                raise ValueError(f'"forecast" chooses its settings, so it takes no "{key}"')
+        return self
 
     @property
     def fixed(self) -> dict[str, Any]:
@@ -269,12 +371,69 @@ class NamedOptimizer(_PerOptimizer, Compared):
         return super().fixed | _given(self, PER_OPTIMIZER)
 
 
+# The law of a mix needs so many more runs than it has corpora.
+SPARE_RUNS = 2
+
+
+class MixSearchKeys(Spec):
+    runs: Annotated[Count, Field(le=1000)] = 24
+    """How many mixes are tried, each with the smallest model at its shortest horizon."""
+    max_passes: Annotated[Positive, Field(ge=1, le=1000)] | None = None
+    """The most times that the study's longest run may read any corpus. By default it is 1, or 4 for
+    a corpus that has `allow_repeats`."""
+
+
+def _search_alone(value: Any) -> Any:
+    """Accept the key alone as a search with the defaults."""
+    return {} if value is None else value
+
+
+A_SEARCH = BeforeValidator(_search_alone)
+
+
 class NamedMix(Compared):
-    weights: Weights
+    weights: Weights | None = None
     """Each corpus's share of the tokens, as in `{web: 7, math: 3}`. Only the ratios matter, and a
     corpus that is left out is not read."""
     decay_weights: Weights | None = None
     """Other shares for the steps in which the learning rate decays, to anneal on other data."""
+    search: Annotated[MixSearchKeys | None, A_SEARCH] = None
+    """In place of `weights`: find the best ones for `choose_by`, as in `{runs: 24}`. They are
+    compared with equal shares and with shares by size."""
+    decay_search: Annotated[MixSearchKeys | None, A_SEARCH] = None
+    """In place of `decay_weights`: the same for the decay, with all tries from one trunk."""
+
+    @model_validator(mode="after")
+    def _given_or_searched(self) -> Self:
+        if self.search and self.decay_search:
+            raise ValueError('give "search" or "decay_search", not both')
+        for given, other in (
+            ("weights", "search"),
+            ("decay_weights", "search"),
+            ("decay_weights", "decay_search"),
+        ):
+            if getattr(self, given) and getattr(self, other):
+                raise ValueError(f'give "{given}" or "{other}", not both')
+        if not (self.weights or self.search):
+            raise ValueError('the key "weights" is missing')
+        return self
+
+
+class SearchedMix(NamedTuple):
+    """What the lines of a search for a mix have in place of some of their weights."""
+
+    # The entry of `mixes` that asks for it, and the keys of its search.
+    entry: str
+    keys: MixSearchKeys
+    in_the_decay: bool
+    # The line has the weights that are found, or those of a rival, or is one of the trials.
+    role: Literal["found", "equal", "by size"] | int
+
+
+RIVALS: dict[Literal["equal", "by size"], str] = {
+    "equal": "equal shares",
+    "by size": "shares by size",
+}
 
 
 class NamedTokenizer(SweepTokenizer, Compared):
@@ -294,13 +453,6 @@ def _kind_alone(value: Any) -> Any:
     return {"kind": value} if isinstance(value, str) else value
 
 
-def _names_alone(value: Any) -> Any:
-    """Accept a name with nothing after it as an entry that changes nothing."""
-    if isinstance(value, dict):
-        return {name: {} if entry is None else entry for name, entry in value.items()}
-    return value
-
-
 def _methods(value: Any) -> Any:
     """Accept one method, a list of them, or a mapping with an entry for each."""
     names = [value] if isinstance(value, str) else value
@@ -310,17 +462,7 @@ def _methods(value: Any) -> Any:
     for name, method in zip(names, methods, strict=True):
         if methods.count(method) > 1:
             raise ValueError(f"{name} is listed twice")
-    return _names_alone(names if isinstance(names, dict) else dict.fromkeys(names))
-
-
-NOT_EMPTY = Field(min_length=1)
-NAMES_ALONE = BeforeValidator(_names_alone)
-
-
-class TrainerSetup(Program, Interpreter):
-    command: Words
-    """The command that trains one run, as a list of words or as one line. `{python}` in it stands
-    for the interpreter."""
+    return names_alone(names if isinstance(names, dict) else dict.fromkeys(names))
 
 
 class _DataAndModel(Spec):
@@ -342,7 +484,7 @@ class _DataAndModel(Spec):
     """The model's sizes and options. With `models`, it has the keys that they all share."""
 
 
-class HorizonStudy(_RunSettings, _DataAndModel):
+class HorizonStudy(SweepKeys, _RunSettings, _DataAndModel):
     optimizer: PretrainOptimizer = PretrainOptimizer()
     """The optimizer and those of its settings that are not tuned."""
     schedule: Annotated[Schedule, BeforeValidator(_kind_alone)] = Schedule()
@@ -384,21 +526,23 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     seeds: Seeds = [42]
     """The seeds that each configuration is trained with. A seed sets the initial weights and the
     order of the samples."""
-    winner_seeds: Seeds | None = None
-    """More seeds, with which only the winners are trained. They enter a winner's mean and have no
-    say in who wins, so gaps and speed-ups are taken on them alone."""
-    baseline: Text | None = None
-    """• The name of the method or entry that the others are measured against, such as `adamw`.
-    Without it, each line is measured against the earlier ones that differ from it in one name."""
-    choose_by: Text | None = None
-    """The name of an evaluation to use in place of the validation loss. It then picks the winners,
-    and the fits and gaps are of its scores."""
-    prune: Literal["none", "lr_ceiling", "race", "model"] = "none"
+    choose_by: Annotated[ChooseBy | None, A_CHOICE] = None
+    """The name of an evaluation to use in place of the validation loss, or `{evaluation, metric}`,
+    or a list of those for their mean. It then picks the winners, and the fits and gaps are of its
+    scores."""
+    prune: Literal["none", "lr_ceiling", "race", "model"] = "none"  # type: ignore[assignment]
     """The policy that saves tokens by leaving out runs that are unlikely to win. With `none`, the
     whole grid runs at every horizon."""
     ranks: Count = 1
     """The number of processes that share a run's batch. Under `device: cuda`, each has a GPU of its
     own."""
+    parallel: Literal["ddp", "fsdp2"] = "ddp"
+    """With several ranks: whether each holds the whole model (`ddp`) or a shard of it (`fsdp2`)."""
+    gradient_checkpointing: bool = False
+    """Save memory by computing each layer again in the backward pass."""
+    metrics: FunctionName | None = None
+    """• A function of your own, as `module:function`, that is called every so often with copies of
+    the model and the optimizer. What it returns is logged."""
     threads: Count = 1
     """• CPU threads for each rank."""
     options: Options = {}
@@ -413,9 +557,6 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     pinned to a commit, and fetched before it starts."""
     trainer: TrainerSetup | None = None
     """A program of your own that trains each run, in place of Trunkline's loop."""
-    budget: Budget | None = None
-    """• A limit on the cost of the whole sweep, as in `{tokens: 40B}`. Only the runs that fit into
-    it are trained."""
 
     @property
     def fixed(self) -> dict[str, Any]:
@@ -434,11 +575,30 @@ class HorizonStudy(_RunSettings, _DataAndModel):
         return {ONLY_CORPUS: self.data} if self.data else self.corpora or {}
 
     @property
+    def searched_mixes(self) -> dict[str, SearchedMix]:
+        """The mixes whose weights follow from a search, by name: its rivals, and its own."""
+        entries = {
+            name: (keys, bool(mix.decay_search))
+            for name, mix in (self.mixes or {}).items()
+            for keys in [mix.search or mix.decay_search]
+            if keys
+        }
+        found: dict[str, SearchedMix] = {}
+        for name, search in entries.items():
+            whose = f" for {name}" if len(entries) > 1 else ""
+            found |= {words + whose: SearchedMix(name, *search, r) for r, words in RIVALS.items()}
+            found[name] = SearchedMix(name, *search, "found")
+        return found
+
+    @property
     def named_mixes(self) -> dict[str, NamedMix]:
         """The mixes that are compared. A study with `data` has one, with no name."""
         if self.data:
             return {"": NamedMix(weights={ONLY_CORPUS: 1})}
-        return self.mixes or {name: NamedMix(weights={name: 1}) for name in self.named_corpora}
+        if not self.mixes:
+            return {name: NamedMix(weights={name: 1}) for name in self.named_corpora}
+        searched = {name: self.mixes[each.entry] for name, each in self.searched_mixes.items()}
+        return {name: mix for name, mix in self.mixes.items() if name not in searched} | searched
 
     @property
     def named_tokenizers(self) -> Mapping[str, SweepTokenizer]:
@@ -446,6 +606,9 @@ class HorizonStudy(_RunSettings, _DataAndModel):
 
     @model_validator(mode="after")
     def _one_form_of_data(self) -> Self:
+        if self.lines:
+            # Each entry is checked as a study of its own.
+            return self
         if not (self.data or self.corpora):
             raise ValueError('the key "data" is missing')
         if self.data and self.corpora:
@@ -464,24 +627,29 @@ class HorizonStudy(_RunSettings, _DataAndModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key in ("model", "horizons"):
-            if not (getattr(self, key) or self.models):
+            if not (getattr(self, key) or self.models or self.lines):
                 raise ValueError(f'the key "{key}" is missing')
         always_tuned = _tuned_by_all(self.grid)
         for setting in settings_of("optimizer"):
             if setting.key in self.optimizer.model_fields_set and setting.name in always_tuned:
                 raise ValueError(f'"{setting.name}" is in both "grid" and "optimizer": keep one')
         follows = any(model.start_from for model in (self.models or {}).values())
-        for key, is_used in (("start_from", follows), ("extend", self.extend)):
-            if is_used and self.budget and self.prune != "model":
-                raise ValueError(
-                    f'a "budget" cannot price the runs that "{key}" has yet to choose, except with '
-                    '"prune: model"'
-                )
-        if self.extend and self.prune == "lr_ceiling":
+        if follows and self.budget and self.prune != "model":
             raise ValueError(
-                '"extend" works with the policies none, race and model, not lr_ceiling'
+                'a "budget" cannot price the runs that "start_from" has yet to choose, except with '
+                '"prune: model"'
             )
-        twice = set(self.seeds) & set(self.winner_seeds or ())
-        if twice:
-            raise ValueError(f'{min(twice)} is in both "seeds" and "winner_seeds": keep one')
+        for name, searched in self.searched_mixes.items():
+            if searched.role != "found" and name in (self.mixes or {}):
+                raise ValueError(f'a search adds "{name}" to "mixes" itself. Rename that entry.')
+        forecasts = any(model.forecast for model in (self.models or {}).values())
+        for key, is_used in (
+            ('a "forecast"', forecasts),
+            ('a mix\'s "search"', self.searched_mixes),
+        ):
+            if is_used and self.budget:
+                raise ValueError(
+                    f'a "budget" cannot price the runs that {key} has yet to choose. '
+                    "`trunkline plan` gives their cost."
+                )
         return self

@@ -1,23 +1,20 @@
-"""From a sweep's settings to its user's functions or trainer, and to the snapshot that jobs run."""
+"""From a sweep's settings to its user's functions or trainer, and to the snapshot that jobs run.
+
+A study may replace the model or a part of it, the optimizer or the loss with a function, or all of
+training with a command. `UserCode` reads that code once, and gives a recipe the code's digest with
+the settings and options that it takes. A setting that a function does not take is not passed to it.
+"""
 
 import ast
 import functools
-import os
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trunkline.base.errors import InputError
-from trunkline.inputs.code import Code
-from trunkline.inputs.command_files import add_named_files
 from trunkline.inputs.files import expand
-from trunkline.inputs.interpreters import CommandEnvironment, command_environment
 from trunkline.inputs.known import key_of
-from trunkline.inputs.variables import shell_variables
 from trunkline.plan.context import Context
-from trunkline.plan.counting import counted_parameters
+from trunkline.plan.counts import Question, counted
 from trunkline.plan.functions import (
     ModelCode,
     UserFunction,
@@ -25,42 +22,45 @@ from trunkline.plan.functions import (
     snapshot_of,
     taken_arguments,
 )
-from trunkline.spec.base import digest, unknown_key
+from trunkline.plan.trainers import UserTrainer, read_trainer
+from trunkline.spec.base import unknown_key
 from trunkline.spec.files import Snapshot
-from trunkline.spec.functions import BUILT_IN, OPTION
-from trunkline.spec.recipes import Function, HubSource, PretrainRecipe, TrainerCommand
+from trunkline.spec.functions import BUILT_IN, LLAMA_PARTS, MODEL_PARTS, OPTION
+from trunkline.spec.parts import PretrainModel
+from trunkline.spec.recipes import Counts, Function, HubSource, TrainerCommand
 from trunkline.spec.settings import MODEL_OPTIONS, MODEL_SIZES
-from trunkline.studies.horizon.lines import Values
-from trunkline.studies.horizon.spec import HorizonStudy
+from trunkline.studies.horizon.lines import Setup
 from trunkline.studies.horizon.used_settings import ignored_by
-from trunkline.watch.places import Places
+from trunkline.sweep.lines import Values
 
 # What each kind of function gets by position.
-POSITIONAL = {"model": (), "optimizer": ("the model",), "loss": ("the logits", "the targets")}
+POSITIONAL: dict[str, tuple[str, ...]] = {
+    "model": (),
+    "optimizer": ("the model",),
+    "loss": ("the logits", "the targets"),
+}
+POSITIONAL |= dict.fromkeys(LLAMA_PARTS, ())
 # The settings that each can ask for by name. More here would change the identity of a function
 # that takes **kwargs.
 OFFERED = {
     "model": ("vocab_size", *MODEL_SIZES),
     "optimizer": ("lr", "beta1", "beta2", "eps", "weight_decay"),
     "loss": (),
+    **dict.fromkeys(LLAMA_PARTS, tuple(MODEL_SIZES)),
 }
-
-
-@dataclass(frozen=True)
-class UserTrainer:
-    code: Code
-    # With its options yet to be put in.
-    command: TrainerCommand
-    runs_on: CommandEnvironment
+# The options of our Llama that lie within a part. A user's part has to take those that are set.
+WITHIN = {"mlp": ("activation",), "attention": ("kv_heads", "qk_norm")}
+# What the function of `metrics` can ask for by name, and gets anew at each call.
+OF_A_STEP = ("step", "tokens", "previous")
 
 
 def options_of(settings: Values) -> dict[str, Any]:
-    """The user's options among a line's settings, under the user's names."""
+    """Pick the user's options out of a line's settings, under the user's names."""
     return {k.removeprefix(OPTION): v for k, v in settings.items() if k.startswith(OPTION)}
 
 
 def model_options(settings: Values) -> dict[str, Any]:
-    """The options of our Llama that are not at their defaults. The others stay out of recipes."""
+    """Pick the options of our Llama that are not at their defaults. Only those enter recipes."""
     ignored = ignored_by(settings)
     options = {
         option.key: settings[option.name]
@@ -69,11 +69,13 @@ def model_options(settings: Values) -> dict[str, Any]:
     }
     if options.get("kv_heads") == settings["heads"]:
         options.pop("kv_heads", None)
+    if options.get("window", 0) >= settings["context"]:
+        del options["window"]
     return options
 
 
 def _averages(tree: ast.Module) -> bool:
-    """Whether code names a schedule-free optimizer, or defines one with `step` and `eval`."""
+    """Say whether code names a schedule-free optimizer, or defines one with `step` and `eval`."""
     for node in ast.walk(tree):
         words = [getattr(node, field, None) for field in ("id", "attr", "module", "name")]
         is_named = not isinstance(node, ast.FunctionDef)
@@ -87,44 +89,33 @@ def _averages(tree: ast.Module) -> bool:
 
 
 def _arguments(part: str, signature: ast.arguments, settings: Values, place: str) -> dict[str, Any]:
-    """The settings and options that a function takes, with their values."""
+    """Select the settings and options that a function takes, with their values."""
     offered = {name: settings[name] for name in OFFERED[part] if settings[name] is not None}
-    if part == "model":
-        offered |= model_options(settings)
-    offered |= options_of(settings)
+    own = {
+        k: v
+        for k, v in model_options(settings).items()
+        if part == "model" or k in WITHIN.get(part, ())
+    }
+    offered |= own | options_of(settings) | ({"layer": 0} if part in WITHIN else {})
+    if part == "attention":
+        # For one that does without `attend`.
+        offered |= {key: settings[key] for key in ("window", "rope_base") if settings[key]}
     arguments = taken_arguments(signature, POSITIONAL[part], offered, place)
-    unused = model_options(settings).keys() - arguments.keys()
-    if part == "model" and unused:
-        raise InputError(f'{place} takes no "{min(unused)}", which would then change nothing')
+    for key in sorted(own.keys() - arguments.keys()):
+        raise InputError(f'{place} takes no "{key}", which would then change nothing')
     return arguments
 
 
-def _add_command_files(code: Code, command: list[str], places: Places, place: str) -> None:
-    """Add the files that a trainer's command names."""
-    for number, word in enumerate(command):
-        path = Path(word)
-        # The first word is a file here only if it is written as a path.
-        names_a_file = os.path.isfile(word) and (number or "/" in word)  # noqa: PTH113
-        if names_a_file and ".." in path.parts and not path.is_absolute():
-            raise InputError(
-                f'{place}: "{word}" lies outside the working directory. Give its whole path.'
-            )
-        if names_a_file and not path.is_absolute() and not places.is_ignored(path.resolve()):
-            code.add_file(path.absolute(), Path.cwd(), path.absolute().parent)
-        elif not names_a_file and re.fullmatch(r"[^\s=]+\.py", word):
-            raise InputError(f'{place}: "{word}" does not exist (looked from {Path.cwd()})')
-    add_named_files(code, command, places)
-
-
 class UserCode:
-    """A sweep's functions and trainer. Each file is read once, however many stages there are."""
+    """A sweep's functions and trainer. Each file is read once, however many rounds there are."""
 
-    def __init__(self, context: Context, study: HorizonStudy) -> None:
-        self.context, self.study, self.place = context, study, context.place("horizon")
-        self._reader = context.code_files
+    def __init__(self, context: Context, setup: Setup) -> None:
+        self.context, self.setup, self.study = context, setup, setup.study
+        study, self.place = setup.study, context.place(setup.entry.keys)
         self._sources = expand(study.sources or [], f"{self.place}.sources", empty=True)
         self._functions: dict[str, UserFunction] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
+        self.warnings: dict[str, None] = {}
 
     @functools.cached_property
     def _hub_models(self) -> list[HubSource]:
@@ -132,13 +123,8 @@ class UserCode:
         place = f"{self.place}{'.trainer' if own else ''}.hub_models"
         return self.context.pins.pin_models({*(self.study.hub_models or ()), *(own or ())}, place)
 
-    def _with_sources(self, code: Code) -> Code:
-        for path in self._sources:
-            code.add_file(path, Path.cwd())
-        return code
-
     def functions(self, settings: Values, place: str) -> dict[str, Function]:
-        """The user's functions that these settings name, by the part that each replaces."""
+        """Read the user's functions that these settings name, by the part that each replaces."""
         found = {}
         for part, (setting, built_in) in BUILT_IN.items():
             name = settings[setting]
@@ -154,18 +140,48 @@ class UserCode:
             )
         return found
 
-    def parameters(self, settings: Values, place: str) -> int:
-        """The number of parameters of the model function that these settings name."""
-        function = self.functions(settings, place)["model"]
-        snapshot = self.snapshot((function.name,))
+    def counts(self, settings: Values, place: str, llama: PretrainModel | None = None) -> Counts:
+        """Count the user's model that these settings name, or this Llama with their parts."""
+        found = {k: v for k, v in self.functions(settings, place).items() if k in MODEL_PARTS}
+        snapshot = self.snapshot(tuple(function.name for function in found.values()))
         assert snapshot
-        key = key_of("parameters", digest(function.plain()))
-        return self.context.known.lasting(
-            key, lambda: counted_parameters(function, snapshot, place)
-        )
+        sizes = {key: settings[key] for key in ("context", "vocab_size")}
+        question = Question(**sizes, functions=found, llama=llama)
+        return counted(self.context, question, snapshot.path, place).counts
+
+    def users_counts(self, settings: Values, place: str) -> Counts:
+        """Count a user's model. Where it cannot be built, the store may have noted its size."""
+        function = self.functions(settings, place)["model"]
+
+        def note(find: Callable[[], int]) -> int:
+            return self.context.known.lasting(key_of("parameters", function.identity), find)
+
+        try:
+            counts = self.counts(settings, place)
+        except InputError as error:
+            cause = str(error).removeprefix(f"{place}: ")
+            if note(int):
+                return Counts(parameters=note(int), failure=cause)
+            raise InputError(
+                f'{place}: "{function.name}" cannot be built here to be counted ({cause}), '
+                'so give the model\'s "parameters"'
+            ) from None
+        return counts
+
+    @functools.cached_property
+    def metrics(self) -> tuple[Function, Snapshot] | None:
+        """The function of `metrics`, with a snapshot apart from that of the code that trains."""
+        name, place = self.study.metrics, f"{self.place}.metrics"
+        if name is None:
+            return None
+        read = read_function(self.context, name, (), self.study.ignored, place)
+        first = ("the model", "the optimizer")
+        taken_arguments(read.signature, first, dict.fromkeys(OF_A_STEP), f'{place}: "{name}"')
+        snapshot = snapshot_of([read.code], place, [], self.study.ignored or [])
+        return Function(name=name, sha256=read.sha256, arguments={}), snapshot
 
     def is_schedule_free(self, functions: Mapping[str, Function]) -> bool:
-        """Whether a user's optimizer seems to be one that gives an average of its weights."""
+        """Say whether a user's optimizer seems to be one that gives an average of its weights."""
         if "optimizer" not in functions:
             return False
         name = functions["optimizer"].name
@@ -176,7 +192,7 @@ class UserCode:
     def check_options(self, named: set[str], taken: set[str]) -> None:
         """Refuse an option that nothing takes, which would train the same run over and over."""
         unused = named - taken
-        if self.study.trainer or not unused:
+        if not unused:
             return
         name = min(unused)
         signatures = [function.signature for function in self._functions.values()]
@@ -186,33 +202,20 @@ class UserCode:
 
     @functools.cached_property
     def _trainer(self) -> UserTrainer | None:
-        setup, place = self.study.trainer, f"{self.place}.trainer"
-        if setup is None:
+        study = self.study
+        if study.trainer is None:
             return None
-        runs_on = command_environment(self.context.known, setup, place)
-        code = self._with_sources(Code(self._reader, runs_on.path, runs_on.editable))
-        places = Places(Path.cwd(), self.study.ignored or (), runs_on.editable, setup.variables)
-        _add_command_files(code, setup.command, places, place)
-        settled = [*setup.variables, *(self.study.ignored or ())]
-        shells = shell_variables(self.context.known, code, setup.command, settled)
-        command = TrainerCommand(
-            command=setup.command,
-            sha256=code.identity(shells.items(), our_python=runs_on.python is None),
-            options={},
-            environment=runs_on.environment,
-            hub_models=self._hub_models,
-        )
-        self.context.known.listings[command.sha256] = code.meanings(not runs_on.python) | shells
-        return UserTrainer(code, command, runs_on)
+        listed = study.sources or [], study.ignored or []
+        return read_trainer(self.context, study.trainer, *listed, self._hub_models, self.place)
 
     def trainer(self, settings: Values) -> TrainerCommand | None:
-        """The user's trainer with the options of these settings, if the study has one."""
+        """Give the user's trainer with the options of these settings, if the study has one."""
         if self._trainer is None:
             return None
         return self._trainer.command.model_copy(update={"options": options_of(settings)})
 
     def snapshot(self, names: tuple[str, ...]) -> Snapshot | None:
-        """The copy of the code that jobs run: that of the trainer, or else of these functions."""
+        """Copy the code that jobs run: that of the trainer, or else of these functions."""
         if not (names or self._trainer):
             return None
         if names not in self._snapshots:
@@ -220,21 +223,12 @@ class UserCode:
         return self._snapshots[names]
 
     def _take_snapshot(self, names: tuple[str, ...]) -> Snapshot:
-        trainer = self._trainer
-        codes = [trainer.code] if trainer else [self._functions[name].code for name in names]
-        study = self.study
-        snapshot = snapshot_of(codes, self.place, study.sources or [], study.ignored or [])
-        if not trainer:
-            return snapshot
-        runs_on = trainer.runs_on
-        interpreter = {"editable": runs_on.editable, "python": runs_on.python}
-        return snapshot.model_copy(
-            update=interpreter | {"libraries": runs_on.environment.libraries}
-        )
+        if self._trainer:
+            return self._trainer.snapshot()
+        codes, study = [self._functions[name].code for name in names], self.study
+        return snapshot_of(codes, self.place, study.sources or [], study.ignored or [])
 
-    def model_code(self, recipe: PretrainRecipe) -> ModelCode | None:
-        """The code that builds a run's model again, if that is the user's."""
-        function = recipe.functions.get("model")
-        if function is None:
-            return None
-        return ModelCode(self._functions[function.name].code, self.study.ignored or [])
+    def model_code(self, functions: list[Function]) -> ModelCode:
+        """Give the code that builds the model of these functions again."""
+        codes = [self._functions[function.name].code for function in functions]
+        return ModelCode(codes, self.study.ignored or [])

@@ -18,7 +18,7 @@ IMPORTED = Kind(
             name="imported",
             caption="The loss curves of runs that were trained elsewhere.",
             tables=("imported_curves",),
-            draw=later(f"{__package__}.figures:imported_figure"),
+            draw=later(f"{__package__}.tables:imported_figure"),
         ),
     ),
     words=later(f"{__package__}.words:imported_section"),

@@ -1,4 +1,8 @@
-"""The outside runs that a study lists. They are read into its results, and never into the store."""
+"""The outside runs that a study lists. They are read into its results, and never into the store.
+
+The section has no runs. Its `inputs` list each entry's files with a digest of their content, so
+that the tables are made again when a log grows.
+"""
 
 import glob
 from pathlib import Path
@@ -23,6 +27,8 @@ class Entry(TypedDict):
     content: str
     tokens_per_step: int | None
     patterns: list[str]
+    step: str | None
+    ignore: list[str]
 
 
 def plan_imported(context: Context, study: ImportedStudy) -> Section:
@@ -31,14 +37,14 @@ def plan_imported(context: Context, study: ImportedStudy) -> Section:
 
 
 def _matches(text: str, place: str) -> list[Path]:
-    """The folders that a name or a pattern matches, or if there is none, its files."""
+    """List the folders that a name or a pattern matches, or if there is none, its files."""
     pattern = typed_path(text)
     matches = [pattern] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
     return [path for path in matches if path.is_dir()] or expand([text], place)
 
 
 def files_of(paths: list[Path]) -> list[Path]:
-    """The files that reading these files and folders opens."""
+    """List the files that reading these files and folders opens."""
     files: list[Path] = []
     for path in paths:
         files += log_files(path) if path.is_dir() else [path]
@@ -56,4 +62,6 @@ def _entry(context: Context, name: str, imported: Imported) -> Entry:
         content=digest([context.digests.of(file.absolute()) for file in files_of(paths)]),
         tokens_per_step=imported.tokens_per_step,
         patterns=imported.pattern or [],
+        step=imported.step,
+        ignore=imported.ignore or [],
     )

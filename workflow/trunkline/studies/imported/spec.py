@@ -21,6 +21,10 @@ class Imported(Spec):
     """The tokens of one step, so that a log that counts only steps can be set beside your runs."""
     pattern: Names | None = None
     """For an unknown format: regular expressions, with a named group for `step` and each metric."""
+    step: Text | None = None
+    """The name of the number that is the step, where that is unclear. `none` counts the points."""
+    ignore: Names | None = None
+    """Metrics or columns to leave out."""
 
 
 def _files_alone(value: Any) -> Any:

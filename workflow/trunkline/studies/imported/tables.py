@@ -1,17 +1,25 @@
-"""The tables of the outside runs that a study lists."""
+"""The tables and the figure of the outside runs that a study lists.
+
+Their logs are read into a row for each run, the points of their loss curves, and an audit. Runs are
+audited against each other only within one entry. The figure shows the curves.
+"""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from trunkline.importing.imported import Listed, imported_runs, sweep_rows
+from trunkline.importing.logs.runs import LoggedRun
+from trunkline.importing.logs.tidy import drawn_curves
 from trunkline.plan.kind import Stored
 from trunkline.report.audit import audit, overview
 from trunkline.report.findings import findings_table
+from trunkline.report.log_figure import draw_logs
+from trunkline.report.venue import shown
 from trunkline.tables.csvfile import MARK
-from trunkline.tables.imported import Listed, imported_runs, sweep_rows
-from trunkline.tables.logs.runs import LoggedRun
-from trunkline.tables.logs.tidy import drawn_curves
+from trunkline.tables.folder import TableFolder
 
 
 def _row(entry: dict[str, Any], run: LoggedRun) -> dict[str, Any]:
@@ -40,3 +48,8 @@ def listed_tables(listed: Sequence[Listed]) -> dict[str, pd.DataFrame]:
 
 def imported_tables(stored: Stored) -> dict[str, pd.DataFrame]:
     return listed_tables(imported_runs(stored.inputs["imported"]))
+
+
+def imported_figure(tables: TableFolder, stem: Path) -> None:
+    curves = tables("imported_curves").rename(columns={"step": "x"})
+    draw_logs(curves.assign(run=curves["run"].map(lambda run: shown(run) + MARK)), stem)

@@ -1,11 +1,14 @@
-"""What a study's results say of the outside runs that it lists."""
+"""What a study's results say of the outside runs that it lists.
+
+It gives each run's last figures and ranks none, since a log does not say whether two runs had the
+same tokenizer and validation text.
+"""
 
 from collections.abc import Iterator
 
 import pandas as pd
 
-from trunkline.report.blocks import Answer, Doubt, NextStep
-from trunkline.report.prose import Tables, count, escape, number, table
+from trunkline.report.prose import Answer, Doubt, NextStep, Tables, count, escape, number, table
 
 MOST_SHOWN = 20
 

@@ -1,4 +1,9 @@
-"""From a configuration of the oom section to the recipes of its two arms."""
+"""From a configuration of the oom section to the recipes of its two arms.
+
+The release arm frees the rollout engine's memory while the model trains, and the resident arm keeps
+it. Each arm is the base with the configuration's changes and its own laid over it. It becomes a
+trial of our own GRPO, or of the user's command with a snapshot of that command's files.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,21 +11,20 @@ from typing import Any
 
 from trunkline.base.errors import InputError
 from trunkline.data.survey import surveyed_job
-from trunkline.inputs.code import Code, CodeFiles
+from trunkline.inputs.code import Code, CodeFiles, planned_files, write_snapshot
 from trunkline.inputs.command_files import add_named_files
 from trunkline.inputs.files import expand
 from trunkline.inputs.interpreters import CommandEnvironment, arm_environment, command_environment
-from trunkline.inputs.snapshots import planned_files, write_snapshot
 from trunkline.inputs.variables import shell_variables
 from trunkline.plan.arms import PlannedArm, last_to_set, refuse_first
 from trunkline.plan.context import Context
 from trunkline.plan.pairs import Arms, layered
+from trunkline.spec.arms import BUILT_IN, fill, named_in
 from trunkline.spec.base import unknown_key
 from trunkline.spec.combinations import grpo_conflicts
 from trunkline.spec.files import Outside, Snapshot
 from trunkline.spec.load import overlay, short_path
 from trunkline.spec.parts import BYTE_VOCABULARY, Arithmetic, FreshModel, Shape
-from trunkline.spec.placeholders import BUILT_IN, fill, named_in
 from trunkline.spec.recipes import CommandRecipe, GrpoRecipe, Pretrained
 from trunkline.spec.sources import HubName, Tokenizer
 from trunkline.studies.oom.spec import CommandSetup, GrpoSetup, OomStudy, TrialSetup
@@ -61,7 +65,7 @@ def _grpo_arm(
 
 
 def _code(context: Context, setup: CommandSetup, runs_on: CommandEnvironment, place: str) -> Code:
-    """A command's files: those under `sources`, those that its words name, and their imports."""
+    """Collect a command's files: its `sources`, those that its words name, and their imports."""
     reader = context.once(
         "oom.code", lambda: CodeFiles(context.digests, context.known, MOST_COPIED_BYTES)
     )
@@ -126,7 +130,7 @@ def _command_arm(context: Context, setup: CommandSetup, keys: str, release: bool
 
 
 def _labels(setup: TrialSetup) -> dict[str, str]:
-    """The table's labels for a set-up: those that the study gives, or else its model and task."""
+    """Label a set-up for the table: as the study does, or else by its model and task."""
     labels = {"model_family": "", "dataset": "", "risk_tier": ""}
     if isinstance(setup, GrpoSetup):
         model, task = setup.model, setup.task
@@ -157,7 +161,7 @@ def _check_arms_differ(a: CommandRecipe, b: CommandRecipe, place: str) -> None:
 
 
 def configuration_arms(context: Context, study: OomStudy, name: str) -> tuple[Arms, dict[str, Any]]:
-    """The two arms of a configuration, and the labels of its rows."""
+    """Plan the two arms of a configuration, and return them with the labels of its rows."""
     keys, change = f"oom.configurations.{name}", study.configurations[name]
     layers = {"oom.base": study.base, keys: change}
     kind: Any = CommandSetup if _runs_a_command(overlay(study.base, change)) else GrpoSetup

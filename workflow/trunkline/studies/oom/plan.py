@@ -1,4 +1,9 @@
-"""The pairs and searches of the oom section."""
+"""The pairs and searches of the oom section.
+
+Each configuration gets a pair of trials for each seed. `boundary` adds a search for the least cap
+that each arm fits, and `search` one over settings. A search is a single run, whose trials have the
+lowest seed and every response at full length.
+"""
 
 import math
 from collections.abc import Iterator
@@ -38,6 +43,7 @@ STEPS_IN_A_CAP = 100
 
 
 def plan_oom(context: Context, study: OomStudy) -> Section:
+    """Plan each configuration's pairs of trials, and any searches."""
     check_size(context, "oom", len(study.configurations), len(study.seeds))
     runs: list[NamedRun] = []
     planned = {name: configuration_arms(context, study, name) for name in study.configurations}
@@ -62,7 +68,7 @@ def plan_oom(context: Context, study: OomStudy) -> Section:
 
 
 def _worst_case(study: OomStudy, search: OomSearch, arms: Arms) -> dict[str, Any]:
-    """Each arm's recipe for a search: several steps, with every response at its longest."""
+    """Make each arm's recipe for a search: several steps, with every response at its longest."""
     found = {}
     for name, arm in arms.items():
         can_end = not isinstance(getattr(arm.recipe, "task", None), Arithmetic)
@@ -80,7 +86,7 @@ def _worst_case(study: OomStudy, search: OomSearch, arms: Arms) -> dict[str, Any
 def _boundary(
     context: Context, study: OomStudy, search: BoundarySearch, name: str, arms: Arms
 ) -> Run:
-    """The search for the least memory that each arm of a configuration needs."""
+    """Plan the search for the least memory that each arm of a configuration needs."""
     keys, recipes = "oom.boundary", _worst_case(study, search, arms)
     caps = [recipe.cap_mib or search.up_to_mib or 0 for recipe in recipes.values()]
     if not all(caps):
@@ -98,7 +104,7 @@ def _boundary(
 
 
 def _axis(context: Context, arm: OomRecipe, name: str, texts: list[str]) -> list[Any]:
-    """One setting's values for a search, typed, and from the least memory to the most."""
+    """Check one setting's values for a search, and order them from the least memory to the most."""
     keys = "oom.search.settings"
     place, known = context.place(f"{keys}.{name}"), [*getattr(arm, "settings", GRPO_AXES)]
     values: list[Any] = texts
@@ -128,7 +134,7 @@ def _axis(context: Context, arm: OomRecipe, name: str, texts: list[str]) -> list
 def _settings(
     context: Context, study: OomStudy, search: SettingsSearch, name: str, arms: Arms
 ) -> Run:
-    """The search for the settings of a configuration that fit."""
+    """Plan the search for the settings of a configuration that fit."""
     keys, recipes = "oom.search", _worst_case(study, search, arms)
     axes: dict[str, list[Any]] = {}
     for axis, texts in ({"release": ["true", "false"]} | search.settings).items():
@@ -153,7 +159,7 @@ def _settings(
 
 
 def search_advice(store: Store, section: Section) -> Iterator[str]:
-    """A line for each finished search over settings, with the fastest that are safe."""
+    """Name the fastest safe settings of each finished search over settings."""
     for identity, names in section.rows:
         if "headroom_percent" in names and store.has(identity):
             record = store.read(identity)

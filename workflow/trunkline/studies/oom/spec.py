@@ -1,4 +1,8 @@
-"""The oom section: GRPO trials of our own, trials of any command, and searches over either."""
+"""The oom section: GRPO trials of our own, trials of any command, and searches over either.
+
+A configuration is `base` with some keys changed, and is checked as a `GrpoSetup` or, if it has a
+`command`, as a `CommandSetup`. The fields' docstrings become the reference in `config/README.md`.
+"""
 
 import re
 from typing import Annotated, Any, Self

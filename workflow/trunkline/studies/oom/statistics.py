@@ -1,4 +1,9 @@
-"""Paired OOM outcomes. The configuration is the observation, since its seeds rarely disagree."""
+"""Paired OOM outcomes. The configuration is the observation, since its seeds rarely disagree.
+
+A configuration is rescued if release finishes with more seeds than resident, and harmed if with
+fewer. A sign test compares those two counts. Differences in peak memory and time are averaged
+within each configuration, and get a bootstrap and a t interval over the configurations.
+"""
 
 import math
 from typing import Any
@@ -6,8 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trunkline.stats.intervals import LEVEL, mean_with_interval
-from trunkline.tables.recorded_pairs import PEAK, SECONDS
+from trunkline.analysis.intervals import mean_with_interval
+from trunkline.importing.recorded_pairs import PEAK, SECONDS
+from trunkline.sweep.verdicts import LEVEL
 
 OUTCOMES = ("both", "release_only", "resident_only", "neither")
 # The published table names a configuration by 22 settings, and these three tell them apart.
@@ -20,18 +26,20 @@ PHASE_COUNTS = ("release_failures", "resident_failures", "release_peaks", "resid
 
 
 def outcomes(pairs: pd.DataFrame) -> "pd.Series[str]":
+    """Name each pair's outcome, which says which of its arms finished."""
     index = 2 * (1 - pairs["release_success"]) + (1 - pairs["resident_success"])
     return index.map(dict(enumerate(OUTCOMES)))
 
 
 def by_configuration(pairs: pd.DataFrame) -> pd.DataFrame:
-    """For each configuration, in the table's order, how many pairs had each outcome."""
+    """Count the pairs with each outcome, for each configuration in the table's order."""
     counts = pd.crosstab(pairs["source_config_id"], outcomes(pairs))
     order = pairs["source_config_id"].unique()
     return counts.reindex(index=order, columns=list(OUTCOMES), fill_value=0)
 
 
 def configuration_labels(pairs: pd.DataFrame) -> dict[str, str]:
+    """Label each configuration: by its name, or a published one by model, dataset and tier."""
     firsts = pairs.drop_duplicates("source_config_id").set_index("source_config_id")
     short = firsts[LABEL_COLUMNS].agg(", ".join, axis=1)
     return {
@@ -41,13 +49,13 @@ def configuration_labels(pairs: pd.DataFrame) -> dict[str, str]:
 
 
 def sign_test(wins: int, losses: int) -> float:
-    """The exact two-sided p-value. On the counts of discordant pairs it is McNemar's test."""
+    """Compute the exact two-sided p-value. On counts of discordant pairs it is McNemar's test."""
     tail = sum(math.comb(wins + losses, k) for k in range(min(wins, losses) + 1))
     return min(1.0, 2 * tail / (1 << (wins + losses)))
 
 
 def clustered(values: "pd.Series[Any]", pairs: pd.DataFrame) -> dict[str, Any]:
-    """The mean of the configurations' means, with a percentile bootstrap over those, and t's."""
+    """Average the configurations' means, with a percentile bootstrap and a t interval over them."""
     values = values.astype(float).dropna()
     means = values.groupby(pairs["source_config_id"]).mean().sort_values()
     mean, t_low, t_high = mean_with_interval(means)
@@ -80,7 +88,7 @@ def _counts(pairs: pd.DataFrame) -> dict[str, Any]:
 
 
 def _order_effect(values: "pd.Series[Any]", pairs: pd.DataFrame) -> dict[str, Any]:
-    """The mean with release first less that with resident first, within configurations."""
+    """Subtract the mean with resident first from that with release first, by configuration."""
     means = values.astype(float).groupby([pairs["source_config_id"], pairs["sequence"]]).mean()
     sides = means.unstack().reindex(columns=ORDERS)
     effects = sides[ORDERS[0]] - sides[ORDERS[1]]
@@ -89,7 +97,7 @@ def _order_effect(values: "pd.Series[Any]", pairs: pd.DataFrame) -> dict[str, An
 
 
 def _by_phase(pairs: pd.DataFrame) -> list[dict[str, Any]]:
-    """How often each arm failed in a phase, and had its highest peak there if it finished."""
+    """Count how often each arm failed in each phase, or finished with its highest peak there."""
     found: dict[str, dict[str, int]] = {}
     for arm in ("release", "resident"):
         finished = pairs[f"{arm}_success"] == 1
@@ -105,6 +113,7 @@ def _by_phase(pairs: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def pair_statistics(pairs: pd.DataFrame) -> dict[str, Any]:
+    """Compute all statistics of a table of pairs: counts, tests, differences and breakdowns."""
     found = _counts(pairs)
     differences = {
         "completion_difference": pairs["release_success"] - pairs["resident_success"],

@@ -1,4 +1,9 @@
-"""A study beside the published results: by value where it has their recipe, else by direction."""
+"""A study beside the published results: by value where it has their recipe, else by direction.
+
+`CLAIMS` has a function for each published claim. It is applied to the published tables and to the
+study's, and the verdict says whether the signs agree. A run with a published recipe is also
+compared by its loss, and an OOM pair with published settings by its outcome.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -7,13 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from trunkline.analysis.columns import by_line
+from trunkline.importing.recorded_pairs import PEAK
 from trunkline.report.prose import Tables, count, if_there
-from trunkline.studies.horizon.analysis.sweep import sweep_tables
-from trunkline.studies.horizon.columns import by_line
+from trunkline.studies.horizon.findings import sweep_tables
 from trunkline.studies.oom.statistics import by_configuration, configuration_labels, outcomes
 from trunkline.studies.oom.words import OUTCOME_WORDS
 from trunkline.studies.published.tables import published_finetune, published_tables
-from trunkline.tables.recorded_pairs import PEAK
 
 COLUMNS = ["claim", "published", "ours", "comparable", "verdict"]
 RUN_KEYS = ["method", "horizon", "lr", "beta1", "beta2", "seed"]
@@ -31,6 +36,8 @@ def _best(tables: Tables, method: str) -> list[pd.DataFrame]:
 
 
 def _falls(method: str, column: str, form: str) -> Callable[[Tables], Finding]:
+    """Make the test of a claim that a column of a method's winners falls with the horizon."""
+
     def find(tables: Tables) -> Finding:
         ends = [(won[column].iloc[0], won[column].iloc[-1]) for won in _best(tables, method)]
         words = "; ".join(f"{first:{form}} to {last:{form}}" for first, last in ends)
@@ -40,7 +47,7 @@ def _falls(method: str, column: str, form: str) -> Callable[[Tables], Finding]:
 
 
 def _awc8_over_sync(tables: Tables) -> list[pd.DataFrame]:
-    """The comparison of awc8 with sync for each model and optimizer, with sync as side a."""
+    """Select the comparisons of awc8 with sync, each turned so that sync is side a."""
     found = []
     for (a, b), rows in tables("horizon_comparison").groupby(["a", "b"], sort=False):
         methods = [str(label).split(", ")[0] for label in (a, b)]
@@ -90,7 +97,10 @@ def _less_memory(tables: Tables) -> Finding:
 
 
 def _finetune_falls(tables: Tables) -> Finding:
-    first, final = tables("finetune")[["first_loss", "final_loss"]].iloc[0]
+    runs = tables("finetune")
+    # Of a sweep, it is the winner that counts.
+    won = runs[runs["winner"]] if "winner" in runs and runs["winner"].any() else runs
+    first, final = won[["first_loss", "final_loss"]].iloc[0]
     return None if pd.isna(final) else (f"from {first:.4f} to {final:.4f}", [first - final])
 
 
@@ -147,7 +157,7 @@ def _value(claim: str, theirs: float, ours: float, allowed: float) -> list[str]:
 
 
 def _run_by_run(published: Tables, tables: Tables) -> Iterator[list[str]]:
-    """A row for each run that has a published recipe.
+    """Compare the loss of each run that has a published recipe with the published loss.
 
     The source was not deterministic, so the measure is its own noise between seeds.
     """
@@ -167,7 +177,7 @@ def _run_by_run(published: Tables, tables: Tables) -> Iterator[list[str]]:
 
 
 def _with_endings(pairs: pd.DataFrame) -> pd.DataFrame:
-    """The pairs with their outcome, and with words for it that name the failures."""
+    """Add to the pairs their outcome, and words for it that name the failures."""
     kinds = (pairs["release_failure_kind"] + " " + pairs["resident_failure_kind"]).str.split()
     failures = kinds.map(lambda names: f" ({', '.join(names)})" if names else "")
     outcome = outcomes(pairs).map(OUTCOME_WORDS)
@@ -175,7 +185,7 @@ def _with_endings(pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _pair_by_pair(published: Tables, tables: Tables) -> Iterator[list[str]]:
-    """A row for each pair that has published settings.
+    """Compare each pair that has published settings with the published pair.
 
     Only outcomes are compared: our engine is not vLLM, and the allocator's figures are not NVML's.
     """

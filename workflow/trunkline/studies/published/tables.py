@@ -1,19 +1,23 @@
-"""The published results in the shape of our own, so that one analysis serves both."""
+"""The published results in the shape of our own, so that one analysis serves both.
+
+The files that ship with Trunkline become a sweep's table of runs, a table of variants' pairs, a
+table of OOM pairs and one fine-tune's losses. Cells that the sources do not give stay empty.
+"""
 
 import json
 
 import pandas as pd
 
+from trunkline.analysis import columns as horizon
+from trunkline.analysis.winners import winners
 from trunkline.base import assets
 from trunkline.plan.kind import Stored
 from trunkline.report.findings import findings_table
 from trunkline.studies.finetune.measures import final_loss
-from trunkline.studies.horizon import columns as horizon
 from trunkline.studies.horizon import published_recipe
-from trunkline.studies.horizon.analysis.winners import winners
 from trunkline.studies.horizon.audit import winner_findings
 from trunkline.studies.variants import tables as variants
-from trunkline.studies.variants.over_seeds import by_variant
+from trunkline.studies.variants.tables import by_variant
 from trunkline.tables.csvfile import read_table
 
 ARMS = {"a": "nll", "b": "chunked_nll"}
@@ -32,7 +36,7 @@ def published_tables() -> dict[str, pd.DataFrame]:
 
 
 def result_tables(stored: Stored) -> dict[str, pd.DataFrame]:
-    """The published tables, with those that a study's own would come with."""
+    """Make the published tables, with the audit and the summary that a study's would have."""
     tables = published_tables()
     runs = tables["horizon_runs"]
     tables["horizon_audit"] = findings_table(winner_findings(runs, winners(runs)))
@@ -47,7 +51,7 @@ def published_finetune() -> pd.DataFrame:
 
 
 def _variants() -> pd.DataFrame:
-    """The published runs as a table of pairs.
+    """Arrange the published runs as a table of pairs.
 
     Every verdict is `incomplete`: ours needs the first gradient, which was not published.
     """

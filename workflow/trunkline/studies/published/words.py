@@ -21,6 +21,7 @@ def published_summary(tables: Tables) -> Iterator[str]:
 
 
 def reproduction_section(claims: pd.DataFrame) -> Iterator[str]:
+    """Say how a study's results stand to the published ones."""
     yield "## Beside the published results"
     by_value = claims[claims["comparable"] == BY_VALUE]
     if len(by_value):

@@ -1,4 +1,9 @@
-"""Memory and time ratios and the loss gap for each variant, and the longest rows that fit."""
+"""A variants study's two figures: what the arms cost and how far they differ, and their curves.
+
+`variants_figure` has a row for each set-up, with the ratios of memory and time and the gaps between
+the arms' losses, and under that the longest rows that fit. `curves_figure` has a panel for each
+set-up, with the training losses of its two arms over each other.
+"""
 
 import math
 from pathlib import Path
@@ -12,6 +17,7 @@ from matplotlib.axes import Axes
 from trunkline.report import venue
 from trunkline.report.axes import (
     Part,
+    columns,
     facets,
     legend,
     name_rows,
@@ -23,13 +29,15 @@ from trunkline.report.axes import (
 )
 from trunkline.report.lettering import SMALL, wrap
 from trunkline.report.looks import BLUE, GREY, ORANGE, RED, SKY
+from trunkline.report.marks import ENDED
 from trunkline.report.prose import if_there
 from trunkline.report.style import figure
-from trunkline.report.ticks import counts, given_ticks, numbers, round_ticks
+from trunkline.report.ticks import counts, given_ticks, numbers, round_ticks, step_axis
 from trunkline.report.venue import shown
-from trunkline.stats.intervals import LEVEL
-from trunkline.studies.variants.over_seeds import by_variant
+from trunkline.studies.finetune.figures import LOSS
+from trunkline.studies.variants.tables import by_variant
 from trunkline.studies.variants.words import longest_words, notes, trouble
+from trunkline.sweep.verdicts import LEVEL
 from trunkline.tables.folder import TableFolder
 
 RATIOS = {"peak_ratio": "Peak memory (b / a)", "time_ratio": "Time per step (b / a)"}
@@ -63,7 +71,7 @@ def draw_variants(table: pd.DataFrame, stem: Path, longest: pd.DataFrame | None 
 
 
 def _notes(table: pd.DataFrame, pairs: pd.DataFrame) -> list[str]:
-    """The numbered notes on the drawn pairs, the arms that failed, and the pairs with no row."""
+    """Write the notes: on the drawn pairs, the arms that failed, and the pairs with no row."""
     found = [f"[{number}] {note}" for number, note in enumerate(notes(pairs), 1)]
     failed, silent = [], []
     for name, seeds in table.groupby("variant", sort=False):
@@ -80,7 +88,7 @@ def _notes(table: pd.DataFrame, pairs: pd.DataFrame) -> list[str]:
 
 
 def _panels_across(count: int, variants: int) -> int:
-    """All panels in a row. A narrow figure has one, or two if it would outgrow a page."""
+    """Choose the panels in a row: all, or in a narrow figure one, or two to fit on a page."""
     if not venue.is_narrow():
         return count
     return 2 if variants > 6 and venue.width() > 3 else 1
@@ -206,3 +214,59 @@ def _draw_longest(part: Part, searches: pd.DataFrame) -> None:
     name_rows(panel, labels)
     panel.set(xlim=(0, max(1, searches["longest"].max())), xlabel="Longest row that fits (tokens)")
     round_ticks(panel.xaxis, counts, whole=True)
+
+
+# For each variant, the training losses of its two arms over each other.
+
+# Where the arms agree, b's thin line lies inside a's wide one.
+ARMS: dict[str, dict[str, Any]] = {
+    "a": {"color": BLUE, "linewidth": 2.2, "alpha": 0.55},
+    "b": {"color": ORANGE, "linewidth": 0.9},
+}
+
+
+def curves_figure(tables: TableFolder, stem: Path) -> None:
+    pairs, steps = tables("variants"), tables("variants_steps")
+    names = list(pairs["variant"].unique())
+    with figure(stem, table=pairs) as canvas:
+        titles, across = list(map(venue.shown, names)), columns(len(names))
+        # Many rows have to be low to fit on a page, and then have no room for a long label.
+        height, label = (1.6, LOSS) if len(names) <= 5 * across else (1.05, "Loss (nats)")
+        panels = facets(canvas, titles, across, x="Step", y=label, row_inches=height)
+        for panel, name in zip(panels, names, strict=True):
+            own_pairs = pairs[pairs["variant"] == name]
+            _draw_variant(panel, own_pairs, steps[steps["variant"] == name])
+            _write_causes(panel, own_pairs, venue.width() / across - 0.6)
+        key = [
+            symbol(f"{arm}: {venue.shown(pairs[f'arm_{arm}'].iloc[0])}", linestyle="-", **look)
+            for arm, look in ARMS.items()
+        ]
+        if (pairs[["status_a", "status_b"]] != "completed").any(axis=None):
+            key.append(symbol("last step before a failure", **ENDED))
+        legend(canvas, key, "upper")
+
+
+def _draw_variant(panel: Axes, pairs: pd.DataFrame, steps: pd.DataFrame) -> None:
+    steps = steps.dropna(subset="loss")
+    if steps.empty:
+        panel.set(xticks=[], yticks=[])
+        return
+    for pair in pairs.to_dict("records"):
+        for arm, look in ARMS.items():
+            curve = steps[(steps["seed"] == pair["seed"]) & (steps["arm"] == arm)]
+            panel.plot(curve["step"], curve["loss"], marker="." if len(curve) == 1 else "", **look)
+            if pair[f"status_{arm}"] != "completed":
+                panel.plot(curve["step"].tail(1), curve["loss"].tail(1), zorder=3, **ENDED)
+    step_axis(panel)
+
+
+def _write_causes(panel: Axes, pairs: pd.DataFrame, inches: float) -> None:
+    """Say over the curves what kept any arm from finishing."""
+    causes = dict.fromkeys(cause for pair in pairs.to_dict("records") for cause in trouble(pair))
+    if not causes:
+        return
+    words = wrap("\n".join(causes), inches, SMALL, most_lines=4)
+    low, high = panel.get_ylim()
+    panel.set_ylim(low, high + 0.18 * len(words.splitlines()) * (high - low))
+    place: dict[str, Any] = {"transform": panel.transAxes, "ha": "right", "va": "top"}
+    panel.text(0.98, 0.98, words, color=RED, size="small", **place)

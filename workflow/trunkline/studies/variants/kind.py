@@ -35,7 +35,7 @@ VARIANTS = Kind(
             name="variants_curves",
             caption="The training losses of both arms over each other, for each set-up.",
             tables=("variants", "variants_steps"),
-            draw=later(f"{__package__}.figures_curves:curves_figure"),
+            draw=later(f"{__package__}.figures:curves_figure"),
         ),
     ),
     words=later(f"{__package__}.words:variants_section"),

@@ -57,6 +57,10 @@ SUMMARY = Meanings(
         **ends("time_ratio"),
         "final_loss_gap": "The mean of b's final loss minus a's, in nats per target token.",
         **ends("final_loss_gap"),
+        "peak_ratio_verdict time_ratio_verdict final_loss_gap_verdict": (
+            "Whether b is `better` or `worse` in that, or it is `undecided`. Each is corrected for "
+            "the number of set-ups."
+        ),
         "max_loss_gap": "The largest `max_loss_gap` of any pair, in nats per target token.",
         "median_loss_gap": "The median of the pairs' `median_loss_gap`, in the same unit.",
         "verdict": "The worst verdict of any pair: `differs`, then `incomplete`, then `agrees`.",

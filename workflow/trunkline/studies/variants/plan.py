@@ -1,4 +1,9 @@
-"""The pairs and searches of the variants section."""
+"""The pairs and searches of the variants section.
+
+An arm is the base fine-tune with a set-up's changes and the arm's own laid over it, and each set-up
+gets a pair of arms for each seed. `longest` adds one run for each chosen set-up, which searches for
+the longest rows that each arm fits.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -61,7 +66,7 @@ def _variant_arms(context: Context, study: VariantsStudy, name: str) -> Arms:
 
 
 def _describe(difference: Mapping[str, Any]) -> str:
-    """What sets an arm apart, as in `loss=nll, lora.rank=4`."""
+    """Say what sets an arm apart, as in `loss=nll, lora.rank=4`."""
 
     def words(key: str, value: Any) -> Iterator[str]:
         if not isinstance(value, Mapping):
@@ -78,7 +83,7 @@ def _describe(difference: Mapping[str, Any]) -> str:
 def _longest(
     context: Context, study: VariantsStudy, search: LongestSearch, name: str, arms: Arms
 ) -> Run:
-    """The search for the longest rows that each arm of one set-up fits."""
+    """Plan the search for the longest rows that each arm of one set-up fits."""
     keys, up_to = "variants.longest", search.up_to
     recipes, tokens = [], 0
     for arm in arms.values():

@@ -1,4 +1,7 @@
-"""The keys of the variants section."""
+"""The keys of `variants`, which compares two arms of one fine-tune under several set-ups.
+
+Each entry of `changes` makes one set-up from `base`, which the tables call a variant.
+"""
 
 from typing import Annotated, Self
 
@@ -34,9 +37,9 @@ class LongestSearch(Spec):
 
 class Arms(Spec):
     a: Change
-    """Keys of `base` for the first arm."""
+    """The keys of `base` that the first arm replaces."""
     b: Change
-    """Keys of `base` for the second arm."""
+    """The keys of `base` that the second arm replaces."""
 
 
 class VariantsStudy(Spec):

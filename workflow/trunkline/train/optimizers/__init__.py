@@ -11,7 +11,7 @@ class Optimizer(Protocol):
         """Update the weights from their gradients, at this share of the peak learning rate."""
 
     def state(self) -> dict[str, Tensor]:
-        """All that it needs to go on, as the tensors that it works with."""
+        """Return the tensors that it needs to resume, themselves and not copies."""
 
     def load(self, state: Mapping[str, Tensor], steps: int) -> None:
         """Go on from a state that was taken after this many steps. It can hold other names too."""

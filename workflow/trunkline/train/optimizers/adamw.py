@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from trunkline.spec import parts
-from trunkline.train.tensors import local
+from trunkline.train.parallel.tensors import local
 
 
 class AdamW:
@@ -33,7 +33,8 @@ class AdamW:
         self.matrix_dims = 3 if packed else 2
         # Made at the first step, as torch's are, so that memory is needed when users expect it.
         self.moments: dict[str, Tensor] = {}
-        self.steps = 0
+        # The steps that it has taken, and the rate of the last.
+        self.steps, self.lr = 0, 0.0
 
     def _allocate(self) -> None:
         for name, weight in self.weights.items():
@@ -45,6 +46,7 @@ class AdamW:
         if not self.moments:
             self._allocate()
         lr = self.settings.lr * lr_factor
+        self.lr = lr
         # The gradients by the divisor of their rate, and their decay.
         groups: dict[tuple[float, float], dict[str, Tensor]] = {}
         for name, weight in self.weights.items():
@@ -77,6 +79,20 @@ class AdamW:
             amsgrad=False,
             maximize=False,
         )
+
+    def as_torch(self) -> torch.optim.AdamW:
+        """Show it as torch's own, with a group for each weight and its very tensors."""
+        settings, groups = self.settings, []
+        for name, weight in self.weights.items():
+            slowed = self.slowed.get(name, 1.0)
+            decay = settings.weight_decay * slowed * (weight.dim() >= self.matrix_dims)
+            groups.append({"params": [weight], "lr": self.lr / slowed, "weight_decay": decay})
+        shown = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.eps)
+        for name, weight in self.weights.items():
+            moments = (self.moments[f"{kind}.{name}"] for kind in ("mean", "square"))
+            shown.state[weight] = dict(zip(("exp_avg", "exp_avg_sq"), moments, strict=True))
+            shown.state[weight]["step"] = torch.tensor(float(self.steps))
+        return shown
 
     def state(self) -> dict[str, Tensor]:
         return self.moments

@@ -1,7 +1,12 @@
-"""Any optimizers with torch's interface as one of the loop's: torch's, a library's or a user's."""
+"""Any optimizers with torch's interface as one of the loop's: torch's, a library's or a user's.
+
+`TorchOptimizers` scales each group's learning rate by the schedule, and swaps in the averaged
+weights of schedule-free optimizers. It saves their state as tensors and JSON, never as a pickle.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +38,18 @@ class TorchOptimizers:
         for optimizer in self.averaging:
             optimizer.eval()
 
+    @contextmanager
+    def averages_swapped_in(self) -> Iterator[None]:
+        """Give the model its averaged weights for a while, and then exactly those that it had."""
+        groups = (group for optimizer in self.averaging for group in optimizer.param_groups)
+        before = [(w, w.detach().to("cpu", copy=True)) for group in groups for w in group["params"]]
+        self.swap_in_averages()
+        yield
+        for optimizer in self.averaging:
+            optimizer.train()
+        for weight, value in before:
+            weight.detach().copy_(value)
+
     def step(self, lr_factor: float) -> None:
         for optimizer, peaks in zip(self.optimizers, self._peaks, strict=True):
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
@@ -52,7 +69,7 @@ class TorchOptimizers:
 
 
 def _as_json(value: Any, tensors: dict[str, Tensor], place: str) -> Any:
-    """`value` as JSON, with its tensors moved to `tensors`, since no state of ours is a pickle."""
+    """Convert a state to JSON, and move its tensors to `tensors`, so as to need no pickle."""
     if isinstance(value, Tensor):
         name = f"optimizer.{len(tensors)}"
         tensors[name] = value

@@ -1,11 +1,12 @@
 """Torch's Muon for the hidden matrices, beside AdamW for the other weights."""
 
+import functools
 import math
 
 import torch
 
 from trunkline.spec.parts import SweepOptimizer
-from trunkline.train.optimizers.roles import Roles
+from trunkline.train.optimizers.roles import Roles, on_matrices
 
 
 def adamw_for_the_rest(roles: Roles, settings: SweepOptimizer) -> list[torch.optim.Optimizer]:
@@ -19,11 +20,11 @@ def adamw_for_the_rest(roles: Roles, settings: SweepOptimizer) -> list[torch.opt
 def make(roles: Roles, settings: SweepOptimizer) -> list[torch.optim.Optimizer]:
     # Steps of AdamW's size grow with the root of the width, which muP takes out again.
     slowed = math.sqrt(roles.width_ratio) if settings.muon_scale == "match_rms_adamw" else 1.0
-    muon = torch.optim.Muon(
-        list(roles.hidden.values()),
+    muon = functools.partial(
+        torch.optim.Muon,
         lr=settings.lr / slowed,
         weight_decay=settings.weight_decay * slowed,
         momentum=settings.momentum,
         adjust_lr_fn=settings.muon_scale,
     )
-    return [muon, *adamw_for_the_rest(roles, settings)]
+    return [on_matrices(roles, muon), *adamw_for_the_rest(roles, settings)]

@@ -5,19 +5,19 @@ import importlib
 from torch import nn
 
 from trunkline.base.errors import InputError
-from trunkline.spec.optimizers import OPTIMIZERS
-from trunkline.spec.recipes import PretrainRecipe
+from trunkline.spec.optimizers import OF_MATRICES, OPTIMIZERS
+from trunkline.spec.parts import SweepOptimizer
 from trunkline.store.provenance import check_versions, versions
 from trunkline.train.optimizers import Optimizer
 from trunkline.train.optimizers.adamw import AdamW
 from trunkline.train.optimizers.adapter import TorchOptimizers
-from trunkline.train.optimizers.roles import roles_of
+from trunkline.train.optimizers.roles import roles_of, with_mup
 
 
 def named_optimizer(
-    recipe: PretrainRecipe, model: nn.Module, packed: bool, place: str
+    settings: SweepOptimizer, model: nn.Module, vocab_size: int, place: str, packed: bool = False
 ) -> Optimizer:
-    settings, roles = recipe.optimizer, roles_of(model, recipe.vocab_size, packed)
+    roles = roles_of(model, vocab_size, packed)
     if settings.name == "adamw":
         scaled = settings.model_copy(update={"eps": roles.eps(settings)})
         slowed = dict.fromkeys(roles.hidden, roles.width_ratio)
@@ -30,4 +30,7 @@ def named_optimizer(
             f"{place}: {settings.name} trains hidden matrices, and this model has none"
         )
     module = importlib.import_module(f"{__package__}.{settings.name}")
-    return TorchOptimizers(module.make(roles, settings), place)
+    made = module.make(roles, settings)
+    if settings.name not in OF_MATRICES:
+        with_mup(made, roles, place)
+    return TorchOptimizers(made, place)

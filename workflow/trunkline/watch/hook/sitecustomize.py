@@ -33,7 +33,7 @@ TALKERS = {
 def ask(kind: str, name: Any, flags: int = 0) -> None:
     """Tell the job of a call, and raise the error that it answers with."""
     path = os.fsencode(name)
-    if kind != "connect":
+    if kind not in ("connect", "talk"):
         path = os.path.join(os.getcwdb(), path)
     job = _socket.socket(_socket.AF_UNIX)
     try:
@@ -84,8 +84,11 @@ def connection(address: Any, frame: Any) -> None:
         frame = frame.f_back
     # From the innermost frame of the user's. A library's trainer may have called that.
     own = next((at for at, each in enumerate(frames) if is_the_users(each)), None)
-    if own is not None and TALKERS.isdisjoint(map(library_of, frames[:own])):
-        ask("connect", f"{address[0]}:{address[1]}")
+    libraries = set(map(library_of, frames[:own]))
+    # A path that begins with hf:// is read at whichever commit the Hub has now.
+    by_path = any("hf_file_system" in each.f_code.co_filename for each in frames[:own])
+    is_users = TALKERS.isdisjoint(libraries) or (by_path and "datasets" not in libraries)
+    ask("connect" if own is not None and is_users else "talk", f"{address[0]}:{address[1]}")
 
 
 def report(event: str, arguments: tuple[Any, ...]) -> None:

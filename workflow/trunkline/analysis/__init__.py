@@ -1,0 +1,1 @@
+"""From tables of runs to winners, fits and comparisons, with their intervals."""

@@ -1,0 +1,1 @@
+"""Reading the logs and tables that other tools wrote."""

@@ -1,1 +1,0 @@
-"""Fits and intervals. Numbers go in and numbers come out."""

@@ -1,1 +1,0 @@
-"""What follows from a sweep's table of runs: winners, fits and comparisons."""

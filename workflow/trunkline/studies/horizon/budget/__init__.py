@@ -1,1 +1,0 @@
-"""Choosing the runs of a sweep that fit into a budget."""

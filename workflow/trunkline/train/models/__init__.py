@@ -1,0 +1,1 @@
+"""The models that are trained: our Llama, and those of Transformers."""

@@ -1,0 +1,1 @@
+"""The small GRPO trainer whose memory an OOM trial measures."""
