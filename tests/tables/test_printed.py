@@ -285,8 +285,9 @@ def test_the_option_that_a_refusal_names_settles_it():
     twice = "step {0} | loss {1}\nstep {0} | val loss 1.{0}\nstep {0} | val loss 2.{0}"
     Path("b.log").write_text(lines_of(twice, [1, 2, 3]))
     assert "--ignore val_loss" in trunkline("import", "b.log").stderr
-    (series,) = as_json("import", "b.log", "--ignore", "val_loss")["series"]
-    assert series["metric"] == "train_loss"
+    for name in ("val_loss", "VAL*"):
+        (series,) = as_json("import", "b.log", "--ignore", name)["series"]
+        assert series["metric"] == "train_loss"
 
 
 def test_a_refusal_quotes_a_line_of_the_log_and_not_of_the_code_above_it():

@@ -115,7 +115,8 @@ def test_any_column_can_be_ignored():
     runs = ladder_of_runs().assign(cluster=["a", "b", "b", "a", "b"] * 6)
     runs.assign(loss=runs["loss"] + 0.2 * (runs["cluster"] == "a")).to_csv("runs.csv", index=False)
     assert "--ignore" in trunkline("fit", "runs.csv").stderr
-    assert trunkline("fit", "runs.csv", "--ignore", "clu*").returncode == 0
+    for pattern in ("clu*", "CLU*"):
+        assert trunkline("fit", "runs.csv", "--ignore", pattern).returncode == 0
     assert 'Did you mean "cluster"' in trunkline("fit", "runs.csv", "--ignore", "clustr").stderr
 
 

@@ -68,6 +68,12 @@ def test_a_table_gives_its_best_mix_and_predicts_another_in_its_order():
     assert "w_b     0.7" in trunkline("mix", "runs.csv", *FLAGS, "--predict", "other.csv").stdout
 
 
+def test_in_a_pattern_of_columns_only_the_star_is_special():
+    mixes().rename(columns=lambda name: name.replace("w_", "[%] ")).to_csv("runs.csv", index=False)
+    found = as_json("mix", "runs.csv", "--weights", "[%]*", "--loss", "LOSS_*")
+    assert list(found["weights"]) == ["[%] a", "[%] b", "[%] c"]
+
+
 @pytest.mark.parametrize(
     ("runs", "words"),
     [

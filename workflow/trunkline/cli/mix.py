@@ -4,9 +4,7 @@ Each column of losses gets a law over the shares (`sweep/mixing_law.py`), and th
 one with the lowest mean of those. The laws can also rank the mixes of another table.
 """
 
-import fnmatch
 import math
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,18 +24,6 @@ ROUNDING = 1.05
 
 def _patterns(text: str) -> Any:
     return typer.Option(metavar="COLUMNS", help=f"{text} A * stands for any text. Can be repeated.")
-
-
-def _matching(table: "Foreign", patterns: list[str], flag: str) -> list[str]:
-    found = []
-    for pattern in patterns:
-        is_a_name, form = (
-            pattern in table.cells.columns,
-            re.compile(fnmatch.translate(pattern), re.I),
-        )
-        matched = [] if is_a_name else [c for c in table.cells.columns if form.match(c)]
-        found += matched or [table.named(pattern, flag)]
-    return list(dict.fromkeys(found))
 
 
 def _shares(table: "Foreign", names: list[str]) -> "Array":
@@ -102,7 +88,7 @@ def mix(
     from trunkline.sweep.mixing_law import best_shares, fit_law, mean_loss
 
     rows = columns.chosen_rows(table, where, ignore)
-    corpora, scored = _matching(rows, weights, "--weights"), _matching(rows, loss, "--loss")
+    corpora, scored = rows.matching(weights, "--weights"), rows.matching(loss, "--loss")
     for column in set(corpora) & set(scored):
         raise InputError(f'{table}: "{column}" is among both --weights and --loss')
     if len(corpora) < 2:
@@ -134,7 +120,7 @@ def mix(
     }
     if predict:
         other = read_foreign(predict)
-        for column in set(_matching(other, weights, "--weights")) - set(corpora):
+        for column in set(other.matching(weights, "--weights")) - set(corpora):
             raise InputError(f'{predict}: it has "{column}", of which {table} says nothing')
         found["predictions"] = mean_loss(laws, _shares(other, corpora)).tolist()
     if figure:

@@ -96,6 +96,11 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
+def fits_pattern(name: str, pattern: str) -> bool:
+    """Test a name against one in which a * stands for any text. Case does not matter."""
+    return bool(re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), name, re.I | re.S))
+
+
 def first_row(chosen: "pd.Series[bool]") -> Any:
     """Find the number of the first row that is chosen, or None."""
     return chosen.idxmax() if chosen.any() else None
@@ -126,6 +131,15 @@ class Foreign:
         near = misspelt(name, map(str, columns))
         hint = f'Did you mean "{near}"?' if near else self._listing()
         raise InputError(f'{self.origin}: {flag}: no column "{name}". {hint}')
+
+    def matching(self, patterns: Sequence[str], flag: str) -> list[str]:
+        """Find the columns that the user has named with `flag`, where a * stands for any text."""
+        found = []
+        for pattern in patterns:
+            is_a_name = "*" not in pattern or pattern in self.cells.columns
+            fitting = [name for name in self.cells.columns if fits_pattern(name, pattern)]
+            found += [self.named(pattern, flag)] if is_a_name or not fitting else fitting
+        return list(dict.fromkeys(found))
 
     def like(self, names: Sequence[str]) -> list[str]:
         """List the columns whose plain names are among these."""
@@ -203,14 +217,9 @@ class Foreign:
                     "alike, or more unlike."
                 )
 
-    def without(self, names: Sequence[str]) -> "Foreign":
-        """Drop the columns that `--ignore` names. In a name, a * stands for any text."""
-        dropped = []
-        for name in names:
-            form = ".*".join(map(re.escape, name.split("*")))
-            matches = [column for column in self.cells.columns if re.fullmatch(form, column)]
-            dropped += matches or [self.named(name, "--ignore")]
-        return replace(self, cells=self.cells.drop(columns=dropped))
+    def without(self, patterns: Sequence[str]) -> "Foreign":
+        """Drop the columns that `--ignore` names."""
+        return replace(self, cells=self.cells.drop(columns=self.matching(patterns, "--ignore")))
 
     def where(self, condition: str) -> "Foreign":
         """Keep the rows that meet a condition such as `lr<0.01`."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from trunkline.base.errors import InputError
 from trunkline.importing.column_names import TOKENS
-from trunkline.importing.foreign import plain_name
+from trunkline.importing.foreign import fits_pattern, plain_name
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -61,7 +61,10 @@ class Reading(NamedTuple):
     ignore: Sequence[str] = ()
 
     def ignores(self, name: str | None) -> bool:
-        return bool(name) and plain_name(name or "") in map(plain_name, self.ignore)
+        return name is not None and any(
+            fits_pattern(name, own) if "*" in own else plain_name(name) == plain_name(own)
+            for own in self.ignore
+        )
 
 
 class Logged(NamedTuple):
