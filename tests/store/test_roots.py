@@ -1,5 +1,6 @@
 """Only what we wrote, and what no study wants, is ever removed. `test_histories` combines these."""
 
+import itertools
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ from trunkline.launch.head import HeadLaunch
 from trunkline.store import entries
 from trunkline.store.attempts import Attempt, recording
 from trunkline.store.ledger import entries as charges
+from trunkline.studies.garbage import find_garbage
 from trunkline.studies.planner import make_plan, read_study
 
 STUDY = [Path("study.yaml")]
@@ -242,3 +244,39 @@ def test_json_of_the_wrong_shape_in_any_file_without_a_checksum_gives_no_traceba
     )
     with pytest.raises(InputError, match=r"store\.json is damaged"):
         plan(study)
+
+
+def test_gc_can_look_while_jobs_write_and_remove(stand_ins, monkeypatch):
+    """Whatever it is about to read, a job removes first: once for each of its looks."""
+    store = start(horizon()).store
+    states = store.states_path("f" * 64)
+    scratch = states / f".tmp-step-2-{'0' * 32}"
+    attempts = store.root / "attempts" / ("e" * 64)
+    left = 0
+
+    def interrupted(call):
+        def look(path, *arguments, **options):
+            nonlocal left
+            if "f" * 64 in str(path) or "e" * 64 in str(path):
+                left -= 1
+                if left == 0:
+                    for folder in (*list(states.iterdir()), attempts):
+                        shutil.rmtree(folder)
+            return call(path, *arguments, **options)
+
+        return look
+
+    monkeypatch.setattr(os, "stat", interrupted(os.stat))
+    monkeypatch.setattr(os, "scandir", interrupted(os.scandir))
+    for moment in itertools.count(1):
+        with entries.new_entry(states / "step-1") as state:
+            (state / "weights").write_text("1")
+        (scratch / "rank-0").mkdir(parents=True)
+        (attempts / "1").mkdir(parents=True)
+        left = moment
+        found = {each.path: each.bytes for each in find_garbage(store, [])}
+        assert scratch not in found
+        if left > 0:
+            break
+    assert moment > 10
+    assert found[states / "step-1"] > 0

@@ -13,6 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from tests.support.studies import CORPUS, ROOT, write
+from trunkline.store.entries import paths_in
 
 RUNS = "results/tables/horizon_runs.csv"
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
@@ -81,7 +82,7 @@ class Project:
 
     def entries(self):
         """Each stored run, with what would change if it were written again."""
-        records = self.root.glob("*/**/runs/*/record.json")
+        records = paths_in(self.root, "*/**/runs/*/record.json")
         return {path: (path.stat().st_ino, path.read_bytes()) for path in records}
 
     def run(self, *arguments, **variables):

@@ -21,7 +21,7 @@ from pathlib import Path
 from trunkline.base import progress
 from trunkline.base.errors import OutOfTimeError, StoppedError, TrunklineError, naming_os_errors
 from trunkline.base.progress import Report
-from trunkline.store.entries import parsed, stamp, write_json
+from trunkline.store.entries import parsed, paths_in, stamp, write_json
 from trunkline.store.provenance import ATTEMPT_VARIABLE
 from trunkline.store.store import Store
 
@@ -127,7 +127,7 @@ def attempts(store: Store, identity: str) -> list[Attempt]:
     An attempt that says that it runs, while nobody holds its lock, is reported as killed.
     """
     by_start = {}
-    for path in (store.root / "attempts" / identity).glob("*/attempt.json"):
+    for path in paths_in(store.root / "attempts" / identity, "*/attempt.json"):
         with suppress(OSError, ValueError, TypeError):
             attempt = parsed(Attempt, path.read_bytes())
             by_start[attempt.started] = attempt

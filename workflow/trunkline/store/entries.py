@@ -46,6 +46,13 @@ def stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino]
 
 
+def paths_in(folder: Path, pattern: str) -> list[Path]:
+    """Glob in a store whose running jobs remove folders, at which `Path.glob` itself can raise."""
+    while True:
+        with suppress(FileNotFoundError):
+            return sorted(folder.glob(pattern))
+
+
 def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -119,13 +126,13 @@ def _seal(folder: Path) -> None:
 def written_files(path: Path) -> Iterator[Path]:
     """Yield the files that we wrote into an entry, a leftover, or a folder of those."""
     if LEFTOVER.fullmatch(path.name) or path.name == "__pycache__":
-        yield from (file for file in (path, *path.rglob("*")) if not file.is_dir())
+        yield from (file for file in (path, *paths_in(path, "**/*")) if not file.is_dir())
         return
     with suppress(OSError, ValueError, TypeError, AttributeError):
         listed = json.loads((path / CHECKSUMS).read_text()).keys()
         inside = (name for name in listed if name[:1] != "/" and ".." not in name.split("/"))
         yield from filter(Path.is_file, (path / name for name in (*inside, CHECKSUMS)))
-    for folder in path.glob("*"):
+    for folder in paths_in(path, "*"):
         if not folder.is_symlink() and (folder.is_dir() or LEFTOVER.fullmatch(folder.name)):
             yield from written_files(folder)
 
@@ -145,7 +152,8 @@ def remove_entry(path: Path) -> None:
         path.unlink()
         return
     ours = {file.relative_to(path) for file in written_files(path)}
-    has_others = any(not f.is_dir() and f.relative_to(path) not in ours for f in path.rglob("*"))
+    files = (file for file in paths_in(path, "**/*") if not file.is_dir())
+    has_others = any(file.relative_to(path) not in ours for file in files)
     # `gc` takes a scratch folder whole, so nobody else's file is ever in one.
     aside = path.with_name(f"{path.name}.kept-{uuid.uuid4().hex[:8]}")
     moved = aside if has_others else _scratch_name(path)

@@ -14,7 +14,7 @@ from pathlib import Path
 from trunkline.spec.recipes import Recipe
 from trunkline.spec.schedule import WsdSchedule
 from trunkline.spec.steps import Rates
-from trunkline.store.entries import new_entry, read_json, remove_entry
+from trunkline.store.entries import new_entry, paths_in, read_json, remove_entry
 from trunkline.store.migrations import older_trunk_names, unknown_origin
 from trunkline.store.provenance import Provenance
 from trunkline.store.roots import Wanted
@@ -36,7 +36,7 @@ class State:
 def saved_states(store: Store, owner: str) -> list[State]:
     """List the states of a trunk or a run, earliest first."""
     states = []
-    for path in store.states_path(owner).glob("*"):
+    for path in paths_in(store.states_path(owner), "*"):
         name = NAME.fullmatch(path.name)
         if name:
             states.append(State(step=int(name[2]), is_fork=name[1] == "fork", path=path))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trunkline.spec.base import ALIASES, digest
-from trunkline.store.entries import DamagedEntryError, check_entry, read_json
+from trunkline.store.entries import DamagedEntryError, check_entry, paths_in, read_json
 from trunkline.store.store import Store
 
 ENTRY = re.compile(r"[0-9a-f]{64}|((fork|step|text|part)-)?\d+")
@@ -30,7 +30,7 @@ def check_store(store: Store) -> Iterator[tuple[Path, str | None]]:
     """Yield each entry's path, with its damage and the remedy, or with None if it is whole."""
     ALIASES.update(store.aliases())
     for pattern, remedy in KINDS.items():
-        for path in sorted(store.root.glob(pattern)):
+        for path in paths_in(store.root, pattern):
             if not (store.owns(path) and ENTRY.fullmatch(path.name)):
                 continue
             try:

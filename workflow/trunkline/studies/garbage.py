@@ -13,7 +13,7 @@ from pathlib import Path
 
 from trunkline.spec.recipes import Recipe
 from trunkline.spec.steps import Rates
-from trunkline.store.entries import LEFTOVER, SCRATCH, scratch_target, written_files
+from trunkline.store.entries import LEFTOVER, SCRATCH, paths_in, scratch_target, written_files
 from trunkline.store.roots import Root, States, Wanted, of_running_jobs, save_root
 from trunkline.store.states import Trunks, last_forks, saved_states
 from trunkline.store.store import FOLDERS, Store
@@ -104,11 +104,19 @@ class Garbage:
 
     @property
     def bytes(self) -> int:
-        return sum(file.lstat().st_size for file in written_files(self.path))
+        try:
+            return sum(file.lstat().st_size for file in written_files(self.path))
+        except FileNotFoundError:
+            # A running job has just removed it.
+            return 0
 
 
 def _abandoned(store: Store, path: Path) -> bool:
-    newest = max(item.lstat().st_mtime for item in [path, *path.rglob("*")])
+    try:
+        newest = max(item.lstat().st_mtime for item in [path, *path.rglob("*")])
+    except FileNotFoundError:
+        # Its job is still at work, and has just renamed it.
+        return False
     writers = (scratch_target(path), path.parent.name)
     return time.time() - newest > ABANDONED_SECONDS and not any(map(store.is_locked, writers))
 
@@ -139,7 +147,7 @@ def find_garbage(store: Store, roots: Iterable[Root]) -> list[Garbage]:
     taken = {item.path for item in found}
     for folder in FOLDERS:
         for pattern in (f"{folder}/{SCRATCH}*", f"{folder}/*/{SCRATCH}*"):
-            for path in sorted(filter(store.owns, store.root.glob(pattern))):
+            for path in filter(store.owns, paths_in(store.root, pattern)):
                 is_ours = LEFTOVER.fullmatch(path.name) and path.parent not in taken
                 if is_ours and _abandoned(store, path):
                     found.append(Garbage(path, "left by a job that was killed while it wrote"))
