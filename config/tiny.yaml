@@ -10,7 +10,7 @@ horizon:
   schedule: {warmup_steps: 10}
   horizons: [5, 10, 20, 40]
   grid:
-    lr: [0.01, 0.03]
+    lr: [0.003, 0.01, 0.03, 0.1]
   seeds: [42]
 
 variants:

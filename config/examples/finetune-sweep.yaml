@@ -17,6 +17,9 @@ finetune:
   max_length: 160
   loss: chunked_nll
   gradient_checkpointing: false
+  # Each rank finds its own best rate.
+  lines:
+    rank-4: {lora: {rank: 4}}
+    rank-16: {lora: {rank: 16}}
   grid:
     lr: [2e-4, 1e-3, 5e-3]
-    lora: {rank: [4, 16]}

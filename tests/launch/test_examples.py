@@ -50,9 +50,11 @@ def test_smollm2_learns_alike_in_both_arms(tmp_path):
 def test_the_finetune_sweep_learns_on_held_out_rows_and_scores_its_base(tmp_path):
     need(SMOL)
     project = run(tmp_path, "finetune-sweep")
-    (best,) = project.table("finetune_best").itertuples()
-    assert (best.configs, best.val_loss < best.base_val_loss) == (6, True)
-    assert set(project.table("evaluations_best")["line"]) == {"base", "finetune"}
+    best = project.table("finetune_best")
+    assert list(best["configs"]) == [3, 3] and not best["at_grid_edge"].any()
+    assert (best["val_loss"] < best["base_val_loss"]).all()
+    lines = set(project.table("evaluations_best")["line"])
+    assert lines == {"base", "finetune rank-4", "finetune rank-16"}
 
 
 @pytest.mark.long
@@ -122,4 +124,4 @@ def test_each_architecture_gets_a_best_size_at_every_budget(tmp_path):
 @pytest.mark.skipif(not shutil.which("conda"), reason="conda is not installed")
 def test_the_tiny_study_runs_in_its_conda_environment(tmp_path):
     project = Project.create(tmp_path / "project")
-    assert len(project.run("--sdm", "conda", "--configfile", "config/tiny.yaml")) == 12
+    assert len(project.run("--sdm", "conda", "--configfile", "config/tiny.yaml")) == 20

@@ -26,7 +26,7 @@ TINY = ("--configfile", "config/tiny.yaml")
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
 def test_an_install_from_a_git_url_plans_and_runs(tmp_path):
     project = Project.installed(tmp_path, f"git+{ROOT.as_uri()}")
-    assert len(project.run(*TINY, "-n")) == 12
+    assert len(project.run(*TINY, "-n")) == 20
     assert not (project.root / FIGURE).exists()
     # The tiny study is run from a wheel, which holds the same files.
     project.set_study(horizon())

@@ -30,7 +30,7 @@ def test_the_tiny_study_runs_on_the_oldest_versions_allowed(tmp_path):
     subprocess.run([python, "-m", "trunkline", "init", "study"], check=True)
     project = Project(tmp_path / "study")
     project.python = python
-    assert len(project.run("--configfile", "config/tiny.yaml", **COLD)) == 12
+    assert len(project.run("--configfile", "config/tiny.yaml", **COLD)) == 20
     assert (project.root / FIGURE).exists()
     assert set(project.table("variants")["verdict"]) == {"agrees"}
     # The tiny study has one rank, and an older torch lacks what several need.

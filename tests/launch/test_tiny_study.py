@@ -32,7 +32,7 @@ def project(tmp_path_factory):
     subprocess.run([sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", root, ROOT], check=True)
     project = Project.installed(root, *root.glob("*.whl"))
     with warm_servers(project.python):
-        assert len(project.run(*TINY)) == 12
+        assert len(project.run(*TINY)) == 20
         yield project
 
 
@@ -62,8 +62,10 @@ def test_the_sweeps_other_figures_are_there(project):
     assert "only the direction" in (project.root / "results/summary.md").read_text()
 
 
-def test_loss_falls_with_the_horizon(project):
-    assert (project.table("horizon_best")["loss_mean"].diff().dropna() < 0).all()
+def test_loss_falls_with_the_horizon_and_each_winner_is_inside_the_grid(project):
+    best = project.table("horizon_best")
+    assert (best["loss_mean"].diff().dropna() < 0).all()
+    assert not best["at_grid_edge"].any()
 
 
 def test_the_chunked_loss_agrees_in_less_memory(project):
@@ -92,7 +94,7 @@ def test_afterwards_everything_is_cached(project):
     assert "Nothing to be done" in project.output
     plan = json.loads(project.call("trunkline", "plan", "--json", *TINY).stdout)
     assert {name: (s["cached"], s["tokens_to_train"]) for name, s in plan.items()} == {
-        "horizon": (8, 0),
+        "horizon": (16, 0),
         "variants": (2, 0),
         "oom": (2, 0),
     }
@@ -111,7 +113,7 @@ def test_the_report_is_one_file_with_captions_tables_and_provenance(project):
         assert words in report
     page = (project.root / "results/summary.html").read_text()
     assert (page.count("data:image/png"), page.count("<figcaption>")) == (6, 6)
-    assert list(project.table("provenance")["runs"]) == [8, 2, 2]
+    assert list(project.table("provenance")["runs"]) == [16, 2, 2]
 
 
 def test_the_workflow_has_no_lints(project):
