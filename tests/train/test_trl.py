@@ -214,6 +214,19 @@ def test_the_usual_forms_of_a_pair_give_the_same_rows(form):
     assert texts == [f"user\na<|end|>assistant\n{answer}<|end|>" for answer in "BX"]
 
 
+@pytest.mark.parametrize(
+    ("name", "row", "cause"),
+    [
+        ("dpo", {"question": "a", "chosen": "B", "rejected": "X"}, '"chosen" answers no "prompt"'),
+        ("dpo", {"prompt": None, "chosen": "B", "rejected": "X"}, '"chosen" answers no "prompt"'),
+        ("grpo", {"prompt": None, "answer": "B"}, '"prompt" is null'),
+    ],
+)
+def test_a_row_without_its_prompt_is_refused_for_that(name, row, cause):
+    with pytest.raises(InputError, match=f"one.jsonl: line 1: {cause}"):
+        plan(objective(name, data={"files": jsonl("one.jsonl", [row])}))
+
+
 def test_a_field_that_has_a_key_of_ours_is_that_key_and_the_usual_rate_is_trls():
     study = objective("dpo")
     del study["finetune"]["optimizer"]

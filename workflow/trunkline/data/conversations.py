@@ -100,7 +100,12 @@ def _form(row: Row, choice: RowChoice, place: str) -> str:
     form = next((name for name in FORMS if row.get(name) is not None), None)
     for name in (name for name in FORMS if name in row and form is None):
         raise InputError(f'{place}: "{name}" is null')
-    if form is None or (form == "chosen" and not isinstance(row[form], list)):
+    if form == "chosen" and not isinstance(row[form], list):
+        raise InputError(
+            f'{place}: "chosen" answers no "prompt". If another field has the question, name it '
+            'with "prompt_field".'
+        )
+    if form is None:
         raise InputError(
             f'{place}: expected "messages", or "prompt" and "completion", or "text". It has: '
             f"{', '.join(row) or 'none'}. Name the fields with "
@@ -263,6 +268,8 @@ def question_and_answer(
     """Read the turns that a model is to answer, and the right answer if the row has one."""
     key = prompt_field or next((name for name in QUESTIONS if row.get(name) is not None), None)
     if key is None:
+        for name in (name for name in QUESTIONS if name in row):
+            raise InputError(f'{place}: "{name}" is null')
         missing = missing_field(row, "prompt", place)
         raise InputError(f'{missing} Name the question\'s field with "prompt_field".')
     for name in filter(row.get, UNREAD):
