@@ -70,7 +70,7 @@ def test_the_walk_through_ends_with_a_comparison_of_two_optimizers(walked):
 @pytest.mark.long
 def test_the_whole_walk_through_gives_what_it_promises(tmp_path, add_inputs):
     reader = walk(tmp_path, add_inputs, quick=False)
-    assert any(re.search(r"horizon +36 +0 ", output) for output in reader.outputs)
+    assert any(re.search(r"horizon, at most +36 +0 ", output) for output in reader.outputs)
     tables = reader.folder / "results/tables"
     assert not pd.read_csv(tables / "horizon_best.csv")["at_grid_edge"].any()
     assert pd.read_csv(tables / "horizon_comparison.csv")["gap_low"].notna().sum() == 4
