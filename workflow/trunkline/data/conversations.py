@@ -91,15 +91,21 @@ def _instances(row: Row, place: str) -> Iterator[list[Turn]]:
         yield [Turn("user", "\n\n".join([instruction, *given])), *answer]
 
 
+def _first_given(row: Row, names: Sequence[str], place: str) -> str | None:
+    """Find the first of these fields that has a value. Refuse a row that has only nulls there."""
+    # A table of several forms has nulls where a row has none.
+    given = next((name for name in names if row.get(name) is not None), None)
+    for name in (name for name in names if name in row and given is None):
+        raise InputError(f'{place}: "{name}" is null')
+    return given
+
+
 def _form(row: Row, choice: RowChoice, place: str) -> str:
     if choice.prompt_field or choice.completion_field:
         return "prompt"
     if choice.messages_field or choice.text_field:
         return "messages" if choice.messages_field else "text"
-    # A table of several forms has nulls where a row has none.
-    form = next((name for name in FORMS if row.get(name) is not None), None)
-    for name in (name for name in FORMS if name in row and form is None):
-        raise InputError(f'{place}: "{name}" is null')
+    form = _first_given(row, FORMS, place)
     if form == "chosen" and not isinstance(row[form], list):
         raise InputError(
             f'{place}: "chosen" answers no "prompt". If another field has the question, name it '
@@ -266,10 +272,8 @@ def question_and_answer(
     row: Row, prompt_field: str | None, answer_field: str | None, place: str
 ) -> tuple[Conversation, str | None]:
     """Read the turns that a model is to answer, and the right answer if the row has one."""
-    key = prompt_field or next((name for name in QUESTIONS if row.get(name) is not None), None)
+    key = prompt_field or _first_given(row, QUESTIONS, place)
     if key is None:
-        for name in (name for name in QUESTIONS if name in row):
-            raise InputError(f'{place}: "{name}" is null')
         missing = missing_field(row, "prompt", place)
         raise InputError(f'{missing} Name the question\'s field with "prompt_field".')
     for name in filter(row.get, UNREAD):
